@@ -1,0 +1,1 @@
+"""The Jinja templates of the scripts that Slurm runs."""

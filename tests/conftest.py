@@ -1,0 +1,7 @@
+"""Fixtures live beside what they set up, in tests/fixtures/."""
+
+from pathlib import Path
+
+pytest_plugins = [
+    f"tests.fixtures.{file.stem}" for file in sorted(Path(__file__).with_name("fixtures").glob("[a-z]*.py"))
+]

@@ -1,0 +1,3 @@
+from tp.cli.main import main
+
+main()

@@ -1,0 +1,57 @@
+"""How settings are declared. A default, a range and a description stand here once, for every use."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a check found. ``key`` is dotted and relative to the section that was checked."""
+
+    key: str
+    message: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a check may know besides its own section."""
+
+    folder: Path
+    """The experiment's folder, where relative paths start."""
+    lab: Path
+    """The lab's root, or the snapshot's on a node."""
+    devices: int | None = None
+    """How many ranks the job has, or None where no profile is known."""
+    devices_per_node: int | None = None
+
+    def locate(self, path: str) -> Path:
+        """A relative path starts at the experiment's folder or, where nothing is there, at the lab's root."""
+        near, far = (base / Path(path).expanduser() for base in (self.folder, self.lab))
+        return far if far.exists() and not near.exists() else near
+
+
+class Section(BaseModel):
+    """A mapping in a config. Unknown keys are errors."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        """Checks that span several keys or look at files. They run once every type and range is right."""
+        return ()
+
+    def fetch(self, context: Context) -> None:
+        """Downloads what the job will read. It runs on the login node, since compute nodes may be offline."""
+
+
+def setting(default: Any, description: str, *, also: Iterable[str] = (), often: bool = False, **limits: Any) -> Any:
+    """Declares a key. A default of ``...`` makes it required.
+
+    ``also`` lists other names for it, dotted from the config's root. ``often`` puts it on the cheat sheet of a new
+    experiment. ``limits`` are pydantic's: ``ge``, ``gt``, ``le``, ``lt``, ``min_length`` and so on.
+    """
+    return Field(default, description=description, json_schema_extra={"also": [*also], "often": often}, **limits)

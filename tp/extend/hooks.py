@@ -1,0 +1,33 @@
+"""The pluggy hooks. Each returns a list of components, and a component has a ``name``."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from tp.extend.family import ModelFamily
+    from tp.extend.recipe import Recipe
+    from tp.extend.reward import Reward
+
+hookimpl = pluggy.HookimplMarker("tp")
+_hookspec = pluggy.HookspecMarker("tp")
+
+
+@_hookspec
+def tp_recipes() -> list[Recipe]:
+    """The training methods that a plugin provides."""
+    return []
+
+
+@_hookspec
+def tp_rewards() -> list[Reward]:
+    """The rewards that a plugin provides."""
+    return []
+
+
+@_hookspec
+def tp_model_families() -> list[ModelFamily]:
+    """The model architectures that a plugin teaches the trainer."""
+    return []

@@ -1,0 +1,56 @@
+"""A training method, as the catalogue, the validator and the launcher see it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import yaml
+
+from tp.config.schema import Section
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Code is named by import path (``package.module:name``), so that listing a method loads none of it."""
+
+    name: str
+    """The method's id, such as ``tp/grpo``."""
+    summary: str
+    schema: str
+    """The `Section` that is the root of its config. Importing it must not import torch."""
+    run: str
+    """The function that each rank calls with its `Job`."""
+    version: str = "1.0"
+    """``MAJOR.MINOR``. An experiment that was locked to another major version is not submitted."""
+    aliases: tuple[str, ...] = ()
+    runs_on: str = "tp (Megatron-core)"
+    framework_versions: tuple[str, ...] = ()
+    """The versions of `runs_on` that it works with, the default first."""
+    objective: str = "val/loss"
+    """The metric that ranks runs in a sweep."""
+    maximize: bool = False
+    flags: Mapping[str, str] = field(
+        default_factory=lambda: {
+            "model": "policy.model_name",
+            "train-data": "data.train.data_path",
+            "validation-data": "data.validation.data_path",
+        }
+    )
+    """The key that each of ``--model``, ``--train-data`` and ``--validation-data`` sets."""
+    folder: Path | None = None
+    """May hold ``template.yaml`` (the lowest config layer), ``config.yaml`` and ``README.md`` (for `tp new`)."""
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> Recipe:
+        """Reads the manifest ``recipe.yaml``, whose keys are this class's fields."""
+        manifest: dict[str, Any] = yaml.safe_load((folder / "recipe.yaml").read_text(encoding="utf-8"))
+        fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in manifest.items()}
+        return cls(folder=folder, **fields)
+
+    def load_schema(self) -> type[Section]:
+        schema: type[Section] = resolve_name(self.schema)
+        return schema

@@ -1,0 +1,54 @@
+"""Settings that the methods on tp's trainer share."""
+
+from collections.abc import Iterable
+
+from pydantic import field_validator
+
+from tp.config.schema import Context, Finding, Section, setting
+from tp.errors import InputError
+from tp.plan.shapes import known_shape
+from tp.rollout.config import GenerationConfig
+from tp.trainer.config import PolicyConfig
+
+
+class LoopConfig(Section):
+    """The length and rhythm of a run. A method's own section (``grpo``, ``sft``) extends it."""
+
+    max_num_steps: int = setting(1_000_000, "The run ends after this many steps.", ge=1, often=True)
+    max_num_epochs: int = setting(1, "The run ends after this many passes over the data.", ge=1, often=True)
+    val_period: int = setting(10, "Steps between validations; 0 is never.", ge=0)
+    val_at_start: bool = setting(False, "Validate before the first step, as step 0.")
+    val_at_end: bool = setting(True, "Validate after the last step.")
+    max_val_samples: int | None = setting(256, "Most rows to validate on; null is all.", ge=1)
+    seed: int = setting(42, "Every random draw derives from it.", ge=0, lt=2**32)
+
+
+class CheckpointingConfig(Section):
+    enabled: bool = setting(True, "Without checkpoints a run leaves no weights, and restarts from step 1.")
+    save_period: int = setting(10, "Steps between checkpoints. The last step is always saved.", ge=1)
+    keep_top_k: int | None = setting(3, "Best checkpoints to keep besides the latest; null keeps all.", ge=0)
+    metric_name: str | None = setting("val/loss", "The metric that ranks checkpoints; null ranks by step.")
+    higher_is_better: bool = setting(False, "Whether a larger value of that metric is better.")
+
+    @field_validator("metric_name")
+    @classmethod
+    def _accept_colon(cls, name: str | None) -> str | None:
+        return name and name.replace(":", "/", 1)  # NeMo-RL writes val:accuracy
+
+
+class SampledPolicyConfig(PolicyConfig):
+    """A policy that vLLM samples from."""
+
+    generation: GenerationConfig = GenerationConfig()
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        yield from super().check(context)
+        size, key = self.generation.vllm_cfg.tensor_parallel_size, "generation.vllm_cfg.tensor_parallel_size"
+        if context.devices is not None and context.devices % size:
+            yield Finding(key, f"{size} does not divide the profile's {context.devices} devices; lower it")
+        try:
+            shape = known_shape(self.model_name, context)
+        except InputError:
+            return  # reported above
+        if shape is not None and size not in (sizes := shape.tensor_parallel_sizes()):
+            yield Finding(key, f"{size} does not divide this model's heads; choose from {sizes}")

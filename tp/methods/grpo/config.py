@@ -1,0 +1,77 @@
+"""GRPO's settings, under NeMo-RL's key names."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from tp.config.schema import Context, Finding, Section, setting
+from tp.data.config import DataConfig
+from tp.methods.config import CheckpointingConfig, LoopConfig, SampledPolicyConfig
+from tp.rewards.config import RewardConfig, ScoringConfig
+
+
+class RewardShapingConfig(Section):
+    enabled: bool = setting(False, "Lower the reward of responses that come close to the length limit.")
+    overlong_buffer_length: int = setting(128, "The penalty starts this many tokens before the limit.", ge=1)
+    overlong_buffer_penalty: float = setting(1.0, "The penalty at the limit.", ge=0)
+    max_response_length: int | None = setting(None, "That limit; null is the longest possible response.", ge=1)
+
+
+class GRPOLoopConfig(LoopConfig):
+    num_prompts_per_step: int = setting(32, "Prompts in one rollout.", ge=1, often=True)
+    num_generations_per_prompt: int = setting(
+        16, "Samples for each prompt: the size of a group.", ge=2, often=True, also=["grpo.num_generations"]
+    )
+    normalize_rewards: bool = setting(True, "Divide advantages by the standard deviation of the whole group.")
+    use_leave_one_out_baseline: bool = setting(True, "Compare a sample with the mean of the others in its group.")
+    use_dynamic_sampling: bool = setting(False, "Drop groups whose rewards are all equal, and sample more.")
+    dynamic_sampling_max_gen_batches: int = setting(10, "Most rounds of sampling to fill one batch.", ge=1)
+    overlong_filtering: bool = setting(False, "Leave responses that the length limit cut out of the loss.")
+    reward_shaping: RewardShapingConfig = RewardShapingConfig()
+
+
+class LossConfig(Section):
+    reference_policy_kl_penalty: float = setting(
+        0.0, "Weight of the KL to the initial model. At 0 none is loaded.", ge=0, often=True, also=["grpo.kl_coef"]
+    )
+    reference_policy_kl_type: Literal["k1", "k2", "k3"] = setting("k3", "The estimator of that KL.")
+    ratio_clip_min: float = setting(0.2, "The ratio is clipped below at 1 minus this.", ge=0, le=1)
+    ratio_clip_max: float = setting(0.2, "The ratio is clipped above at 1 plus this.", ge=0)
+    ratio_clip_c: float | None = setting(None, "Dual clip: bounds the ratio where the advantage is negative.", gt=1)
+    token_level_loss: bool = setting(True, "Average over all tokens; false averages each sequence first.")
+    sequence_level_importance_ratios: bool = setting(False, "GSPO: one ratio for a whole sequence.")
+    use_cispo: bool = setting(False, "CISPO: the clipped ratio is a constant weight on the log-prob.")
+    use_importance_sampling_correction: bool = setting(False, "Weigh tokens by trainer's over sampler's probability.")
+    truncated_importance_sampling_ratio: float | None = setting(2.0, "Upper bound on that weight.", gt=0)
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        if self.use_cispo and self.ratio_clip_c is not None:
+            yield Finding("ratio_clip_c", "has no meaning with use_cispo; set it to null")
+
+
+class GRPOPolicyConfig(SampledPolicyConfig):
+    train_global_batch_size: int | None = setting(
+        None, "Samples in one optimizer update; null is the whole rollout.", ge=1
+    )
+
+
+class GRPOConfig(Section):
+    grpo: GRPOLoopConfig = GRPOLoopConfig()
+    loss_fn: LossConfig = LossConfig()
+    policy: GRPOPolicyConfig
+    data: DataConfig
+    rewards: list[RewardConfig] = setting(
+        [RewardConfig(name="math")], "The rewards, which add up by weight.", min_length=1, often=True
+    )
+    scoring: ScoringConfig = ScoringConfig()
+    checkpointing: CheckpointingConfig = CheckpointingConfig()
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        prompts, samples = self.grpo.num_prompts_per_step, self.grpo.num_generations_per_prompt
+        rollout, batch = prompts * samples, self.policy.train_global_batch_size
+        if batch is None or batch == rollout:
+            return
+        key, size = "policy.train_global_batch_size", f"{rollout} samples ({prompts} prompts × {samples})"
+        if rollout % batch:
+            yield Finding(key, f"a rollout of {size} is not divisible by {batch}; choose a divisor, or null")
+        else:
+            yield Finding(key, f"a rollout of {size} makes {rollout // batch} updates, so training is off-policy", True)

@@ -1,0 +1,13 @@
+"""Registers the built-in methods: every folder of recipes/ that has a manifest."""
+
+from importlib.resources import files
+from pathlib import Path
+
+from tp.extend.hooks import hookimpl
+from tp.extend.recipe import Recipe
+
+
+@hookimpl
+def tp_recipes() -> list[Recipe]:
+    manifests = Path(str(files("tp.recipes"))).glob("*/recipe.yaml")
+    return [Recipe.from_folder(manifest.parent) for manifest in sorted(manifests)]

@@ -1,0 +1,4 @@
+"""What can be known of a job before it runs: profiles, model shapes and the parallel layout.
+
+It never imports torch.
+"""

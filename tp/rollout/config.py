@@ -1,0 +1,30 @@
+"""The sampler's settings, under NeMo-RL's key names."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from tp.config.schema import Section, setting
+
+
+class VllmConfig(Section):
+    tensor_parallel_size: int = setting(1, "Ranks that share one copy of the model in vLLM.", ge=1)
+    gpu_memory_utilization: float = setting(0.6, "Share of each GPU that vLLM holds while it samples.", gt=0, le=1)
+    enforce_eager: bool = setting(False, "Turn off vLLM's CUDA graphs, which start slowly and sample faster.")
+
+
+class GenerationConfig(Section):
+    max_new_tokens: int | None = setting(
+        None, "Most tokens in a response; null allows all that max_total_sequence_length leaves.", ge=1, often=True
+    )
+    temperature: float = setting(1.0, "Sampling temperature. The trainer uses the same.", ge=0.01, often=True)
+    top_p: float = setting(1.0, "Sample among the likeliest tokens that add up to this probability.", gt=0, le=1)
+    top_k: int | None = setting(None, "Sample among this many likeliest tokens.", ge=1)
+    val_temperature: float = setting(0.0, "Temperature in validation; 0 takes the likeliest token.", ge=0)
+    stop_strings: list[Annotated[str, Field(min_length=1)]] | None = setting(
+        None, "A response ends with the first of these that it holds."
+    )
+    stop_token_ids: list[Annotated[int, Field(ge=0)]] | None = setting(
+        None, "Tokens that end a response, besides the model's own end tokens."
+    )
+    vllm_cfg: VllmConfig = VllmConfig()
