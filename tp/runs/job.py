@@ -1,0 +1,84 @@
+"""What a method is handed on each rank."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, SupportsFloat
+
+from tp.config.schema import Context
+from tp.errors import JobError
+from tp.runs.metrics import MetricsWriter
+from tp.runs.records import Progress
+from tp.runs.run import AttemptFolder
+
+Listener = Callable[[int, Mapping[str, float | None], Progress], None]
+"""Called on rank 0 with the step and the metrics that were just logged."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A rank's view of its run. Every rank may call every method; only rank 0 writes.
+
+    Outside a launch, ``Job(config=config, context=Context(folder, folder), dir=folder)`` is a whole job of one CPU
+    rank. To ask such a job to stop, give it ``attempt=AttemptFolder(folder)`` and call ``raise_flag("halt")`` on that.
+    """
+
+    config: Any
+    """An instance of the recipe's schema."""
+    context: Context
+    dir: Path
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    device: Literal["cuda", "cpu"] = "cpu"
+    init_from: Path | None = None
+    """A checkpoint whose weights replace the model's, when the run has no checkpoint of its own yet."""
+    attempt: AttemptFolder | None = None
+    pulse: Path | None = None
+    listeners: Sequence[Listener] = ()
+
+    @cached_property
+    def _writer(self) -> MetricsWriter:
+        self.dir.mkdir(parents=True, exist_ok=True)
+        return MetricsWriter(self.dir)
+
+    def log(self, step: int, metrics: Mapping[str, SupportsFloat | None]) -> None:
+        """Several calls for one step merge. A ``train/loss`` that is not finite ends the job."""
+        self.beat()
+        if self.rank == 0:
+            self._writer.log(step, metrics)
+            progress = self._writer.progress
+            for listener in self.listeners:
+                listener(step, {name: progress.latest[name] for name in metrics}, progress)
+        if (loss := metrics.get("train/loss")) is not None and not math.isfinite(loss):
+            raise JobError(f"the loss is {float(loss)} at step {step}; lower the learning rate, or check the data")
+
+    def log_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
+        """`tp job samples` shows the keys ``split``, ``prompt``, ``completion``, ``reward`` and ``answer``."""
+        if self.rank == 0:
+            self._writer.log_samples(step, samples)
+
+    def rewind(self, step: int) -> None:
+        """Forgets metrics and samples after ``step``. Call it at the start: with the step resumed from, or -1."""
+        if self.rank == 0:
+            self._writer.rewind(step)
+
+    def plan_steps(self, total: int) -> None:
+        if self.rank == 0:
+            self._writer.report(total=total)
+
+    def beat(self) -> None:
+        """Says that this rank is alive. From the first beat on, silence for the profile's hang_timeout ends the job."""
+        if self.pulse:
+            self.pulse.touch()
+
+    def stop_requested(self) -> bool:
+        """Ranks may learn of it at different times. So agree on it, save, and raise `Interrupted`."""
+        self.beat()
+        if self.attempt is None:
+            return False
+        if self.rank == 0:
+            self.attempt.raise_flag("listening")
+        return self.attempt.has("halt")

@@ -1,0 +1,80 @@
+"""Metrics and sample completions: written by rank 0, read by anyone."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+from tp.runs.files import append_lines, read_lines
+from tp.runs.records import Progress
+
+Row = dict[str, Any]
+
+
+def read_metrics(run_dir: Path) -> list[Row]:
+    """One row a step, in order. Steps that were replayed after a restart appear once."""
+    steps: dict[int, Row] = {}
+    for line in read_lines(run_dir / "metrics.jsonl"):
+        if isinstance(last := line.get("rewind"), int):
+            steps = {step: row for step, row in steps.items() if step <= last}
+        elif isinstance(line.get("step"), int):
+            steps.setdefault(line["step"], {}).update(line)
+    return [steps[step] for step in sorted(steps)]
+
+
+def sample_steps(run_dir: Path) -> list[int]:
+    names = (file.stem.removeprefix("step_") for file in run_dir.glob("samples/step_*.jsonl"))
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+def read_samples(run_dir: Path, step: int) -> list[Row]:
+    return list(read_lines(_samples_file(run_dir, step)))
+
+
+def _samples_file(run_dir: Path, step: int) -> Path:
+    return run_dir / "samples" / f"step_{step}.jsonl"
+
+
+def _number(value: SupportsFloat | None) -> float | None:
+    """JSON has no NaN and no infinity."""
+    if value is None or type(value) is int:
+        return value
+    return float(value) if math.isfinite(value) else None
+
+
+class MetricsWriter:
+    def __init__(self, run_dir: Path) -> None:
+        self._dir = run_dir
+        self.progress = Progress()
+        self._recent: deque[tuple[int, float]] = deque(maxlen=20)
+
+    def log(self, step: int, metrics: Mapping[str, SupportsFloat | None]) -> None:
+        values = {name: _number(value) for name, value in metrics.items()}
+        append_lines(self._dir / "metrics.jsonl", [{"step": step, **values}])
+        if not self._recent or step > self._recent[-1][0]:
+            self._recent.append((step, time.monotonic()))
+        (first, began), (last, ended) = self._recent[0], self._recent[-1]
+        pace = (ended - began) / (last - first) if last > first else values.get("perf/step_s")
+        self.report(step=last, latest=self.progress.latest | values, step_seconds=pace or self.progress.step_seconds)
+
+    def log_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
+        file = _samples_file(self._dir, step)
+        file.parent.mkdir(exist_ok=True)
+        rows = ({key: _number(v) if isinstance(v, float) else v for key, v in row.items()} for row in samples)
+        append_lines(file, ({"step": step, **row} for row in rows))
+
+    def rewind(self, step: int) -> None:
+        if (self._dir / "metrics.jsonl").exists():
+            append_lines(self._dir / "metrics.jsonl", [{"rewind": step}])
+        for later in sample_steps(self._dir):
+            if later > step:
+                _samples_file(self._dir, later).unlink()
+        latest = {name: value for row in read_metrics(self._dir) for name, value in row.items()}
+        self._recent.clear()
+        self.report(step=latest.pop("step", None), latest=latest)
+
+    def report(self, **changes: Any) -> None:
+        self.progress = self.progress.but(**changes)
+        self.progress.write(self._dir / "progress.json")

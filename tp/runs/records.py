@@ -1,0 +1,122 @@
+"""The records of a run. Each names its one writer. Times are seconds since the epoch."""
+
+from typing import Any, Literal
+
+from tp.runs.files import Part, Record
+
+
+class Launch(Part):
+    """One `tp submit` or `tp job resume`: a Slurm job, or a process on some machine."""
+
+    time: float
+    user: str
+    profile: str
+    """As typed, with its count: ``h200:16``."""
+    device: Literal["cuda", "cpu"]
+    nodes: int
+    devices_per_node: int
+    device_memory_gib: float | None = None
+    hang_timeout: int | None = None
+    warning: int = 300
+    max_restarts: int = 3
+    overrides: tuple[str, ...] = ()
+    """Every ``--set`` so far, the earlier launches' included."""
+    site: dict[str, Any] = {}
+    """The ``--time``, ``--partition`` and ``--account`` that were given, which a resume keeps."""
+    job: str | None = None
+    """Slurm's id, such as ``81`` or ``81_3``."""
+    host: str | None = None
+    pid: int | None = None
+
+    @property
+    def devices(self) -> int:
+        return self.nodes * self.devices_per_node
+
+
+class Origin(Part):
+    """The checkpoint that a run starts from."""
+
+    dir: str
+    step: str
+
+
+class EarlyStop(Part):
+    first_rung: int | None = None
+    factor: int = 2
+
+
+class RunRecord(Record):
+    """``run.json``, written by the command that submits."""
+
+    experiment: str
+    method: str
+    project: str
+    created: float
+    objective: str
+    maximize: bool
+    commit: str | None = None
+    sweep: str | None = None
+    varied: dict[str, str] = {}
+    """The swept keys, with this run's values as typed."""
+    init_from: Origin | None = None
+    launches: tuple[Launch, ...] = ()
+
+
+class ConfigRecord(Record):
+    """``config.json``, written by the command that submits. References such as ``${oc.env:X}`` are kept as typed."""
+
+    values: dict[str, Any]
+    origins: dict[str, str] = {}
+
+
+class SweepRecord(Record):
+    """``sweep.json``, written by the command that submits."""
+
+    runs: tuple[str, ...]
+    max_parallel: int | None = None
+    early_stop: EarlyStop | None = None
+
+
+Outcome = Literal["completed", "failed", "stopped", "pruned", "requeued", "terminated"]
+"""``pruned`` is an early stop. ``terminated`` is a SIGTERM, whose cause only Slurm can tell."""
+
+
+class Attempt(Part):
+    """One start on the nodes. A requeue makes another."""
+
+    launch: int
+    """An index into `RunRecord.launches`."""
+    started: float
+    nodes: str
+    checkpoint: int | None = None
+    """The step that it started from."""
+    ended: float | None = None
+    outcome: Outcome | None = None
+    reason: str = ""
+
+
+class History(Record):
+    """``history.json``, written by the supervisor."""
+
+    attempts: tuple[Attempt, ...] = ()
+
+
+class Progress(Record):
+    """``progress.json``, written by rank 0, so that a list of runs need not read their metrics."""
+
+    step: int | None = None
+    total: int | None = None
+    step_seconds: float | None = None
+    latest: dict[str, float | None] = {}
+    """The last value of each metric."""
+
+
+class Failure(Record):
+    """``attempts/N/failure.RANK.json``, written by that rank."""
+
+    rank: int
+    node: str
+    time: float
+    message: str
+    traceback: str = ""
+    hung: bool = False
