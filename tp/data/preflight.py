@@ -1,0 +1,67 @@
+"""What the login node checks of the data: the first rows at validation, and all of a small source at submission."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from tp.config.schema import Context, Finding
+from tp.data import hosted
+from tp.data.config import DataConfig, ReadingConfig, SourceConfig
+from tp.data.files import NoReader
+from tp.data.source import Source
+from tp.data.splits import held_out
+from tp.errors import InputError
+
+_FIRST_ROWS, _FIRST_FILES, _SMALL_BYTES = 100, 4, 20 << 20
+# By the source's identity, as a sweep asks about the same files for each of its runs.
+_peeked: dict[str, list[str]] = {}
+_counted: dict[str, int] = {}
+
+
+def check_sources(config: DataConfig, context: Context) -> Iterator[Finding]:
+    train, validation = config.sources("train"), config.sources("validation")
+    if not train:
+        yield Finding("train", "the list is empty; add a source")
+    if unweighted := [key for key, source in train.items() if source.weight is None]:
+        if len(unweighted) < len(train):
+            yield Finding(unweighted[0], "has no weight, and another source has; give every source one, or none")
+    for key, source in validation.items():
+        for name in ("weight", "split_validation_size"):
+            if getattr(source, name):
+                yield Finding(f"{key}.{name}", "applies to training data only; remove it")
+    for key, source in (train | validation).items():
+        yield from _check_rows(key, source, config, context)
+
+
+def _check_rows(key: str, source: SourceConfig, config: DataConfig, context: Context) -> Iterator[Finding]:
+    if any(ReadingConfig.check(source, context)):
+        return  # the section that has the wrong setting reports it
+    if not (source.data_path or (source.dataset_name and hosted.saved_path(source).exists())):
+        return
+    key = f"{key}.{'data_path' if source.data_path else 'dataset_name'}"
+    try:
+        for note in _peek(Source(source, context, config.need)):
+            yield Finding(key, note, warning=True)
+    except InputError as error:
+        yield Finding(key, str(error), warning=isinstance(error, NoReader))
+
+
+def _peek(source: Source) -> list[str]:
+    if (identity := source.identity()) not in _peeked:
+        list(islice(source, _FIRST_ROWS))
+        notes = list(source.notes)
+        for file in source.files[1:_FIRST_FILES]:
+            next(source.read(file), None)
+        _peeked[identity] = notes
+    return _peeked[identity]
+
+
+def fetch_sources(config: DataConfig, context: Context) -> None:
+    for key, settings in (config.sources("train") | config.sources("validation")).items():
+        source = Source(settings, context, config.need)
+        if sum(file.stat().st_size for file in source.files) > _SMALL_BYTES:
+            _peek(source)
+            continue
+        if (identity := source.identity()) not in _counted:
+            _counted[identity] = sum(1 for _ in source)
+        if settings.split_validation_size:
+            held_out(key, settings, _counted[identity])

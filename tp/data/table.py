@@ -1,0 +1,88 @@
+"""Rows of CSV and TSV, as spreadsheets and people write them."""
+
+import csv
+from collections.abc import Collection, Iterator
+from io import StringIO
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from tp.data.rows import Row, column_name
+from tp.errors import InputError
+
+_DELIMITERS = ",\t;|"
+_HEADER_WITHIN = 30
+
+
+def read_table(path: Path, text: TextIO, known: Collection[str], notes: list[str]) -> Iterator[Row]:
+    """``known`` are column names that tell the header from a title above it."""
+    csv.field_size_limit(1 << 26)
+    head = "".join(text.readlines(1 << 16))
+    skip, dialect = _find_header(head, known)
+    text.seek(0)
+    if above := sum(bool(line.strip(f"{_DELIMITERS} \n")) for line in islice(text, skip)):
+        notes.append(f"{path}: {above} line(s) above the header on line {skip + 1} are not read")
+    records, line, header, repeats = csv.reader(text, strict=True, **dialect), skip + 1, None, 0
+    try:
+        for cells in records:
+            origin, line = f"{path}:{line}", skip + records.line_num + 1
+            if header is None:
+                header = _header(origin, cells)
+            elif not "".join(cells).strip().strip("\x1a"):
+                continue
+            elif len(cells[0]) < 100 and column_name(cells[0]) == header[0] and _header(origin, cells) == header:
+                repeats += 1
+            else:
+                yield _row(origin, header, cells, dialect["delimiter"])
+    except csv.Error as error:
+        raise InputError(
+            f'{path}:{line}: a quoted cell is not closed properly ({error}); write a " inside a cell as ""'
+        ) from None
+    if repeats:
+        notes.append(f"{path}: {repeats} repeat(s) of the header are not read")
+
+
+def _find_header(head: str, known: Collection[str]) -> tuple[int, dict[str, Any]]:
+    """How many lines stand above the header, and the dialect in which it has the most known names."""
+    lines = head.split("\n")
+
+    def merit(candidate: tuple[int, str]) -> tuple[int, int]:
+        cells = next(csv.reader([lines[candidate[0]]], delimiter=candidate[1], skipinitialspace=True), [])
+        names = {column_name(cell) for cell in cells} - {""}
+        # Among lines with no known name, the first with several cells; a later one has them by chance.
+        return len(names.intersection(known)), min(len(names), 2)
+
+    skip, delimiter = max(((i, d) for i in range(min(len(lines), _HEADER_WITHIN)) for d in _DELIMITERS), key=merit)
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in lines[skip]}
+    if delimiter == "\t" and _has_bare_quotes(lines[skip:]):
+        dialect["quoting"] = csv.QUOTE_NONE
+    return skip, dialect
+
+
+def _has_bare_quotes(lines: list[str]) -> bool:
+    """Scripts often write TSV by joining with tabs, and then a quotation mark means nothing."""
+    if len({line.count("\t") for line in lines if line.strip()}) > 1:
+        return False
+    try:
+        list(csv.reader(StringIO("\n".join(lines)), delimiter="\t", strict=True))
+    except csv.Error:
+        return True
+    return False
+
+
+def _header(origin: str, cells: list[str]) -> list[str]:
+    names = [column_name(cell) for cell in cells]
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f"{origin}: the header has the column {twice[0]!r} twice; rename one")
+    return names
+
+
+def _row(origin: str, header: list[str], cells: list[str], delimiter: str) -> Row:
+    width = len(header)
+    while width and not header[width - 1]:
+        width -= 1
+    if len(cells) < width or "".join(cells[width:]).strip():
+        fix = f"put quotes around a cell that holds {delimiter!r} or a line break"
+        return Row(origin, {}, f"has {len(cells)} cell(s) where the header has {width}; {fix}")
+    # A column without a name is the index that pandas writes, or an empty margin.
+    return Row(origin, {name: cell for name, cell in zip(header, cells, strict=False) if name})

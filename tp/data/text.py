@@ -1,0 +1,70 @@
+"""Opens a file as text, whether or not it is gzipped, in whichever Unicode encoding it was saved."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, TextIO, cast
+
+from tp.errors import InputError
+
+_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+    ((codecs.BOM_UTF8,), "utf-8-sig"),
+)
+_OTHER_KINDS = {
+    b"PK\x03\x04": "is a zip archive or an Excel workbook; unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "is an Excel workbook; save it as CSV",
+    b"\x28\xb5\x2f\xfd": "is compressed with zstd; unpack it, or use gzip",
+    b"\xfd7zXZ": "is compressed with xz; unpack it, or use gzip",
+    b"BZh9": "is compressed with bzip2; unpack it, or use gzip",
+    b"version https://git-lfs": "is a Git LFS pointer, not the data; run git lfs pull",
+}
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with path.open("rb") as raw:
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path}: the gzip file is damaged or cut short ({error}); copy it again") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror or error}") from None
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
+    """Every kind of line end reads as a newline. A byte order mark wins over ``encoding``."""
+    with open_bytes(path) as raw:
+        head = raw.read(256)
+        raw.seek(0)
+        for magic, problem in _OTHER_KINDS.items():
+            if head.startswith(magic):
+                raise InputError(f"{path}: {problem}")
+        encoding = next((name for marks, name in _MARKS if head.startswith(marks)), encoding or _unmarked(head))
+        try:
+            yield io.TextIOWrapper(raw, encoding)
+        except UnicodeError:
+            raise InputError(
+                f"{path}:{_undecodable_line(path, encoding)}: is not {encoding.removesuffix('-sig').upper()} text; save the "
+                "file as UTF-8, or name its encoding (the key encoding, or --encoding), such as cp1252 from Excel"
+            ) from None
+
+
+def _unmarked(head: bytes) -> str:
+    """UTF-16 without a byte order mark shows in the zero half of each ASCII character."""
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if abs(even - odd) <= len(head) // 16:
+        return "utf-8"
+    return "utf-16-le" if odd > even else "utf-16-be"
+
+
+def _undecodable_line(path: Path, encoding: str) -> int:
+    with open_bytes(path) as raw:
+        lines = enumerate(io.TextIOWrapper(raw, encoding, errors="replace"), 1)
+        return next((number for number, line in lines if "\ufffd" in line), 1)

@@ -1,0 +1,143 @@
+"""Conversations ▶ token ids, through the model's chat template."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from json import loads
+from os.path import commonprefix
+
+from tp.config.schema import Context
+from tp.data.config import TokenizerConfig
+from tp.data.example import Example, Message
+from tp.errors import InputError
+from tp.plan import hub
+
+_MARK = "\U0010fffd"  # a private character, which stands in for a reply to show where the template puts it
+_BLANK_REPLY = {"role": "assistant", "content": _MARK}
+_PROBE = Example([{"role": "user", "content": "?"}], origin="policy.tokenizer")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    trained: list[bool]
+    """For each id, whether the model learns to predict it."""
+
+
+class ChatTokenizer:
+    """The ids are those of the template's rendering, as a server makes them: the tokenizer adds no start token."""
+
+    def __init__(self, config: TokenizerConfig, model_name: str, context: Context) -> None:
+        name = config.name or model_name
+        self.folder = hub.fetch_tokenizer(name, context)
+        self.template = config.template_text(context)
+        """The template that replaces the tokenizer's own, if any."""
+        self._arguments = config.chat_template_kwargs or {}
+        try:
+            from transformers import AutoTokenizer
+        except ImportError:
+            raise InputError("tokenising needs transformers; run: pip install 'tp-slurm[train]'") from None
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot load the tokenizer of {name}: {' '.join(str(error).split())}") from None
+        if not (self.template or self._tokenizer.chat_template):
+            raise InputError(f"{name} has no chat template; set policy.tokenizer.chat_template to one, or to plain")
+        self._size = max(self._tokenizer.get_vocab().values()) + 1
+        asked, silent = (self._render(_PROBE, _PROBE.messages, ask=ask) for ask in (True, False))
+        self._header = asked[len(commonprefix([asked, silent])) :]
+        self.end_ids = self._find_end_ids()
+        """The tokens that end a reply."""
+
+    def prompt(self, example: Example) -> list[int]:
+        """The ids that sampling starts from."""
+        return self.encode(self._render(example, example.prompt, ask=True))
+
+    def conversation(self, example: Example, last_only: bool = False) -> Tokens:
+        """The whole conversation. The assistant's turns are trained, each with its end token."""
+        replies = [i for i, message in enumerate(example.messages) if message["role"] == "assistant"]
+        return self._tokens(example, example.messages, replies[-1] if last_only and replies else 0)
+
+    def pair(self, example: Example) -> tuple[Tokens, Tokens]:
+        """The chosen and the rejected conversation. Nothing of their shared context is trained."""
+        if example.chosen is None or example.rejected is None:
+            raise InputError(f"{example.origin}: has no chosen and rejected responses")
+        context = example.messages
+        chosen, rejected = context + example.chosen, context + example.rejected
+        return self._tokens(example, chosen, len(context)), self._tokens(example, rejected, len(context))
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return ids
+
+    def decode(self, ids: Sequence[int], *, keep_end: bool = False) -> str:
+        """The text without a final end token. Ids that the model has and the tokenizer lacks have no text."""
+        if len(ids) and ids[-1] in self.end_ids and not keep_end:
+            ids = ids[:-1]
+        # Other special tokens stay: some models write their tool calls and thinking with them.
+        known = [i for i in ids if 0 <= i < self._size]
+        return str(self._tokenizer.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _render(self, example: Example, messages: list[Message], *, ask: bool = False) -> str:
+        if any(not isinstance(message["content"], str) for message in messages):
+            raise InputError(f"{example.origin}: has images or other media, and this tokenizer reads only text")
+        arguments = {"tools": example.tools, "chat_template": self.template, "add_generation_prompt": ask}
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **self._arguments | arguments))
+        except Exception as error:  # a template is a program, and can raise anything
+            cause = " ".join(str(error).split())
+            raise InputError(f"{example.origin}: the chat template cannot render this: {cause}") from None
+
+    def _find_end_ids(self) -> list[int]:
+        """A base model's config often lacks the token with which its template closes a turn."""
+        ends = [self._tokenizer.eos_token_id]
+        if (file := self.folder / "generation_config.json").exists():
+            listed = loads(file.read_bytes()).get("eos_token_id")
+            ends += listed if isinstance(listed, list) else [listed]
+        closing = self._render(_PROBE, [*_PROBE.messages, _BLANK_REPLY]).partition(_MARK)[2].strip()
+        added = self._tokenizer.added_tokens_decoder
+        ends += [i for i in self.encode(closing)[:1] if i in added and added[i].special]
+        return [i for i in dict.fromkeys(ends) if i is not None]
+
+    def _tokens(self, example: Example, messages: list[Message], first: int) -> Tokens:
+        """Renders once and tokenises once, so no turn is cut where the tokenizer would have merged."""
+        text = self._render(example, messages)
+        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids = list(encoded["input_ids"])
+        starts, ends = ([offsets[side] for offsets in encoded["offset_mapping"]] for side in (0, 1))
+        trained, floor = [False] * len(ids), 0
+        for turn, message in enumerate(messages):
+            if message["role"] != "assistant":
+                continue
+            start, floor = self._span(example, messages, turn, text, floor)
+            if turn < first or message.get("weight") == 0:
+                continue
+            begin, stop = bisect_right(ends, start), bisect_left(starts, floor)
+            final = turn == len(messages) - 1
+            # The end token follows the reply, at most after some space; nothing else follows the final reply.
+            for i in range(max(begin, stop - 1), len(ids)):
+                if ids[i] in self.end_ids:
+                    stop = i + 1
+                    break
+                if i >= stop and not final and text[starts[i] : ends[i]].strip():
+                    break
+            else:
+                if final and self.end_ids:  # a template without one would teach the model never to stop
+                    ids.append(self.end_ids[0])
+                    stop = len(ids)
+            trained[begin:stop] = [True] * (stop - begin)
+        return Tokens(ids, trained)
+
+    def _span(self, example: Example, messages: list[Message], turn: int, text: str, floor: int) -> tuple[int, int]:
+        """Where a reply lies in the text: the part that changes when the reply is replaced.
+
+        Rendering ever longer prefixes would not do, since many templates rewrite a turn once another follows it.
+        """
+        other = self._render(example, [*messages[:turn], _BLANK_REPLY, *messages[turn + 1 :]])
+        if _MARK not in other:
+            raise InputError(f"{example.origin}: the chat template leaves out the assistant's turn; choose another")
+        start = len(commonprefix([text, other]))
+        stop = len(text) - len(commonprefix([text[start:][::-1], other[start:][::-1]]))
+        # What the template puts between the generation prompt and the reply, such as <think>, is sampled too.
+        header = text.rfind(self._header, floor, start)
+        return (start if header < 0 else header + len(self._header)), stop
