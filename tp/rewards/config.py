@@ -1,12 +1,83 @@
 """Which rewards score a completion, and how they are run."""
 
-from tp.config.schema import Section, setting
+from collections.abc import Iterable
+from pkgutil import resolve_name
+from typing import Any
+
+from pydantic import ValidationError, model_validator
+
+from tp.config.schema import Context, Finding, Section, setting
+from tp.errors import InputError, suggest
+from tp.extend.registry import components
+from tp.extend.reward import Reward
+from tp.rewards.local import FOLDER, is_local, read_local
+
+
+def find_reward(name: str, context: Context) -> tuple[Reward, type[Section]]:
+    """A reward and the schema of its options."""
+    if is_local(name):
+        return read_local(name, context)
+    known: dict[str, Reward] = components("rewards")
+    if name not in known:
+        files = [f"{FOLDER}/{file.name}" for file in (context.lab / FOLDER).glob("[!_]*.py")]
+        meant = f"{FOLDER}/{name}.py"
+        raise InputError(f"unknown reward {name}; {suggest(meant if meant in files else name, [*known, *files])}")
+    reward = known[name]
+    try:
+        return reward, resolve_name(reward.options) if reward.options else Section
+    except Exception as error:  # a plugin's module can raise anything
+        raise InputError(f"the options of the reward {name} cannot be imported: {error!r}") from None
 
 
 class RewardConfig(Section):
-    name: str = setting(..., "A registered reward.")
+    name: str = setting(..., "A registered reward, or a function of the lab: common/rewards/FILE.py:FUNCTION.")
     weight: float = setting(1.0, "Its factor in the total.")
+    options: dict[str, Any] = setting({}, "The reward's own settings.")
+    label: str | None = setting(None, "The name that it is logged under; null is its own.", pattern=r"^[\w.-]+$")
+    timeout_seconds: float | None = setting(None, "Its own time limit; null is scoring.timeout_seconds.", gt=0, le=1e5)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    def load(self, context: Context) -> tuple[Reward, dict[str, Any]]:
+        """The reward, and the keyword arguments of its function."""
+        for finding in self.check(context):
+            if not finding.warning:
+                raise InputError(f"reward {self.name}: {finding.key}: {finding.message}")
+        reward, schema = find_reward(self.name, context)
+        options = dict(schema.model_validate(self.options))
+        return reward, {key: options[key] for key in self.options} if is_local(self.name) else options
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        try:
+            _, schema = find_reward(self.name, context)
+            options = schema.model_validate(self.options)
+        except InputError as error:
+            yield Finding("name", str(error))
+        except ValidationError as error:
+            for problem in error.errors():
+                key, message = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+                if problem["type"] == "extra_forbidden":
+                    message = f"unknown key; {suggest(key, schema.model_fields)}"
+                yield Finding(f"options.{key}", message)
+        else:
+            for finding in options.check(context):
+                yield Finding(f"options.{finding.key}", finding.message, finding.warning)
+
+    def fetch(self, context: Context) -> None:
+        find_reward(self.name, context)[1].model_validate(self.options).fetch(context)
 
 
 class ScoringConfig(Section):
-    timeout_seconds: float = setting(10.0, "Time for one completion, counted from when its scoring starts.", gt=0)
+    timeout_seconds: float | None = setting(
+        None, "Time for one completion, from when its scoring starts; null is 10, or 120 for the judge.", gt=0, le=1e5
+    )
+    num_workers: int | None = setting(
+        None, "A rank's processes for each reward; null is its cores, up to 8.", ge=1, also=["env.math.num_workers"]
+    )
+    concurrency: int = setting(32, "Calls of an async reward that a rank has in flight.", ge=1)
+    max_errors_in_a_row: int = setting(
+        16, "The run stops once a reward has failed on whole batches, with this many completions in all.", ge=1
+    )

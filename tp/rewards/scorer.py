@@ -1,0 +1,105 @@
+"""Scores groups of completions with all of a run's rewards."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice
+from typing import Self
+
+from tp.config.schema import Context
+from tp.errors import JobError
+from tp.extend.reward import Completion
+from tp.rewards.config import RewardConfig, ScoringConfig
+from tp.rewards.pool import Pool
+from tp.rewards.worker import Spec
+
+_MOST_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class Score:
+    total: float
+    """The weighted sum."""
+    parts: dict[str, float]
+    """Each reward's own value, before its weight. One that failed gives 0."""
+    error: str | None = None
+    """Why a reward failed. A wrong answer is not an error."""
+
+
+@dataclass
+class _Part:
+    name: str
+    weight: float
+    pool: Pool
+    succeeded: bool = False
+    errors_in_a_row: int = 0
+    last_error: str = ""
+
+    def score(self, groups: Sequence[Sequence[Completion]]) -> list[float | str]:
+        """A value or an error for each completion."""
+        whole = self.pool.spec.group
+        tasks = [list(group) for group in groups if group] if whole else [[one] for group in groups for one in group]
+        results: list[float | str] = []
+        for task, outcome in zip(tasks, self.pool.run(tasks), strict=True):
+            results += [outcome] * len(task) if isinstance(outcome, str) else outcome
+        errors = [result for result in results if isinstance(result, str)]
+        if len(errors) < len(results):
+            self.succeeded, self.errors_in_a_row = True, 0
+        elif errors:
+            self.errors_in_a_row, self.last_error = self.errors_in_a_row + len(errors), errors[0]
+        return results
+
+    def broken(self) -> JobError:
+        count = self.errors_in_a_row
+        return JobError(f"the reward {self.name} failed on all of the last {count} completion(s): {self.last_error}")
+
+
+class Scorer:
+    """A context manager that owns the worker processes. Any one thread may use it."""
+
+    def __init__(self, rewards: Sequence[RewardConfig], config: ScoringConfig, context: Context) -> None:
+        self._rewards, self._config, self._context = rewards, config, context
+        self._parts: list[_Part] = []
+
+    def __enter__(self) -> Self:
+        cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        size = self._config.num_workers or min(max(cores, 1), _MOST_WORKERS)
+        with ExitStack() as pools:
+            for entry in self._rewards:
+                reward, options = entry.load(self._context)
+                seconds = entry.timeout_seconds or self._config.timeout_seconds or reward.timeout_seconds
+                # Entries of one reward, such as two formats, are logged as format and format_2.
+                taken, base = {part.name for part in self._parts}, entry.label or reward.name
+                name = next(n for n in (base, *(f"{base}_{i + 2}" for i in range(len(taken)))) if n not in taken)
+                pool = Pool(name, Spec(reward.function, options, reward.group, seconds), size, self._config.concurrency)
+                pools.callback(pool.close)
+                self._parts.append(_Part(name, entry.weight, pool))
+            for part in self._parts:
+                part.pool.wait_until_loaded()
+            self._pools = pools.pop_all()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._pools.close()
+        parts, self._parts = self._parts, []
+        for part in parts:  # a run too short to reach the limit on errors has failed all the same
+            if kind is None and part.errors_in_a_row and not part.succeeded:
+                raise part.broken()
+
+    def score(self, groups: Sequence[Sequence[Completion]]) -> list[list[Score]]:
+        """Raises `JobError` once a reward does nothing but fail."""
+        if not self._parts:
+            raise RuntimeError("a Scorer works only inside its `with` block")
+        columns = [part.score(groups) for part in self._parts]
+        for part in self._parts:
+            if part.errors_in_a_row >= self._config.max_errors_in_a_row:
+                raise part.broken()
+        scores = (self._combine(results) for results in zip(*columns, strict=True))
+        return [list(islice(scores, len(group))) for group in groups]
+
+    def _combine(self, results: Sequence[float | str]) -> Score:
+        paired = list(zip(self._parts, results, strict=True))
+        values = {part.name: 0.0 if isinstance(result, str) else result for part, result in paired}
+        errors = [f"{part.name}: {result}" for part, result in paired if isinstance(result, str)]
+        return Score(sum(part.weight * values[part.name] for part in self._parts), values, "; ".join(errors) or None)

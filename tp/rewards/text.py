@@ -1,0 +1,57 @@
+"""Rewards that look at the text alone."""
+
+import re
+import unicodedata
+
+from tp.errors import InputError
+from tp.extend.reward import Completion
+
+
+def reference(completion: Completion) -> str:
+    if completion.answer is None or not completion.answer.strip():
+        raise InputError("the row has no answer; add a column answer, or name one with output_key")
+    return completion.answer
+
+
+def after_thinking(text: str) -> str:
+    """What the model says once it has thought. While it is still thinking, it has said nothing."""
+    return text.rpartition("</think>")[2].partition("<think>")[0]
+
+
+def exact_match(completion: Completion, *, pattern: str | None, ignore_case: bool, ignore_punctuation: bool) -> bool:
+    def plain(text: str) -> str:
+        text = unicodedata.normalize("NFC", text)
+        if ignore_punctuation:  # -1.5 is not 15
+            text = re.sub(r"(-?\d*\.?\d+(?:[./:]\d+)*)|[^\w\s]", lambda match: match[1] or "", text)
+        return " ".join((text.casefold() if ignore_case else text).split())
+
+    expected, text = reference(completion), after_thinking(completion.text)
+    if pattern is None:
+        return plain(text) == plain(expected)
+    given = _last_match(pattern, text)
+    # The reference may be a whole solution in the same form, or the bare answer.
+    return given is not None and plain(given) == plain(_last_match(pattern, expected) or expected)
+
+
+def _last_match(pattern: str, text: str) -> str | None:
+    matches = list(re.finditer(pattern, text, re.DOTALL))
+    if not matches:
+        return None
+    return next((group for group in matches[-1].groups() if group is not None), matches[-1][0])
+
+
+def format_matches(completion: Completion, *, pattern: str, full_match: bool) -> bool:
+    if full_match:
+        return bool(re.fullmatch(pattern, completion.text.strip(), re.DOTALL))
+    return bool(re.search(pattern, completion.text, re.DOTALL))
+
+
+def length(completion: Completion, *, target: int, limit: int, unit: str) -> float:
+    size = {"tokens": completion.tokens, "words": len(completion.text.split()), "characters": len(completion.text)}[
+        unit
+    ]
+    if size is None:
+        raise InputError("tokens cannot be counted without a tokenizer; give --model, or the option unit=words")
+    if completion.truncated:
+        return 0.0
+    return 1.0 if size <= target else max(0, limit - size) / max(1, limit - target)

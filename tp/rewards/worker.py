@@ -1,0 +1,144 @@
+"""A process that runs one reward. The reward gets the main thread, and can be killed without harm to the job."""
+
+import asyncio
+import faulthandler
+import inspect
+import math
+import os
+import re
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
+
+from tp.errors import InputError
+from tp.extend.reward import Completion
+
+GRACE = 2.0
+"""Seconds that an async reward has beyond its limit to cancel itself, before its process is killed."""
+_MACHINERY = r"^<|/importlib/|/pkgutil\.py$|/rewards/worker\.py$"
+Outcome = list[float] | str
+"""A number for each completion of a task, or why there is none."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    function: str
+    """An import path, or ``/folder/file.py:name``."""
+    options: dict[str, Any]
+    group: bool
+    timeout_seconds: float
+
+    def limit(self, completions: list[Completion]) -> float:
+        return self.timeout_seconds * len(completions)
+
+    def argument(self, completions: list[Completion]) -> Completion | list[Completion]:
+        return completions if self.group else completions[0]
+
+    def too_slow(self, completions: list[Completion]) -> str:
+        return f"no result within {self.limit(completions):g} s"
+
+
+def serve(descriptor: int) -> None:
+    """Says whether the reward is async, or why it cannot be loaded. Then answers each task under its number."""
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)  # Slurm warns every process, and the job still has a step to finish
+    os.set_inheritable(descriptor, False)
+    connection = Connection(descriptor)
+    try:
+        spec: Spec = connection.recv()
+        try:
+            function = partial(_load(spec.function), **spec.options)
+        except (Exception, SystemExit) as error:
+            return connection.send(_describe(error))
+        concurrent = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function.func).__call__)
+        connection.send(concurrent)
+        if concurrent:
+            asyncio.run(_serve_concurrently(connection, spec, function))
+        else:
+            _serve_in_turn(connection, spec, function)
+    except (EOFError, ConnectionError):
+        pass  # the job has ended
+
+
+def _load(path: str) -> Callable[..., Any]:
+    module, _, name = path.rpartition(":")
+    if not module.endswith(".py"):
+        function: Callable[..., Any] = resolve_name(path)
+        return function
+    # Inside a package of its own, a file named math.py or json.py hides nothing, and can import its neighbours.
+    file, package = Path(module), ModuleType("lab_rewards")
+    package.__path__ = [str(file.parent)]
+    sys.modules[package.__name__] = package
+    sys.path.append(str(file.parent))
+    sys.dont_write_bytecode = True
+    function = getattr(import_module(f"{package.__name__}.{file.stem}"), name)
+    return function
+
+
+def _serve_in_turn(connection: Connection, spec: Spec, function: Callable[..., Any]) -> None:
+    while True:
+        task, completions = connection.recv()
+        # Should the job be killed while the reward hangs, nobody else would end this process.
+        faulthandler.dump_traceback_later(2 * spec.limit(completions) + 10, exit=True)
+        try:
+            result = function(spec.argument(completions))
+            outcome = _numbers(asyncio.run(result) if inspect.iscoroutine(result) else result, spec, completions)
+        except (Exception, SystemExit) as error:
+            outcome = _describe(error)
+        faulthandler.cancel_dump_traceback_later()
+        connection.send((task, outcome))
+
+
+async def _serve_concurrently(connection: Connection, spec: Spec, function: Callable[..., Any]) -> None:
+    async def answer(task: int, completions: list[Completion]) -> None:
+        try:
+            async with asyncio.timeout(spec.limit(completions)) as limit:
+                outcome = _numbers(await function(spec.argument(completions)), spec, completions)
+        except (Exception, SystemExit) as error:
+            outcome = spec.too_slow(completions) if limit.expired() else _describe(error)
+        connection.send((task, outcome))
+
+    def receive() -> None:
+        """In a thread, so that a reward that blocks the loop never blocks the sender."""
+        try:
+            while True:
+                asyncio.run_coroutine_threadsafe(answer(*connection.recv()), loop)
+        finally:
+            os._exit(0)
+
+    loop = asyncio.get_running_loop()
+    threading.Thread(target=receive, daemon=True).start()
+    await asyncio.Event().wait()
+
+
+def _numbers(result: Any, spec: Spec, completions: list[Completion]) -> Outcome:
+    try:
+        values = list(result) if spec.group else [result]
+        numbers = [math.nan if isinstance(value, str | bytes) else float(value) for value in values]
+    except (TypeError, ValueError):
+        numbers = []
+    if len(numbers) == len(completions) and all(map(math.isfinite, numbers)):
+        return numbers
+    wanted = f"a list of {len(completions)} finite numbers" if spec.group else "a finite number"
+    return f"returned {result!r:.80} instead of {wanted}"
+
+
+def _describe(error: BaseException) -> str:
+    """One line, with the last place in the reward's own file."""
+    message = " ".join(str(error).split())[:500]
+    if isinstance(error, InputError):
+        return message
+    frames = list(traceback.extract_tb(error.__traceback__))
+    frames = [f for f in frames if not re.search(_MACHINERY, f.filename)] or frames
+    last = [frame for frame in frames if frame.filename == frames[0].filename][-1]
+    return f"{type(error).__name__}: {message} ({Path(last.filename).name}:{last.lineno})"
