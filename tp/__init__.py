@@ -15,6 +15,8 @@ _PUBLIC = {
     "setting": "tp.config.schema",
     "hookimpl": "tp.extend.hooks",
     "Recipe": "tp.extend.recipe",
+    "Reward": "tp.extend.reward",
+    "Completion": "tp.extend.reward",
 }
 __all__ = list(_PUBLIC)
 

@@ -1,0 +1,102 @@
+"""`tp score`: a reward, tried on a file of completions."""
+
+import json
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import click
+from pydantic import TypeAdapter
+
+from tp.cli.data import source_config
+from tp.config.schema import Context
+from tp.data.config import TokenizerConfig
+from tp.data.files import find_files
+from tp.data.preview import printable
+from tp.data.tokens import ChatTokenizer
+from tp.errors import InputError, JobError
+from tp.extend.reward import Completion
+from tp.rewards.config import RewardConfig, ScoringConfig, find_reward
+from tp.rewards.local import FOLDER
+from tp.rewards.scorer import Score, Scorer
+from tp.rewards.trial import read_groups
+
+_GROUPS_AT_ONCE, _ERRORS_SHOWN = 512, 10
+
+
+@click.command()
+@click.argument("file")
+@click.option("--reward", "name", required=True, help=f"A registered reward, or {FOLDER}/FILE.py:FUNCTION.")
+@click.option("-o", "--option", "-s", "--set", "options", multiple=True, metavar="KEY=VALUE", help="An option of it.")
+@click.option("--timeout", type=click.FloatRange(0, 1e5, min_open=True), help="Seconds for one completion.")
+@click.option("--model", help="Count the completions' tokens with this model's tokenizer.")
+@click.option("--encoding", help="The file's text encoding, if it is not Unicode.")
+@click.option("-n", "--rows", "shown", type=click.IntRange(0), default=20, help="How many rows to show.")
+@click.option("--json", "as_json", is_flag=True, help="Print the list of scores.")
+def score(
+    file: str,
+    name: str,
+    options: tuple[str, ...],
+    timeout: float | None,
+    model: str | None,
+    encoding: str | None,
+    shown: int,
+    as_json: bool,
+) -> None:
+    """Try a reward on rows of completion and answer."""
+    here = Path.cwd()
+    context = Context(Path(), next((lab for lab in (here, *here.parents) if (lab / FOLDER).is_dir()), here))
+    reward = RewardConfig(name=name, options=dict(_option(text, name, context) for text in options))
+    reward.load(context)
+    encoding = source_config(context, data_path=file, encoding=encoding).encoding
+    files, notes = find_files(file, Context(Path(), Path())), list[str]()
+    if not (total := sum(map(len, read_groups(files, encoding, None, notes)))):
+        raise InputError(f"{file}: has no rows")
+    tokenizer = ChatTokenizer(TokenizerConfig(chat_template="plain"), model, context) if model else None
+    groups = read_groups(files, encoding, (lambda text: len(tokenizer.encode(text))) if tokenizer else None, [])
+    totals, errors = list[float](), list[str]()
+    try:
+        with Scorer([reward], ScoringConfig(timeout_seconds=timeout or None), context) as scorer:
+            while batch := list(islice(groups, _GROUPS_AT_ONCE)):
+                results = scorer.score([[completion for _, completion in group] for group in batch])
+                for group, scores in zip(batch, results, strict=True):
+                    for (origin, completion), result in zip(group, scores, strict=True):
+                        if not as_json and len(totals) < shown:
+                            click.echo(_line(origin, completion, result))
+                        totals.append(result.total)
+                        errors += [f"{origin}: {result.error}"] if result.error else []
+    except JobError as error:
+        raise InputError(printable(f"{file}: {error}")) from None
+    for note in notes + errors[:_ERRORS_SHOWN]:
+        click.echo(printable(note), err=True)
+    if as_json:
+        click.echo(json.dumps(totals))
+    if errors or not as_json:
+        summary = f"{total:,} rows: mean {sum(totals) / total:.4g}, least {min(totals):.4g}, most {max(totals):.4g}"
+        click.echo(f"{summary}; {len(errors):,} error(s), which score 0", err=as_json)
+
+
+def _option(text: str, reward: str, context: Context) -> tuple[str, Any]:
+    """Text stays text where the schema takes it so. Anything else may be JSON."""
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"the option {text} has no value; write KEY=VALUE")
+    field = find_reward(reward, context)[1].model_fields.get(key)
+    with suppress(ValueError):
+        if field and field.annotation is not Any and value != "null":
+            TypeAdapter(field.annotation).validate_python(value)
+            return key, value
+    with suppress(ValueError):
+        return key, json.loads(value)
+    return key, value
+
+
+def _line(origin: str, completion: Completion, result: Score) -> str:
+    def tail(text: str, width: int) -> str:
+        text = " ".join(text.split())
+        return text if len(text) <= width else f"…{text[1 - width :]}"
+
+    value = "error" if result.error else f"{result.total:.4g}"
+    answer = "" if completion.answer is None else f"  answer: {tail(completion.answer, 24)}"
+    return printable(f"{value:>7}  {tail(origin, 24):<24}  {tail(completion.text, 48):<48}{answer}".rstrip())

@@ -1,0 +1,78 @@
+"""Shows rows as they were read, and as the model will see them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import click
+
+from tp.data.example import Example, Message
+from tp.data.rows import as_text
+from tp.data.tokens import ChatTokenizer, Tokens
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LONGEST, _BINS, _BAR = 1500, 10, 40
+
+
+def printable(text: str) -> str:
+    """A row must not be able to steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def as_record(example: Example) -> dict[str, Any]:
+    optional = {name: getattr(example, name) for name in ("chosen", "rejected", "tools")}
+    record = {"messages": example.messages, "answer": example.answer, "extra": dict(example.extra)}
+    return record | {name: value for name, value in optional.items() if value}
+
+
+def describe(example: Example) -> Iterator[str]:
+    fields = [(turn["role"], _turn_text(turn)) for turn in example.messages]
+    for name, turns in (("chosen", example.chosen), ("rejected", example.rejected)):
+        fields += [(name, _turn_text(turn)) for turn in turns or ()]
+    if example.answer is not None and example.answer != example.messages[-1]["content"]:
+        fields.append(("answer", example.answer))
+    fields += [(name, as_text(value)) for name, value in (("tools", example.tools), ("extra", example.extra)) if value]
+    for name, text in fields:
+        yield click.style(f"  {name:<10}", bold=True) + _shortened(text).replace("\n", "\n" + " " * 12)
+
+
+def _turn_text(turn: Message) -> str:
+    calls = [f"calls {as_text(call['function'])}" for call in turn.get("tool_calls", ())]
+    return "\n".join(filter(None, [as_text(turn["content"]), *calls]))
+
+
+def _shortened(text: str) -> str:
+    if (over := len(text) - _LONGEST) > 0:
+        text = f"{text[: _LONGEST // 2]} … {over} more characters … {text[-_LONGEST // 2 :]}"
+    return printable(text)
+
+
+def sequences(example: Example, tokenizer: ChatTokenizer, last_only: bool) -> Sequence[Tokens]:
+    if example.chosen:
+        return tokenizer.pair(example)
+    if all(turn["role"] != "assistant" for turn in example.messages):
+        ids = tokenizer.prompt(example)
+        return [Tokens(ids, [False] * len(ids))]
+    return [tokenizer.conversation(example, last_only)]
+
+
+def coloured(tokens: Tokens, tokenizer: ChatTokenizer) -> str:
+    """Trained tokens are green, and in ⟦brackets⟧ for where there is no colour."""
+    pieces = []
+    for trained, run in groupby(zip(tokens.trained, tokens.ids, strict=True), key=lambda pair: pair[0]):
+        text = _shortened(tokenizer.decode([token for _, token in run], keep_end=True))
+        pieces.append(click.style(f"⟦{text}⟧", fg="green") if trained else click.style(text, dim=True))
+    return "".join(pieces)
+
+
+def histogram(lengths: Sequence[int]) -> Iterator[str]:
+    ordered = sorted(lengths)
+    least, most = ordered[0], ordered[-1]
+    yield f"least {least}, median {ordered[len(ordered) // 2]}, 99% {ordered[len(ordered) * 99 // 100]}, most {most}"
+    width = (most - least) // _BINS + 1
+    counts = Counter((length - least) // width for length in lengths)
+    for place in range(max(counts) + 1):
+        start, bar = least + place * width, "█" * -(-_BAR * counts[place] // max(counts.values()))
+        yield f"{start:>7} to {start + width - 1:<7}{counts[place]:>6} {bar}"
