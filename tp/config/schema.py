@@ -1,9 +1,11 @@
 """How settings are declared. A default, a range and a description stand here once, for every use."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from glob import escape, iglob
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -28,17 +30,38 @@ class Context:
     devices: int | None = None
     """How many ranks the job has, or None where no profile is known."""
     devices_per_node: int | None = None
+    elsewhere: tuple[Path, ...] = ()
+    """On a node, the experiment's folder and the lab that the snapshot was taken of, for data that it left out."""
 
     def locate(self, path: str) -> Path:
-        """A relative path starts at the experiment's folder or, where nothing is there, at the lab's root."""
-        near, far = (base / Path(path).expanduser() for base in (self.folder, self.lab))
-        return far if far.exists() and not near.exists() else near
+        """A relative path or glob starts at the experiment's folder or, where nothing is there, at the lab's root."""
+        path = os.path.expanduser(path)
+        for base in (self.folder, self.lab, *self.elsewhere):
+            if os.path.exists(base / path) or any(iglob(os.path.join(escape(str(base)), path), recursive=True)):
+                return base / path
+        return self.folder / path
+
+
+class NotKnownYet(AttributeError):
+    """A setting was read whose value only the node will know."""
 
 
 class Section(BaseModel):
     """A mapping in a config. Unknown keys are errors."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
+
+    if not TYPE_CHECKING:  # mypy would take it to mean that any attribute exists
+
+        def __getattr__(self, name: str) -> Any:
+            if name in type(self).model_fields:
+                raise NotKnownYet(name)
+            return super().__getattr__(name)
+
+    @classmethod
+    def variant(cls, given: Mapping[str, str]) -> "type[Section]":
+        """The schema of a mapping with these scalars in it, where one of them names a plugin that adds keys."""
+        return cls
 
     def check(self, context: Context) -> Iterable[Finding]:
         """Checks that span several keys or look at files. They run once every type and range is right."""

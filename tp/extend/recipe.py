@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from tp.config.common import with_common_keys
 from tp.config.schema import Section
 
 
@@ -52,5 +53,9 @@ class Recipe:
         return cls(folder=folder, **fields)
 
     def load_schema(self) -> type[Section]:
-        schema: type[Section] = resolve_name(self.schema)
-        return schema
+        """The method's schema, with the keys that every method has."""
+        return with_common_keys(resolve_name(self.schema))
+
+    def file(self, name: str) -> Path | None:
+        """One of the files that `folder` may hold."""
+        return self.folder / name if self.folder and (self.folder / name).is_file() else None

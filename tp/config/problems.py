@@ -1,0 +1,136 @@
+"""Puts what is wrong with a config into words: the file and line, the value, and the fix."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from tp.config.keys import Declared, aliases, annotation_at, declared, section_of, type_name, value_at
+from tp.config.node import OVERRIDE, Key, Node, Place, dotted, printable
+from tp.errors import InputError
+
+S = TypeVar("S", bound=BaseModel)
+
+_MOST = 100
+_KINDS = {
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a finite number",
+    "bool": "true or false",
+    "string": "text",
+    "list": "a list, such as [a, b]",
+    "tuple": "a list, such as [a, b]",
+    "dict": "a mapping of keys to values",
+    "model": "a mapping of keys to values",
+}
+_BOUNDS = ("greater_than", "less_than")
+
+
+@dataclass(frozen=True)
+class Problem:
+    place: Place
+    key: Key
+    message: str
+    warning: bool = False
+    missing: bool = False
+    """The key is required, and nothing sets it."""
+
+    def __str__(self) -> str:
+        return f"{self.place}: {'warning: ' * self.warning}{printable(self.message)}"
+
+
+def refuse(problems: Iterable[Problem]) -> InputError:
+    """One error with a line for each problem, in the order of the files."""
+    ordered = sorted(problems, key=lambda p: (p.warning, str(p.place.source), p.place.line or 0))
+    lines = list(dict.fromkeys(map(str, ordered)))
+    return InputError("\n".join(lines[:_MOST] + [f"and {len(lines) - _MOST} more"] * (len(lines) > _MOST)))
+
+
+def show(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def explain(schema: type[S], data: Any, node: Node) -> tuple[S | None, list[Problem]]:
+    """The validated section, or else what is wrong with the data that was read from this node."""
+    try:
+        return schema.model_validate(data), []
+    except ValidationError as error:
+        # A value that fits no member of a union fails once for each.
+        details = {_key(detail, data): detail for detail in reversed(error.errors())}
+    return None, [p for key, d in reversed(details.items()) for p in _problems(key, d, schema, data, node)]
+
+
+def _key(detail: ErrorDetails, data: Any) -> Key:
+    """pydantic's location without the names of union members that it puts in."""
+    key: Key = ()
+    for part in detail["loc"]:
+        if value_at(data, (*key, part), ...) is not ...:
+            key = (*key, part)
+    absent = detail["type"] == "missing" and isinstance(value_at(data, key), dict)
+    return (*key, detail["loc"][-1]) if absent else key
+
+
+def _problems(key: Key, detail: ErrorDetails, schema: type[BaseModel], data: Any, root: Node) -> Iterable[Problem]:
+    node, name, kind = root.follow(key)[-1], dotted(key), detail["type"]
+    if kind == "extra_forbidden" and key[-1:] != (OVERRIDE,):
+        # Under a misspelt section, the full names give better suggestions than the section's name alone.
+        inner = [leaf for leaf, _ in node.leaves(key)][:1]
+        yield Problem(node.place, key, _unknown(key, inner[0], schema, data))
+        return
+    if kind == "missing" and not isinstance(node.value, list):
+        yield Problem(node.place, key, f"{name} is required; set it", missing=True)
+        return
+    # A reference is shown as written: what it stands for may be a secret.
+    written = isinstance(node.value, str) and "${" in node.value
+    value = show(node.value if written else value_at(data, key))
+    annotation = annotation_at(schema, key, data)
+    wanted = _KINDS.get(kind.partition("_")[0]) if kind.endswith(("_type", "_parsing", "_float", "_number")) else None
+    if key[-1:] == (OVERRIDE,):
+        message = f"{name} must be true or false, not {value}"
+    elif kind == "literal_error":
+        allowed = [word for word in type_name(annotation).split(" | ") if word != "any"]
+        close = get_close_matches(str(value_at(data, key)), allowed, n=1)
+        message = f"{name} can't be {value}; {f'did you mean {close[0]}? ' if close else ''}choose from "
+        message += ", ".join(allowed) or detail["ctx"]["expected"]
+    elif kind.startswith(_BOUNDS):
+        parent = section_of(annotation_at(schema, key[:-1], data), value_at(data, key[:-1]))
+        field = parent.model_fields.get(str(key[-1])) if parent else None
+        bounds = field and Declared(key, field).range
+        message = f"{name} is out of range at {value}; use a value {bounds or detail['msg'].partition('should be ')[2]}"
+    elif wanted:
+        message = f"{name} must be {wanted}, not {value}" + "; did you mean null?" * (value in ('"None"', '"none"'))
+    elif kind in ("value_error", "assertion_error"):
+        message = f"{name}: " * bool(key) + str(detail["ctx"]["error"])
+    elif kind in ("missing", "too_long") and type_name(annotation).startswith("["):
+        message = f"{name} must be {type_name(annotation)}, not {value}"
+    else:
+        message = f"{name} can't be {value}: {detail['msg'][:1].lower()}{detail['msg'][1:]}"
+    yield Problem(node.place, key, message)
+
+
+def _unknown(key: Key, leaf: Key, schema: type[BaseModel], data: Any) -> str:
+    name, last, parent = dotted(key), str(key[-1]), key[:-1]
+    known = {other: other for other in declared(schema)} | aliases(schema)
+    if "." in last and name in known:
+        return f"unknown key {name}; in a file, write each part of a dotted name as a level of its own"
+    section = section_of(annotation_at(schema, parent, data), value_at(data, parent))
+    near = {field: dotted((*parent, field)) for field in (section.model_fields if section else ())}
+    siblings = list(near)
+    near |= {a.rpartition(".")[2]: to for a, to in aliases(schema).items() if a.rpartition(".")[0] == dotted(parent)}
+    far = {other.rpartition(".")[2]: to for other, to in reversed(known.items()) if ".N." not in other}
+    initials = {"".join(word[:1] for word in last.split("_"))} & far.keys() if "_" in last else set()
+    guesses = [
+        *(near[word] for word in get_close_matches(last.lower(), near, n=1, cutoff=0.8)),
+        *(known[word] for word in get_close_matches(dotted(leaf), known, n=1, cutoff=0.9)),
+        *(to for word, to in known.items() if word.endswith(f".{dotted(leaf)}")),
+        *(far[word] for word in get_close_matches(str(leaf[-1]), far, n=1, cutoff=0.85)),
+        *(far[word] for word in initials),  # learning_rate
+        *(near[word] for word in get_close_matches(last.lower(), near, n=1)),
+    ]
+    hint = f"did you mean {guesses[0]}?" if guesses else f"remove it, or choose from {', '.join(siblings)}"
+    return f"unknown key {dotted(leaf)}; {hint if guesses or siblings else 'remove it'}"

@@ -1,0 +1,134 @@
+"""Turns merged layers into a schema's instance, and runs the sections' own checks.
+
+On the login node some values are not known yet, such as ``${oc.env:LR}``. The instance is then built without them,
+and a check that reads one is left to the node.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from tp.config.keys import annotation_at, item_of, section_of, takes_text, value_at
+from tp.config.node import Key, Node, dotted
+from tp.config.problems import Problem, explain, show
+from tp.config.references import DATA_FOLDERS, References, Unresolved, Unset, holding_references
+from tp.config.schema import Context, NotKnownYet, Section
+from tp.config.values import typed, with_defaults
+from tp.errors import InputError
+
+
+@dataclass(frozen=True)
+class Validated:
+    data: dict[str, Any]
+    """Typed, with references as they were written."""
+    config: Section
+    """With references followed as far as they can be."""
+    certain: Section
+    """For checks: without the values that only the node can vouch for."""
+    problems: list[Problem]
+
+
+def validate_node(node: Node, schema: type[Section], environment: Mapping[str, str], on_node: bool) -> Validated:
+    data = typed(node, schema)
+    followed, unknown, deferred, problems = _follow(data, node, schema, environment, on_node)
+    config, errors = explain(schema, followed, node)
+    problems += [p for p in errors if not any(p.key[: len(key)] == key for key in deferred)]
+    if config is not None and not deferred:
+        return Validated(data, config, config, problems)
+    unknown |= {problem.key for problem in errors}
+    planned = _build(schema, followed, unknown) if unknown or config is None else config
+    return Validated(data, planned, _build(schema, followed, unknown | deferred), problems)
+
+
+def _follow(
+    data: dict[str, Any], node: Node, schema: type[Section], environment: Mapping[str, str], on_node: bool
+) -> tuple[dict[str, Any], set[Key], set[Key], list[Problem]]:
+    """The data with references resolved; the keys that have no value; those not to be checked here; the problems."""
+    unknown: set[Key] = set()
+    deferred: set[Key] = set()
+    problems: list[Problem] = []
+    if not (keys := list(holding_references(data))):
+        return data, unknown, deferred, problems
+    visible = environment if on_node else {name: environment[name] for name in DATA_FOLDERS if name in environment}
+    references, followed = References(with_defaults(data, schema), visible, complete=on_node), deepcopy(data)
+    for key in keys:
+        place, annotation = node.follow(key)[-1].place, annotation_at(schema, key, data)
+        try:
+            value = references.value(key)
+        except Unresolved as error:
+            unknown.add(key)
+            deferred.add(key)
+            if on_node or not isinstance(error, Unset):
+                problems.append(Problem(place, key, f"{dotted(key)}: {error}"))
+            elif error.needed_data:
+                problems.append(Problem(place, key, f"{dotted(key)}: {error}", warning=True))
+            continue
+        literal = isinstance(value, str) and "${" in value
+        if not on_node and (literal or not takes_text(annotation)):
+            deferred.add(key)
+            if literal and not takes_text(annotation):
+                message = f"{dotted(key)}: {show(value)} names no key, so the job will fail; check the name"
+                problems.append(Problem(place, key, message, warning=True))
+        if type(value) in (int, float) or (isinstance(value, str) and not takes_text(annotation)):
+            value = typed(Node(str(value), place, bare=True), annotation)
+        value_at(followed, key[:-1])[key[-1]] = value
+    return followed, unknown, deferred, problems
+
+
+def _build(annotation: Any, data: Any, hidden: set[Key]) -> Any:
+    """An instance that lacks the hidden keys. Whatever has none of them in it is validated as usual."""
+    if () in hidden and not isinstance(data, dict):
+        raise NotKnownYet
+    if not hidden:
+        try:
+            return _adapter(annotation).validate_python(data)
+        except ValidationError:
+            raise NotKnownYet from None
+
+    def below(part: str | int) -> set[Key]:
+        return {key[1:] for key in hidden if key[:1] == (part,)}
+
+    if isinstance(data, list):
+        return [_build(item_of(annotation, index), item, below(index)) for index, item in enumerate(data)]
+    if not isinstance(data, dict) or (section := section_of(annotation, data)) is None:
+        raise NotKnownYet
+    instance = section.model_construct()
+    for name in data.keys() & section.model_fields.keys():
+        vars(instance).pop(name, None)
+        with suppress(NotKnownYet):
+            vars(instance)[name] = _build(section.model_fields[name].annotation, data[name], below(name))
+    return instance
+
+
+@cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation)
+
+
+def sections(value: Any, key: Key = ()) -> Iterator[tuple[Key, Section]]:
+    """Every section in a config, outermost first."""
+    if isinstance(value, Section):
+        yield key, value
+    if isinstance(value, BaseModel | dict | list | tuple):
+        members = vars(value) if isinstance(value, BaseModel) else value
+        for part, member in members.items() if isinstance(members, dict) else enumerate(members):
+            yield from sections(member, (*key, part))
+
+
+def run_checks(config: Section, node: Node, context: Context) -> Iterator[Problem]:
+    for prefix, section in sections(config):
+        try:
+            for finding in section.check(context):
+                key = (*prefix, *filter(None, finding.key.split(".")))
+                place = node.follow(key)[-1].place
+                problem = Problem(place, key, f"{dotted(key)}: {finding.message}", finding.warning)
+                yield problem if key else replace(problem, message=finding.message)
+        except NotKnownYet:
+            continue
+        except InputError as error:
+            yield Problem(node.follow(prefix)[-1].place, prefix, f"{dotted(prefix)}: " * bool(prefix) + str(error))

@@ -1,0 +1,52 @@
+"""recipe.lock.json: the method that an experiment was written for."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from tp.config.node import Place, printable
+from tp.config.reader import read_text
+from tp.errors import InputError, suggest
+from tp.extend.recipe import Recipe
+
+LOCK_FILE = "recipe.lock.json"
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Lock:
+    recipe: str
+    version: str
+    framework_version: str | None
+
+    @classmethod
+    def of(cls, recipe: Recipe, framework_version: str | None = None) -> "Lock":
+        known = recipe.framework_versions
+        if framework_version is not None and framework_version not in known:
+            hint = f"choose from {', '.join(known)}" if known else suggest(framework_version, known)
+            raise InputError(f"{recipe.name} has no framework version {printable(framework_version)}; {hint}")
+        return cls(recipe.name, recipe.version, framework_version or next(iter(known), None))
+
+    @classmethod
+    def read(cls, path: Path, fix: str) -> "Lock":
+        try:
+            given = json.loads(read_text(path))
+            if given.get("format", _FORMAT) != _FORMAT:
+                raise InputError(f"{Place(path)}: written by a newer tp; upgrade tp, or run `{fix}`")
+            if not isinstance(given["recipe"], str):
+                raise TypeError
+            return cls(given["recipe"], str(given["version"]), given.get("framework_version"))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise InputError(f"{Place(path)}: this lock is damaged; run `{fix}` to write it again") from None
+
+    def text(self) -> str:
+        return json.dumps({"format": _FORMAT, **asdict(self)}, indent=2) + "\n"
+
+    def conflict(self, recipe: Recipe) -> str | None:
+        """Why the installed recipe is not the one that was pinned."""
+        if self.version.partition(".")[0] != recipe.version.partition(".")[0]:
+            return f"locked to {recipe.name} {printable(self.version)}, which {recipe.version} is incompatible with"
+        if self.framework_version is not None and self.framework_version not in recipe.framework_versions:
+            pinned = printable(str(self.framework_version))
+            return f"locked to framework version {pinned}, which {recipe.name} {recipe.version} does not run on"
+        return None

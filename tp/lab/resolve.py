@@ -1,0 +1,195 @@
+"""An experiment's four layers (recipe template, config.yaml, profile, --set) as one validated config."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from pathlib import Path
+from typing import Any, Protocol
+
+from tp.config.keys import aliases, declared
+from tp.config.layers import canonical, read_chain, read_overrides
+from tp.config.node import OVERRIDE, Node, Place, dotted, merge
+from tp.config.problems import Problem, refuse
+from tp.config.schema import Context, NotKnownYet, Section
+from tp.config.validation import Validated, run_checks, sections, validate_node
+from tp.config.values import typed, with_defaults
+from tp.extend.recipe import Recipe
+from tp.extend.registry import components
+from tp.lab.lab import Experiment
+from tp.lab.snapshot import Snapshot
+
+_COUNTS = ("num_nodes", "gpus_per_node")
+
+
+class Hardware(Protocol):
+    """What the resolver needs of a profile."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def nodes(self) -> int: ...
+    @property
+    def devices_per_node(self) -> int: ...
+    @property
+    def env(self) -> Mapping[str, str]: ...
+    @property
+    def config(self) -> Any: ...
+
+
+@dataclass(frozen=True)
+class _StoredProfile:
+    name: str
+    nodes: int
+    devices_per_node: int
+    config: dict[str, Any]
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        return {}  # the job's script has exported it
+
+
+@dataclass(frozen=True)
+class Resolved:
+    experiment: Experiment
+    profile: Hardware | None
+    overrides: tuple[str, ...]
+    context: Context
+    origins: Node
+    """The merged layers. Each value has its ``place``, and the value that it ``replaced``."""
+    warnings: list[str]
+    _validated: Validated
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.experiment.recipe
+
+    @property
+    def config(self) -> Any:
+        """The schema's instance. On the login node, reading a value that only the node knows raises `NotKnownYet`."""
+        return self._validated.config
+
+    @cached_property
+    def stored(self) -> dict[str, Any]:
+        """Every key's value, defaults included, with references as they were written."""
+        stored: dict[str, Any] = with_defaults(self._validated.data, self.recipe.load_schema())
+        return stored
+
+    @property
+    def project(self) -> str:
+        return str(getattr(self.config, "project", None) or self.experiment.lab.name)
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The config's environment variables, where the profile does not set them."""
+        return {**getattr(self.config.cluster, "env_vars", {}), **(self.profile.env if self.profile else {})}
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """What `resolve_on_node` needs besides the snapshot, as JSON."""
+        inputs: dict[str, Any] = {"overrides": list(self.overrides), "profile": None}
+        if profile := self.profile:
+            schema = self.recipe.load_schema()
+            layer = typed(canonical(_profile_layer(profile, schema), schema)[0], schema, fill=False)
+            inputs["profile"] = vars(_StoredProfile(profile.name, profile.nodes, profile.devices_per_node, layer))
+        return inputs
+
+    def fetch(self) -> None:
+        """Downloads what the job will read."""
+        for _, section in sections(self._validated.certain):
+            with suppress(NotKnownYet):
+                section.fetch(self.context)
+
+
+def resolve(
+    experiment: Experiment, profile: Hardware | None = None, overrides: Sequence[str] = (), validate: bool = True
+) -> Resolved:
+    """Raises one `InputError` that lists every error. Without ``validate``, only those on the command line count."""
+    return _resolve(experiment, profile, overrides, Context(experiment.folder, experiment.lab.root), strict=validate)
+
+
+def resolve_on_node(snapshot: Path, inputs: Mapping[str, Any]) -> Resolved:
+    """Resolves a snapshot with `Resolved.inputs`. References take their values here, and are never written down."""
+    taken = Snapshot.read(snapshot)
+    experiment, original = taken.experiment(), taken.original()
+    context = Context(experiment.folder, snapshot, elsewhere=(original.folder, original.lab.root))
+    profile = _StoredProfile(**inputs["profile"]) if inputs["profile"] else None
+    return _resolve(experiment, profile, inputs["overrides"], context, snapshot=taken)
+
+
+def _resolve(
+    experiment: Experiment,
+    profile: Hardware | None,
+    overrides: Sequence[str],
+    context: Context,
+    strict: bool = True,
+    snapshot: Snapshot | None = None,
+) -> Resolved:
+    experiment.check_lock()
+    recipe, schema = experiment.recipe, experiment.recipe.load_schema()
+    copy_of: Callable[[Path], Path] = snapshot.copy_of if snapshot else Path
+    files = read_chain((snapshot.original() if snapshot else experiment).config_file, copy_of)
+    if template := recipe.file("template.yaml"):
+        files = read_chain(template) + files
+    given = [layer.node for layer in files] + ([_profile_layer(profile, schema)] if profile else [])
+    layers, conflicts = zip(*(canonical(layer, schema) for layer in given), strict=True)
+    settings, problems = read_overrides(overrides, schema, recipe.flags)
+    problems += [problem for found in conflicts for problem in found]
+    node = reduce(merge, (*layers, *settings), Node({}, Place("")))
+    node, overwritten = _with_counts(replace(node, place=files[-1].node.place), profile)
+    if profile:
+        context = replace(
+            context, devices=profile.nodes * profile.devices_per_node, devices_per_node=profile.devices_per_node
+        )
+
+    validated = validate_node(node, schema, {**os.environ, **(profile.env if profile else {})}, snapshot is not None)
+    problems += overwritten + [_name_flag(problem, recipe) for problem in validated.problems]
+    if not strict:
+        problems = [p if isinstance(p.place.source, str) else replace(p, warning=True) for p in problems]
+    elif all(problem.warning for problem in problems):
+        problems += run_checks(validated.certain, node, context)
+    if not all(problem.warning for problem in problems):
+        raise refuse(problems)
+    warnings = list(dict.fromkeys(map(str, problems)))
+    return Resolved(experiment, profile, tuple(overrides), context, node, warnings, validated)
+
+
+def _profile_layer(profile: Hardware, schema: type[Section]) -> Node:
+    """A profile serves every method, so keys that only other methods have are left out. A misspelt one stays."""
+    layer = Node.of(profile.config or {}, Place(f"profile {profile.name}"))
+    for key, _ in list(layer.leaves()):
+        for end in range(1, len(key) + 1):
+            if key[end - 1] != OVERRIDE and not _knows(schema, dotted(key[:end])):
+                name = dotted([part for part in key if part != OVERRIDE])
+                if any(_knows(other.load_schema(), name) for other in components("recipes").values()):
+                    layer = layer.without(key[:end])
+                break
+    return layer
+
+
+def _knows(schema: type[Section], name: str) -> bool:
+    names = (*declared(schema), *aliases(schema))
+    return any(f"{known}.".startswith(f"{name}.") or name.startswith(f"{known}.") for known in names)
+
+
+def _with_counts(node: Node, profile: Hardware | None) -> tuple[Node, list[Problem]]:
+    """Node and GPU counts come from the profile, whatever the layers say."""
+    problems = []
+    counts = (profile.nodes, profile.devices_per_node) if profile else (None, None)
+    for name, count in zip(_COUNTS, counts, strict=True):
+        key = ("cluster", name)
+        if own := node.get(key):
+            fate = f"is overwritten by the profile's {count}" if profile else "will be overwritten by the profile's"
+            message = f"{dotted(key)} {fate}; remove it, and give the size as in --profile h200:8"
+            problems.append(Problem(own.place, key, message, warning=True))
+        if profile and isinstance((node.get(["cluster"]) or node).value, dict):
+            node = replace(merge(node, Node(count, Place(f"profile {profile.name}")).under(key)), place=node.place)
+        else:
+            node = node.without(key)
+    return node, problems
+
+
+def _name_flag(problem: Problem, recipe: Recipe) -> Problem:
+    flags = [flag for flag, key in recipe.flags.items() if problem.missing and key == dotted(problem.key)]
+    return replace(problem, message=f"{problem.message}, or pass --{flags[0]}") if flags else problem

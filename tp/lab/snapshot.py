@@ -1,0 +1,106 @@
+"""The copy of an experiment that a job runs from, so that editing the lab changes nothing in the queue."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tp.config.layers import read_chain
+from tp.config.node import Place, printable
+from tp.errors import InputError
+from tp.lab.lab import SNAPSHOT_FILE, Experiment, Lab
+from tp.lab.lock import LOCK_FILE
+
+_FORMAT = 1
+_LARGE = 2**30
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    root: Path
+    lab: Path
+    """The lab that it was taken of."""
+    name: str
+    commit: str | None = None
+    dirty: bool = False
+    """Whether what was copied differed from that commit."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Paths in the lab, each with the reason."""
+    size: int = 0
+
+    @classmethod
+    def read(cls, root: Path) -> Snapshot:
+        record = json.loads((root / SNAPSHOT_FILE).read_text())
+        if record.pop("format") != _FORMAT:
+            raise InputError(f"{Place(root / SNAPSHOT_FILE)}: written by a newer tp; upgrade tp")
+        return cls(root, Path(record.pop("lab")), **record)
+
+    def experiment(self) -> Experiment:
+        return Experiment(Lab(self.root), self.name)
+
+    def original(self) -> Experiment:
+        return Experiment(Lab(self.lab), self.name)
+
+    def copy_of(self, file: Path) -> Path:
+        if file.is_relative_to(self.lab):
+            return self.root / file.relative_to(self.lab)
+        return self.root / "outside" / file.relative_to(file.anchor)
+
+    @property
+    def notices(self) -> list[str]:
+        """What the user should be told."""
+        lines = []
+        for reason in dict.fromkeys(self.left_out.values()):
+            paths = [path for path, why in self.left_out.items() if why == reason]
+            more = f" and {len(paths) - 10} more" * (len(paths) > 10)
+            lines.append(printable(f"left out of the snapshot ({reason}): {', '.join(paths[:10])}{more}"))
+        if self.size > _LARGE:
+            lines.append(f"the snapshot takes {self.size / 2**30:.1f} GiB; data named in .gitignore is read in place")
+        return lines
+
+
+def take(experiment: Experiment, destination: Path) -> Snapshot:
+    """Copies the experiment, configs/, common/, and every file that the experiment's ``defaults`` lead to."""
+    from tp.lab.selection import holds_secret, select  # pathspec is slow to import, and validation has no use for it
+
+    lab = experiment.lab
+    needed = [layer.path for layer in read_chain(experiment.config_file)]
+    for file in needed:
+        if line := holds_secret(file):
+            raise InputError(
+                f"{Place(file, line)}: looks like a secret; write ${{oc.env:NAME}} and export NAME instead"
+            )
+    folders = [experiment.folder, lab.root / "configs", lab.root / "common"]
+    files, left_out = select(lab.root, folders, never=[lab.runs, destination])
+    for file in needed:
+        left_out.pop(os.path.relpath(file, lab.root), None)
+    files = list(dict.fromkeys(files + needed))
+    size = sum(file.stat().st_size for file in files)
+    snapshot = Snapshot(destination, lab.root, experiment.name, *_commit(lab.root, folders), left_out, size)
+    for file in files:
+        copy = snapshot.copy_of(file)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+        copy.chmod(file.stat().st_mode & 0o777 | 0o600)
+    (snapshot.experiment().folder / LOCK_FILE).write_text(experiment.lock.text())
+    record = {"format": _FORMAT, **vars(snapshot), "lab": str(lab.root)}
+    del record["root"]
+    (destination / SNAPSHOT_FILE).write_text(json.dumps(record, indent=2) + "\n")
+    return snapshot
+
+
+def _commit(root: Path, folders: list[Path]) -> tuple[str | None, bool]:
+    def git(*arguments: str | Path) -> str:
+        command = ["git", "--no-optional-locks", "-C", root, *arguments]
+        return subprocess.run(command, capture_output=True, check=True, timeout=30).stdout.decode(errors="replace")
+
+    try:
+        commit = git("rev-parse", "--verify", "HEAD").strip()
+        inside = [folder.resolve() for folder in folders if folder.resolve().is_relative_to(root.resolve())]
+        return commit, bool(git("status", "--porcelain", "--", *inside))
+    except (OSError, subprocess.SubprocessError):
+        return None, False
