@@ -1,8 +1,6 @@
 """Shell completion. Outside a lab, or beside a broken file, it offers nothing and prints no error."""
 
 from collections.abc import Callable, Iterable
-from importlib.resources import files
-from pathlib import Path
 
 import click
 from click.shell_completion import get_completion_class
@@ -38,11 +36,9 @@ def methods(ctx: click.Context) -> Iterable[str]:
 
 @_completer
 def profiles(ctx: click.Context) -> Iterable[str]:
-    return [
-        file.stem
-        for folder in (Lab.find().root / "profiles", Path(str(files("tp.profiles"))))
-        for file in folder.glob("*.yaml")
-    ]
+    from tp.plan.profiles import profile_names
+
+    return profile_names(Lab.find().root)
 
 
 @_completer

@@ -14,6 +14,7 @@ _COMMANDS = {
     "new": "lab:new",
     "ls": "lab:ls",
     "methods": "lab:methods",
+    "lock": "lab:lock",
     "validate": "check:validate",
     "config": "check:config",
     "profiles": "site:profiles",
@@ -24,6 +25,7 @@ _COMMANDS = {
     "compare": "compare:compare",
     "data": "data:data",
     "score": "score:score",
+    "completion": "completion:completion",
 }
 
 

@@ -61,7 +61,7 @@ def item_of(annotation: Any, index: str | int) -> Any:
 def annotation_at(schema: Any, key: Sequence[str | int], data: Any = None) -> Any:
     """The declared type at a key; `Any` where nothing is declared. The data chooses among variants."""
     for part in key:
-        if section := section_of(schema, data if isinstance(data, dict) else None):
+        if not str(part).isdecimal() and (section := section_of(schema, data if isinstance(data, dict) else None)):
             field = section.model_fields.get(str(part))
             schema = field.annotation if field else Any
         else:
@@ -152,9 +152,11 @@ def _walk(schema: type[BaseModel], prefix: Key, parents: tuple[type, ...]) -> It
         return
     for name, field in schema.model_fields.items():
         key = (*prefix, name)
-        if not (sections := _sections(field.annotation)):
+        sections, entries = _sections(field.annotation), _sections(item_of(field.annotation, 0))
+        if entries or not sections:
             yield Declared(key, field)
-            key, sections = (*key, "N"), _sections(item_of(field.annotation, 0))
+        if not sections:
+            key, sections = (*key, "N"), entries
         for section in sections:
             yield from _walk(section, key, (*parents, schema))
 

@@ -60,9 +60,14 @@ def explain(schema: type[S], data: Any, node: Node) -> tuple[S | None, list[Prob
     try:
         return schema.model_validate(data), []
     except ValidationError as error:
-        # A value that fits no member of a union fails once for each.
-        details = {_key(detail, data): detail for detail in reversed(error.errors())}
-    return None, [p for key, d in reversed(details.items()) for p in _problems(key, d, schema, data, node)]
+        details = [(_key(detail, data), detail) for detail in error.errors()]
+    # A value fails once for each member of a union. The member of the right shape has the most to say.
+    parents = {key[:end] for key, _ in details for end in range(len(key))}
+    chosen: dict[Key, ErrorDetails] = {}
+    for key, detail in sorted(details, key=lambda item: item[1]["type"].endswith("_type")):
+        if key not in parents or not detail["type"].endswith("_type"):
+            chosen.setdefault(key, detail)
+    return None, [p for key, detail in chosen.items() for p in _problems(key, detail, schema, data, node)]
 
 
 def _key(detail: ErrorDetails, data: Any) -> Key:

@@ -1,12 +1,12 @@
 """recipe.lock.json: the method that an experiment was written for."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from tp.config.node import Place, printable
 from tp.config.reader import read_text
-from tp.errors import InputError, suggest
+from tp.errors import InputError
 from tp.extend.recipe import Recipe
 
 LOCK_FILE = "recipe.lock.json"
@@ -23,7 +23,7 @@ class Lock:
     def of(cls, recipe: Recipe, framework_version: str | None = None) -> "Lock":
         known = recipe.framework_versions
         if framework_version is not None and framework_version not in known:
-            hint = f"choose from {', '.join(known)}" if known else suggest(framework_version, known)
+            hint = f"choose from {', '.join(known)}" if known else "leave it out"
             raise InputError(f"{recipe.name} has no framework version {printable(framework_version)}; {hint}")
         return cls(recipe.name, recipe.version, framework_version or next(iter(known), None))
 
@@ -38,6 +38,9 @@ class Lock:
             return cls(given["recipe"], str(given["version"]), given.get("framework_version"))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise InputError(f"{Place(path)}: this lock is damaged; run `{fix}` to write it again") from None
+
+    def on(self, recipe: Recipe, framework_version: str) -> "Lock":
+        return replace(self, framework_version=Lock.of(recipe, framework_version).framework_version)
 
     def text(self) -> str:
         return json.dumps({"format": _FORMAT, **asdict(self)}, indent=2) + "\n"

@@ -35,7 +35,8 @@ class Hardware(Protocol):
     @property
     def env(self) -> Mapping[str, str]: ...
     @property
-    def config(self) -> Any: ...
+    def config(self) -> Any:
+        """Its layer, as a `Node` or a dict; or a list of them, lowest first."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class _StoredProfile:
     name: str
     nodes: int
     devices_per_node: int
-    config: dict[str, Any]
+    config: list[dict[str, Any]]
 
     @property
     def env(self) -> Mapping[str, str]:
@@ -91,8 +92,8 @@ class Resolved:
         inputs: dict[str, Any] = {"overrides": list(self.overrides), "profile": None}
         if profile := self.profile:
             schema = self.recipe.load_schema()
-            layer = typed(canonical(_profile_layer(profile, schema), schema)[0], schema, fill=False)
-            inputs["profile"] = vars(_StoredProfile(profile.name, profile.nodes, profile.devices_per_node, layer))
+            layers = [typed(canonical(x, schema)[0], schema, fill=False) for x in _profile_layers(profile, schema)]
+            inputs["profile"] = vars(_StoredProfile(profile.name, profile.nodes, profile.devices_per_node, layers))
         return inputs
 
     def fetch(self) -> None:
@@ -132,7 +133,7 @@ def _resolve(
     files = read_chain((snapshot.original() if snapshot else experiment).config_file, copy_of)
     if template := recipe.file("template.yaml"):
         files = read_chain(template) + files
-    given = [layer.node for layer in files] + ([_profile_layer(profile, schema)] if profile else [])
+    given = [layer.node for layer in files] + (_profile_layers(profile, schema) if profile else [])
     layers, conflicts = zip(*(canonical(layer, schema) for layer in given), strict=True)
     settings, problems = read_overrides(overrides, schema, recipe.flags)
     problems += [problem for found in conflicts for problem in found]
@@ -155,9 +156,14 @@ def _resolve(
     return Resolved(experiment, profile, tuple(overrides), context, node, warnings, validated)
 
 
-def _profile_layer(profile: Hardware, schema: type[Section]) -> Node:
+def _profile_layers(profile: Hardware, schema: type[Section]) -> list[Node]:
+    given = profile.config if isinstance(profile.config, list | tuple) else [profile.config]
+    layers = [Node.of(layer, Place(f"profile {profile.name}")) for layer in given]
+    return [_for_method(layer, schema) for layer in layers if isinstance(layer.value, dict)]
+
+
+def _for_method(layer: Node, schema: type[Section]) -> Node:
     """A profile serves every method, so keys that only other methods have are left out. A misspelt one stays."""
-    layer = Node.of(profile.config or {}, Place(f"profile {profile.name}"))
     for key, _ in list(layer.leaves()):
         for end in range(1, len(key) + 1):
             if key[end - 1] != OVERRIDE and not _knows(schema, dotted(key[:end])):

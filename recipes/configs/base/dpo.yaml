@@ -1,0 +1,27 @@
+# DPO on preference pairs, sized for an instruction-tuned model of 1 to 2 billion parameters.
+# `tp methods dpo` lists every key. Hardware settings belong in a profile.
+dpo:
+  reference_policy_kl_penalty: 0.1
+  max_num_epochs: 1
+  val_period: 50
+
+policy:
+  model_name: Qwen/Qwen2.5-1.5B-Instruct
+  train_global_batch_size: 32
+  max_total_sequence_length: 2048
+  optimizer:
+    kwargs:
+      lr: 1.0e-6
+  megatron_cfg:
+    scheduler:
+      lr_warmup_iters: 10
+      lr_decay_style: cosine
+
+data:
+  train:
+    dataset_name: trl-lib/ultrafeedback_binarized
+    # Held out for validation. Set it to 0 when you give validation data of your own.
+    split_validation_size: 0.02
+
+checkpointing:
+  save_period: 100

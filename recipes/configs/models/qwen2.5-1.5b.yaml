@@ -1,0 +1,3 @@
+# Instruction-tuned. The base model has the same id without -Instruct.
+policy:
+  model_name: Qwen/Qwen2.5-1.5B-Instruct

@@ -1,0 +1,3 @@
+# Most of its layers use linear attention.
+policy:
+  model_name: Qwen/Qwen3.5-0.8B

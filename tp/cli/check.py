@@ -1,0 +1,54 @@
+"""Commands that check an experiment before it is submitted."""
+
+import json
+
+import click
+
+from tp.cli.options import experiment_options, warn
+from tp.config.node import printable
+from tp.config.writer import explained, inline, to_yaml
+from tp.lab.lab import Experiment
+from tp.lab.resolve import Resolved, resolve
+
+
+def _resolve(experiment: Experiment, spec: str | None, overrides: tuple[str, ...], validate: bool) -> Resolved:
+    from tp.plan.profiles import find_profile
+
+    profile = None if spec is None else find_profile(spec, experiment.lab.root)
+    resolved = resolve(experiment, profile, overrides, validate)
+    warn(resolved.warnings)
+    return resolved
+
+
+@click.command()
+@experiment_options
+def validate(experiment: Experiment, profile: str | None, overrides: tuple[str, ...]) -> None:
+    """Check an experiment. Success prints nothing."""
+    _resolve(experiment, profile, overrides, validate=True)
+
+
+@click.command()
+@experiment_options
+@click.option("--explain", is_flag=True, help="Show which file and line set each value, and what it overrode.")
+@click.option("--no-validate", is_flag=True, help="Print the config even where it has errors.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def config(
+    experiment: Experiment,
+    profile: str | None,
+    overrides: tuple[str, ...],
+    explain: bool,
+    no_validate: bool,
+    as_json: bool,
+) -> None:
+    """Print an experiment's config, with all layers merged."""
+    resolved = _resolve(experiment, profile, overrides, validate=not no_validate)
+    if as_json:
+        result = list(explained(resolved.stored, resolved.origins)) if explain else resolved.stored
+        click.echo(json.dumps(result, indent=2))
+    elif explain:
+        for row in explained(resolved.stored, resolved.origins):
+            past = "".join(f", overrode {inline(old['value'])} from {old['source']}" for old in row["overrode"])
+            setting = f"{printable(row['key'])}: {inline(row['value'])}"
+            click.echo(f"{setting:<64} " + click.style(f"# {row['source']}{past}", dim=row["source"] == "default"))
+    else:
+        click.echo(to_yaml(resolved.stored), nl=False)

@@ -1,0 +1,135 @@
+"""Commands that make and browse a lab."""
+
+import json
+from pathlib import Path
+
+import click
+
+from tp.cli import completion
+from tp.cli.options import warn
+from tp.config.node import Place, printable
+from tp.errors import InputError
+from tp.extend.registry import components, find_recipe
+from tp.lab import catalogue, scaffold
+from tp.lab.lab import Experiment, Lab
+from tp.lab.lock import LOCK_FILE, Lock
+from tp.lab.resolve import resolve
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_method = click.option("--method", metavar="ID", shell_complete=completion.methods, help="One of `tp methods`.")
+_framework = click.option("--framework-version", metavar="V", help="The version of what the method runs on.")
+
+
+@click.command()
+@click.argument("folder", metavar="[DIR]", default=".", type=click.Path(path_type=Path))
+def init(folder: Path) -> None:
+    """Make a lab, or add to one the shipped configs that it lacks."""
+    root = folder.expanduser().absolute()
+    added = scaffold.init_lab(root)
+    click.echo(f"{printable(str(root))} is a lab; {len(added)} files added. Next: tp new my-grpo --method grpo")
+
+
+@click.command()
+@click.argument("name")
+@_method
+@_framework
+@click.option("--from", "source", metavar="EXP", shell_complete=completion.experiments, help="Fork this experiment.")
+@click.option("--import", "foreign", type=click.Path(path_type=Path), help="Translate this NeMo-RL config.")
+def new(name: str, method: str | None, framework_version: str | None, source: str | None, foreign: Path | None) -> None:
+    """Make an experiment: config.yaml, a README and a lock."""
+    lab = Lab.find()
+    if source is not None and foreign is not None:
+        raise InputError("--from and --import both say where to start; keep one")
+    if source is not None:
+        parent = lab.experiment(source)
+        if method is not None:
+            warn([f"notice: --method is ignored; a fork keeps the method of {parent.name}, {parent.recipe.name}"])
+        pinned = parent.lock if framework_version is None else parent.lock.on(parent.recipe, framework_version)
+        experiment = scaffold.fork_experiment(parent, name, pinned)
+    elif foreign is not None:
+        experiment = _import(lab, name, foreign, method, framework_version)
+    elif method is not None:
+        recipe = find_recipe(method)
+        experiment = scaffold.new_experiment(lab, name, recipe, Lock.of(recipe, framework_version))
+    else:
+        known = ", ".join(components("recipes"))
+        raise InputError(f"say where to start: --method ID (one of {known}), --from EXP or --import FILE")
+    click.echo(f"Made {Place(experiment.folder)}. Edit its config.yaml, then: tp validate {name}")
+
+
+def _import(lab: Lab, name: str, file: Path, method: str | None, framework_version: str | None) -> Experiment:
+    from tp.lab.nemo.translate import translate
+
+    result = translate(file, find_recipe(method) if method else None)
+    lock = Lock.of(result.recipe, framework_version)
+    experiment = scaffold.new_experiment(lab, name, result.recipe, lock, result.files())
+    click.echo("\n".join(result.report()))
+    try:
+        warn(resolve(experiment).warnings)
+    except InputError as error:
+        warn(["The imported config needs these edits:", str(error)])
+    return experiment
+
+
+@click.command()
+@click.argument("exp", shell_complete=completion.experiments)
+@_method
+@_framework
+def lock(exp: str, method: str | None, framework_version: str | None) -> None:
+    """Pin an experiment to the installed version of its method."""
+    experiment = Lab.find().experiment(exp)
+    recipe = find_recipe(method) if method else experiment.recipe
+    if not method and framework_version is None and experiment.lock.framework_version in recipe.framework_versions:
+        framework_version = experiment.lock.framework_version
+    pinned = Lock.of(recipe, framework_version)
+    draft = experiment.folder / f".{LOCK_FILE}.new"
+    draft.write_text(pinned.text())
+    draft.replace(experiment.folder / LOCK_FILE)
+    framework = f", framework version {pinned.framework_version}" if pinned.framework_version else ""
+    click.echo(f"{experiment.name} is locked to {pinned.recipe} {pinned.version}{framework}")
+
+
+@click.command()
+@_json
+def ls(as_json: bool) -> None:
+    """List the lab's experiments."""
+    rows = [_describe(experiment) for experiment in Lab.find().experiments()]
+    if as_json:
+        click.echo(json.dumps(rows, indent=2))
+    elif rows:
+        table = [[printable(value or "") for value in row.values()] for row in rows]
+        click.echo("\n".join(catalogue.columns([["NAME", "METHOD", "MODEL", ""], *table])))
+    else:
+        click.echo("No experiments yet. Make one: tp new my-grpo --method grpo")
+
+
+def _describe(experiment: Experiment) -> dict[str, str | None]:
+    """One broken experiment must not hide the others."""
+    row = {"name": experiment.name, "method": None, "model": None, "problem": None}
+    try:
+        row["method"] = experiment.lock.recipe
+        origins = resolve(experiment, validate=False).origins
+        model = origins.get(experiment.recipe.flags.get("model", "").split("."))
+        row["model"] = model.value if model and isinstance(model.value, str) else None
+    except InputError as error:
+        row["problem"] = str(error).partition("\n")[0]
+    return row
+
+
+@click.command()
+@click.argument("method", metavar="[ID]", required=False, shell_complete=completion.methods)
+@_json
+def methods(method: str | None, as_json: bool) -> None:
+    """List the methods, or every key of one."""
+    recipes = [find_recipe(method)] if method else sorted(components("recipes").values(), key=lambda r: r.name)
+    keys = catalogue.keys(recipes[0]) if method else []
+    if as_json:
+        summaries = [catalogue.summary(recipe) for recipe in recipes]
+        click.echo(json.dumps(summaries[0] | {"keys": keys} if method else summaries, indent=2))
+        return
+    rows = [(r.name, ", ".join(r.aliases), r.runs_on, ", ".join(r.framework_versions), r.summary) for r in recipes]
+    click.echo("\n".join(catalogue.columns([("METHOD", "ALSO", "RUNS ON", "FRAMEWORK VERSIONS", ""), *rows])))
+    for key in keys:
+        default = "default " * (not key["required"]) + catalogue.default_text(key)
+        facts = "; ".join(filter(None, (key["type"], default, key["range"])))
+        click.echo(f"\n{click.style(key['key'], bold=True)}  ({facts})\n    {catalogue.description(key)}")
