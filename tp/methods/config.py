@@ -36,6 +36,12 @@ class CheckpointingConfig(Section):
         return name and name.replace(":", "/", 1)  # NeMo-RL writes val:accuracy
 
 
+class BatchedPolicyConfig(PolicyConfig):
+    """A policy that trains on rows as they are read."""
+
+    train_global_batch_size: int = setting(32, "Rows in one step.", ge=1, often=True)
+
+
 class SampledPolicyConfig(PolicyConfig):
     """A policy that vLLM samples from."""
 

@@ -8,8 +8,14 @@ class Layout:
     tp: int = 1
     pp: int = 1
     dp: int = 1
+    ep: int = 1
+    """Ranks of one pipeline stage that divide the experts among them. It takes no devices of its own."""
+    first_stage_layers: int | None = None
+    last_stage_layers: int | None = None
 
     def stage_layers(self, layers: int) -> list[int]:
         """Layers on each pipeline stage. The last, which also computes logits, is the first to get fewer."""
-        each, extra = divmod(layers, self.pp)
-        return [each + (stage < extra) for stage in range(self.pp)]
+        first, last = ([count] if count else [] for count in (self.first_stage_layers, self.last_stage_layers))
+        stages = self.pp - len(first) - len(last)
+        each, extra = divmod(layers - sum(first + last), max(stages, 1))
+        return [*first, *(each + (stage < extra) for stage in range(stages)), *last]

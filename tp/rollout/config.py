@@ -27,4 +27,5 @@ class GenerationConfig(Section):
     stop_token_ids: list[Annotated[int, Field(ge=0)]] | None = setting(
         None, "Tokens that end a response, besides the model's own end tokens."
     )
+    offload_optimizer: bool = setting(False, "Keep the optimizer's state in host memory while vLLM samples.")
     vllm_cfg: VllmConfig = VllmConfig()

@@ -1,6 +1,6 @@
 """The trainer's settings, under NeMo-RL's key names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -8,12 +8,15 @@ from pydantic import Field
 from tp.config.schema import Context, Finding, Section, setting
 from tp.data.config import TokenizerConfig
 from tp.errors import InputError
+from tp.extend.family import ModelShape
 from tp.plan import hub
+from tp.plan.adapters import Adapter, adaptable
 from tp.plan.layout import Layout
 from tp.plan.shapes import known_shape
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
-_MEGATRON = "policy.megatron_cfg.optimizer"
+_Module = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+_MEGATRON, _PEFT = "policy.megatron_cfg.optimizer", "policy.megatron_cfg.peft"
 
 
 class AdamConfig(Section):
@@ -40,14 +43,63 @@ class ScheduleConfig(Section):
 class MegatronConfig(Section):
     tensor_model_parallel_size: int = setting(1, "Ranks that share each layer (TP).", ge=1)
     pipeline_model_parallel_size: int = setting(1, "Stages that the layers are cut into (PP).", ge=1)
+    expert_model_parallel_size: int = setting(1, "Ranks of a stage that divide the experts among them (EP).", ge=1)
+    num_layers_in_first_pipeline_stage: int | None = setting(None, "Layers on the first stage; null is even.", ge=1)
+    num_layers_in_last_pipeline_stage: int | None = setting(None, "Layers on the last stage; null is even.", ge=1)
+    sequence_parallel: bool = setting(
+        False, "Split the tokens over the TP ranks between layers, to save memory. A model with experts always does."
+    )
     activation_checkpointing: bool = setting(False, "Recompute each layer in the backward pass, to save memory.")
     scheduler: ScheduleConfig = ScheduleConfig()
+
+    def layout(self, devices: int) -> Layout:
+        tp, pp = self.tensor_model_parallel_size, self.pipeline_model_parallel_size
+        stages = self.num_layers_in_first_pipeline_stage, self.num_layers_in_last_pipeline_stage
+        return Layout(tp, pp, devices // (tp * pp), self.expert_model_parallel_size, *stages)
+
+    def faults(self, model: ModelShape | None, devices: int | None) -> Iterator[tuple[str, str]]:
+        """Why this layout is impossible, as (key, message), as far as the model and the devices are known."""
+        layout = self.layout(devices or 1)
+        tp, pp, ep = layout.tp, layout.pp, layout.ep
+        tp_key, pp_key, ep_key = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
+        for key, name, size in ((tp_key if tp > 1 else pp_key, "TP", tp), (ep_key, "EP", ep)):
+            if devices is not None and devices % (size * pp):
+                need = f"{name} {size} × PP {pp} needs a multiple of {size * pp} devices"
+                yield key, f"{need}, and the profile has {devices}; lower them or choose a larger profile"
+                break
+        if model is None:
+            return
+        if tp not in (sizes := model.tensor_parallel_sizes()):
+            yield tp_key, f"TP {tp} does not divide this model's heads; choose from {sizes}"
+        if (experts := model.experts.count if model.experts else 1) % ep:
+            has = f"{experts} experts" if model.experts else "no experts"
+            yield ep_key, f"EP {ep} does not suit a model with {has}; choose a divisor of {experts}"
+        stages = layout.stage_layers(model.layers)
+        if pp > model.layers:
+            yield pp_key, f"PP {pp} is more than this model's {model.layers} layers; lower it"
+        elif len(stages) != pp or min(stages) < 1 or sum(stages) != model.layers:
+            key = f"num_layers_in_{'first' if layout.first_stage_layers else 'last'}_pipeline_stage"
+            yield key, f"does not cut this model's {model.layers} layers into {pp} stages; change it, or set it to null"
 
 
 class PackingConfig(Section):
     train_mb_tokens: int = setting(
         4096, "Tokens in one micro-batch. A longer sequence has a micro-batch to itself.", ge=1
     )
+
+
+class LoraConfig(Section):
+    enabled: bool = setting(False, "Train a LoRA adapter, and leave the model as it is.", also=[f"{_PEFT}.enabled"])
+    dim: int = setting(8, "The adapter's rank.", ge=1, le=512, also=[f"{_PEFT}.dim"])
+    alpha: float = setting(32.0, "Its output is scaled by alpha / dim.", gt=0, also=[f"{_PEFT}.alpha"])
+    target_modules: list[_Module] = setting(
+        [], "The modules that it adapts; empty is all that the model has.", also=[f"{_PEFT}.target_modules"]
+    )
+
+    def adapter(self, model: ModelShape) -> Adapter | None:
+        if not self.enabled:
+            return None
+        return Adapter(self.dim, self.alpha, tuple(dict.fromkeys(self.target_modules)) or adaptable(model))
 
 
 class PolicyConfig(Section):
@@ -64,35 +116,25 @@ class PolicyConfig(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     sequence_packing: PackingConfig = PackingConfig()
     megatron_cfg: MegatronConfig = MegatronConfig()
-
-    def layout(self, devices: int) -> Layout:
-        tp, pp = self.megatron_cfg.tensor_model_parallel_size, self.megatron_cfg.pipeline_model_parallel_size
-        return Layout(tp=tp, pp=pp, dp=devices // (tp * pp))
+    lora_cfg: LoraConfig = LoraConfig()
 
     def check(self, context: Context) -> Iterable[Finding]:
-        tp, pp = self.megatron_cfg.tensor_model_parallel_size, self.megatron_cfg.pipeline_model_parallel_size
-        tp_key, pp_key = (f"megatron_cfg.{kind}_model_parallel_size" for kind in ("tensor", "pipeline"))
-        if context.devices is not None and context.devices % (tp * pp):
-            yield Finding(
-                tp_key if tp > 1 else pp_key,
-                f"TP {tp} × PP {pp} needs a multiple of {tp * pp} devices, and the profile has {context.devices}; "
-                "lower them or choose a larger profile",
-            )
         schedule, peak = self.megatron_cfg.scheduler, self.optimizer.kwargs.lr
         for key in ("lr_warmup_init", "min_lr"):
             if getattr(schedule, key) > peak:
                 yield Finding(f"megatron_cfg.scheduler.{key}", f"is above the learning rate {peak:g}; lower it")
         try:
-            shape = known_shape(self.model_name, context)
+            model = known_shape(self.model_name, context)
         except InputError as error:
             yield Finding("model_name", str(error))
-            return
-        if shape is None:
-            return
-        if tp not in (sizes := shape.tensor_parallel_sizes()):
-            yield Finding(tp_key, f"TP {tp} does not divide this model's heads; choose from {sizes}")
-        if pp > shape.layers:
-            yield Finding(pp_key, f"PP {pp} is more than this model's {shape.layers} layers; lower it")
+            model = None
+        for key, message in self.megatron_cfg.faults(model, context.devices):
+            yield Finding(f"megatron_cfg.{key}", message)
+        if model and self.lora_cfg.enabled and (absent := set(self.lora_cfg.target_modules) - set(adaptable(model))):
+            yield Finding(
+                "lora_cfg.target_modules",
+                f"{', '.join(sorted(absent))} cannot take an adapter here; choose from {', '.join(adaptable(model))}",
+            )
 
     def fetch(self, context: Context) -> None:
         hub.fetch_model(self.model_name, context)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from tp.config.schema import Context, Finding, Section, setting
-from tp.data.config import DataConfig
+from tp.data.config import PromptData
 from tp.methods.config import CheckpointingConfig, LoopConfig, SampledPolicyConfig
 from tp.rewards.config import RewardConfig, ScoringConfig
 
@@ -26,6 +26,7 @@ class GRPOLoopConfig(LoopConfig):
     use_dynamic_sampling: bool = setting(False, "Drop groups whose rewards are all equal, and sample more.")
     dynamic_sampling_max_gen_batches: int = setting(10, "Most rounds of sampling to fill one batch.", ge=1)
     overlong_filtering: bool = setting(False, "Leave responses that the length limit cut out of the loss.")
+    samples_to_log: int = setting(8, "Completions to keep from each step and each validation.", ge=0)
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
 
 
@@ -58,7 +59,7 @@ class GRPOConfig(Section):
     grpo: GRPOLoopConfig = GRPOLoopConfig()
     loss_fn: LossConfig = LossConfig()
     policy: GRPOPolicyConfig
-    data: DataConfig
+    data: PromptData
     rewards: list[RewardConfig] = setting(
         [RewardConfig(name="math")], "The rewards, which add up by weight.", min_length=1, often=True
     )

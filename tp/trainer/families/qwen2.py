@@ -5,6 +5,4 @@ from dataclasses import replace
 from tp.extend.family import ModelFamily
 from tp.trainer.families import llama
 
-FAMILY = ModelFamily(
-    "qwen2", lambda config: replace(llama.shape(config), qkv_bias=True), (*llama.WEIGHTS, llama.qkv("bias"))
-)
+FAMILY = ModelFamily("qwen2", lambda config: replace(llama.shape(config), qkv_bias=True), llama.weights)

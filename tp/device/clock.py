@@ -1,0 +1,52 @@
+"""Where a step's time and memory go."""
+
+import resource
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import perf_counter
+
+import torch
+
+from tp.device import world
+
+
+class Clock:
+    def __init__(self, beat: Callable[[], None] = lambda: None) -> None:
+        self.beat = beat
+        """Tells the launcher that this rank is alive."""
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._counts: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        self.beat()
+        start = perf_counter()
+        with torch.profiler.record_function(name):
+            yield
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+        self._seconds[name] += perf_counter() - start
+
+    def count(self, name: str, amount: float) -> None:
+        self._counts[name] += amount
+
+    def read(self) -> dict[str, float]:
+        """The ``perf/`` metrics since the last reading: the slowest rank's times, and the sums of the counts."""
+        everyone = world.gather(({f"{name}_s": value for name, value in self._seconds.items()}, self._counts))
+        metrics: dict[str, float] = defaultdict(float)
+        for times, counts in everyone:
+            for name, value in times.items():
+                metrics[f"perf/{name}"] = max(metrics[f"perf/{name}"], value)
+            for name, value in counts.items():
+                metrics[f"perf/{name}"] += value
+        self._seconds.clear()
+        self._counts.clear()
+        return dict(metrics)
+
+
+def peak_memory_gib() -> float:
+    """The most that any rank has held so far: in torch's allocator on a GPU, and resident on a CPU."""
+    if torch.cuda.is_initialized():
+        return max(world.gather(torch.cuda.max_memory_reserved())) / 2**30
+    return max(world.gather(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)) / 2**20

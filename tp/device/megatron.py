@@ -1,0 +1,90 @@
+"""Every patch to megatron-core 0.16.1. tests/device/test_patches.py fails for one that is no longer needed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import megatron.core.optimizer
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.dist_checkpointing.strategies import torch as strategies
+from megatron.core.pipeline_parallel import schedules
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+from torch.distributed import checkpoint
+from torch.overrides import TorchFunctionMode
+
+
+def prepare(device: torch.device) -> None:
+    """Call this once Megatron's process groups exist."""
+    # Without Transformer Engine the name is never defined, and the router fails.
+    if not hasattr(moe_utils, "te_general_gemm"):
+        moe_utils.te_general_gemm = None
+    # Checkpoints hold the state of torch's Adam. Apex's or Transformer Engine's would be picked where installed.
+    megatron.core.optimizer.USING_PYTORCH_OPTIMIZER = True
+    if device.type == "cuda":
+        tensor_parallel.model_parallel_cuda_manual_seed(0)  # Megatron insists, though without dropout it draws nothing
+    else:
+        _pretend_cuda()
+
+
+@contextmanager
+def placed(device: torch.device) -> Iterator[None]:
+    """For Megatron code that names "cuda" outright. On a CPU it slows every op, so keep the model's out of it."""
+    with nullcontext() if device.type == "cuda" else _CudaMeansCpu():
+        yield
+
+
+class SavedInPlace(strategies.TorchDistSaveShardedStrategy):
+    """Megatron's format, written by the rank itself.
+
+    The stock strategy starts a manager and forks writers, which costs seconds, first copies all state to the host,
+    and loses the cause of a failed write. Here every rank gets that cause, in a ``CheckpointException``.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("torch_dist", 1)
+
+    def save(self, sharded_state_dict: Any, checkpoint_dir: Any) -> None:
+        by_key, _, _ = strategies._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)
+        planner = strategies.MCoreSavePlanner(flatten_state_dict=False)
+        writer = checkpoint.FileSystemWriter(checkpoint_dir)
+        checkpoint.save(strategies.mcore_to_pyt_state_dict(by_key), storage_writer=writer, planner=planner)
+
+
+def _pretend_cuda() -> None:
+    cuda: Any = torch.cuda
+    cuda.current_device = lambda: torch.device("cpu")
+    cuda.synchronize = lambda device=None: None
+    tensor_parallel.random.CudaRNGStatesTracker.fork = lambda self, name=None: nullcontext()
+    schedules.torch = _TorchForSchedules()
+    # The dispatcher copies its counts to the host on a stream of its own.
+    MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = object()
+    MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = _counts_on_host
+
+
+def _counts_on_host(dispatcher: Any, point: str, tokens_per_expert: torch.Tensor) -> torch.Tensor:
+    for name in ("input_splits", "output_splits"):
+        if isinstance(splits := getattr(dispatcher, name), torch.Tensor):
+            setattr(dispatcher, name, splits.tolist())
+    return tokens_per_expert
+
+
+class _TorchForSchedules:
+    """The schedules count tokens in a tensor on "cuda", and call the model, which `placed` would slow down."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def zeros(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.zeros(*args, **kwargs | {"device": "cpu"})
+
+
+class _CudaMeansCpu(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.Tensor.cuda:
+            return args[0]
+        if func is torch.Tensor.type and len(args) == 1 and not kwargs:
+            return func(*args).replace("torch.", "torch.cuda.")  # the optimizer asserts these names
+        return func(*args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == "cuda" else {}))

@@ -1,0 +1,98 @@
+"""The job's ranks: how they start, and how they pass Python objects to each other.
+
+Objects travel over gloo, on a GPU too. So a rank that is early waits here, not in an NCCL call that would time out.
+"""
+
+import os
+import pickle
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from tp.errors import JobError
+
+_T = TypeVar("_T")
+_PATIENCE = timedelta(days=7)  # finding a hung rank is the launcher's job
+
+
+def start(kind: str) -> torch.device:
+    """Joins the other ranks, as the usual torch.distributed variables say. Calling it again changes nothing."""
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if kind == "cuda" else torch.device("cpu")
+    if dist.is_initialized():
+        return device
+    if kind == "cuda":
+        if device.index >= torch.cuda.device_count():
+            raise JobError(
+                f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs here, and this rank needs GPU "
+                f"{device.index}; install a CUDA build of torch that suits the driver, or choose a cpu profile"
+            )
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if kind == "cuda" else "gloo", timeout=None if kind == "cuda" else _PATIENCE)
+    _everyone()
+    return device
+
+
+def precision(setting: str, device: torch.device) -> torch.dtype:
+    half = setting == "bfloat16" or (setting == "auto" and device.type == "cuda")
+    return torch.bfloat16 if half else torch.float32
+
+
+def rank() -> int:
+    return dist.get_rank()
+
+
+def size() -> int:
+    return dist.get_world_size()
+
+
+def barrier() -> None:
+    dist.barrier(_everyone())
+
+
+def gather(value: _T) -> list[_T]:
+    """Every rank's value, on every rank."""
+    values: list[Any] = [value] * size()
+    if size() > 1:
+        dist.all_gather_object(values, value, _everyone())
+    return values
+
+
+def exchange(outgoing: Mapping[int, _T]) -> dict[int, _T]:
+    """Sends a value to each of some ranks, and returns what came, by sender. No rank sees more than its own."""
+    messages = [pickle.dumps(outgoing[to]) if to in outgoing and to != rank() else b"" for to in range(size())]
+    sent = [len(message) for message in messages]
+    lengths = [row[rank()] for row in gather(sent)]
+    received = torch.empty(sum(lengths), dtype=torch.uint8)
+    if size() > 1:
+        buffer = torch.frombuffer(bytearray(b"\0".join([b"".join(messages), b""])), dtype=torch.uint8)
+        dist.all_to_all_single(received, buffer[:-1], lengths, sent, _everyone())  # frombuffer refuses to be empty
+    incoming = {
+        sender: pickle.loads(part.numpy().data) for sender, part in enumerate(received.split(lengths)) if len(part)
+    }
+    return incoming | ({rank(): outgoing[rank()]} if rank() in outgoing else {})
+
+
+def means(values: Mapping[str, Iterable[float]]) -> dict[str, float]:
+    """The mean of each name's values over all ranks. A name with no values is left out."""
+    return ratios({name: (sum(numbers := list(some)), len(numbers)) for name, some in values.items()})
+
+
+def ratios(fractions: Mapping[str, tuple[float, float]]) -> dict[str, float]:
+    """As `means`, from each name's sum and count."""
+    sums: dict[str, float] = defaultdict(float)
+    counts: dict[str, float] = defaultdict(float)
+    for theirs in gather(dict(fractions)):
+        for name, (total, count) in theirs.items():
+            sums[name] += total
+            counts[name] += count
+    return {name: sums[name] / count for name, count in counts.items() if count}
+
+
+@cache
+def _everyone() -> Any:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)

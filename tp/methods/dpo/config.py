@@ -1,0 +1,22 @@
+"""DPO's settings, under NeMo-RL's key names."""
+
+from tp.config.schema import Section, setting
+from tp.data.config import PairData
+from tp.methods.config import BatchedPolicyConfig, CheckpointingConfig, LoopConfig
+
+
+class DPOLoopConfig(LoopConfig):
+    reference_policy_kl_penalty: float = setting(
+        0.05, "β: the larger, the closer the policy stays to the initial model.", gt=0, often=True
+    )
+    preference_loss_weight: float = setting(1.0, "Weight of the preference loss.", ge=0)
+    preference_average_log_probs: bool = setting(False, "Divide a response's reward by its length.")
+    sft_loss_weight: float = setting(0.0, "Weight of an SFT loss on the chosen response.", ge=0, often=True)
+    sft_average_log_probs: bool = setting(False, "Divide that loss by the response's length.")
+
+
+class DPOConfig(Section):
+    dpo: DPOLoopConfig = DPOLoopConfig()
+    policy: BatchedPolicyConfig
+    data: PairData
+    checkpointing: CheckpointingConfig = CheckpointingConfig()

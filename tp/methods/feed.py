@@ -1,0 +1,78 @@
+"""Hands out a data set's rows in order, each to one rank. Its whole state is a position."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from tp.data.example import Example
+from tp.data.order import row_at
+from tp.data.splits import Rows
+from tp.device import world
+from tp.errors import InputError
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Row(Generic[_T]):
+    number: int
+    """Its place in the whole run, the same on any number of ranks. Derive random draws from it."""
+    example: Example
+    tokens: _T
+    """What the method's ``encode`` made of it."""
+
+
+@dataclass
+class Feed(Generic[_T]):
+    rows: Rows
+    encode: Callable[[Example], _T | None]
+    """Gives None for a row that is too long. That row is dropped, and counted."""
+    epochs: int = 1
+    seed: int | None = None
+    """Shuffles each epoch; None keeps the order."""
+    position: int = 0
+    dropped: int = 0
+
+    @property
+    def exhausted(self) -> bool:
+        return self.position >= self.epochs * len(self.rows)
+
+    def take(self, count: int) -> list[Row[_T]] | None:
+        """This rank's share of the next ``count`` rows, or of all that are left. None where no rank got any."""
+        mine, taken = [], 0
+        while taken < count and not self.exhausted:
+            numbers = range(self.position, min(self.position + count - taken, self.epochs * len(self.rows)))
+            rows = [
+                row
+                for number in numbers[(world.rank() - taken) % world.size() :: world.size()]
+                if (row := self._read(number))
+            ]
+            kept = sum(world.gather(len(rows)))
+            mine += rows
+            taken += kept
+            self.position = numbers.stop
+            self.dropped += len(numbers) - kept
+            if self.dropped == self.position >= len(self.rows):
+                raise InputError(
+                    f"all {len(self.rows)} rows, from {self.rows[0].origin} on, are longer than the limit; "
+                    "raise policy.max_total_sequence_length"
+                )
+        return mine if taken else None
+
+    def state(self) -> dict[str, Any]:
+        return {"position": self.position, "dropped": self.dropped, "rows": self.rows.fingerprint, "seed": self.seed}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for key, what in (("rows", "training data"), ("seed", "seed or shuffling")):
+            if state[key] != self.state()[key]:
+                raise InputError(
+                    f"the {what} has changed since the checkpoint, so the run cannot go on where it was; "
+                    "restore it, or start a new run with --init-from"
+                )
+        self.position, self.dropped = state["position"], state["dropped"]
+
+    def _read(self, number: int) -> Row[_T] | None:
+        epoch, index = divmod(number, len(self.rows))
+        example = self.rows[index if self.seed is None else row_at(index, len(self.rows), seed=self.seed, epoch=epoch)]
+        tokens = self.encode(example)
+        return None if tokens is None else Row(number, example, tokens)

@@ -1,0 +1,99 @@
+"""Saves and restores a run as a whole: the trainer, the data position, and what it began with."""
+
+import os
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.checkpoint import CheckpointException
+
+from tp.device import world
+from tp.errors import InputError, JobError
+from tp.methods.config import CheckpointingConfig
+from tp.methods.feed import Feed
+from tp.runs.checkpoints import Checkpoint, Checkpoints
+from tp.trainer.stored import INITIAL, TENSORS
+from tp.trainer.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Saver:
+    checkpoints: Checkpoints
+    config: CheckpointingConfig
+    trainer: Trainer
+    feed: Feed[Any]
+    state: dict[str, Any]
+    """The method's own."""
+
+    def resume(self) -> Checkpoint | None:
+        _on_first_rank(self.checkpoints.clear_drafts)
+        if (latest := world.gather(self.checkpoints.latest() if world.rank() == 0 else None)[0]) is None:
+            return None
+        saved, adapter = latest.state["trainer"], self.trainer.adapter
+        if saved["adapter"] != (adapter and asdict(adapter) | {"modules": list(adapter.modules)}):
+            raise InputError("policy.lora_cfg has changed since the checkpoint; restore it, or use --init-from")
+        self.feed.restore(latest.state["data"])
+        self.trainer.restore(latest.path / TENSORS, saved)
+        self.state.update(latest.state["method"])
+        return latest
+
+    def save(self, step: int, metrics: Mapping[str, float], position: Mapping[str, Any]) -> None:
+        tensors = self.checkpoints.draft(step) / TENSORS
+        ranking = {"metric": self.config.metric_name, "higher_is_better": self.config.higher_is_better}
+        try:
+            _on_first_rank(lambda: tensors.mkdir(parents=True))
+            state = {"trainer": self.trainer.save(tensors), "data": position, "method": self.state}
+            _on_first_rank(lambda: self.checkpoints.publish(step, metrics, state | {"ranking": ranking}))
+        except (OSError, CheckpointException) as error:
+            self.checkpoints.clear_drafts()
+            raise JobError(
+                f"cannot write the checkpoint of step {step} to {self.checkpoints.folder}: {_cause(error)}. Earlier "
+                "checkpoints are whole; free some space or quota there, and run `tp job resume`"
+            ) from None
+        if (keep := self.config.keep_top_k) is not None:
+            _on_first_rank(lambda: self.checkpoints.prune(keep))
+
+
+def pin(checkpoint: Path, run_dir: Path) -> None:
+    """Links the checkpoint that a run starts from into its directory, so that the other run may delete its own."""
+
+    def link(source: str, target: str) -> None:
+        with suppress(OSError):
+            return os.link(source, target)
+        shutil.copy2(source, target)
+
+    def copy() -> None:
+        if not (run_dir / INITIAL).exists():
+            draft = run_dir / f".{INITIAL}"
+            shutil.rmtree(draft, ignore_errors=True)
+            shutil.copytree(checkpoint, draft, copy_function=link)
+            # An adapter means nothing without the weights under it.
+            if (
+                Checkpoint.read(checkpoint).state["trainer"]["adapter"]
+                and (under := checkpoint.parents[1] / INITIAL).exists()
+            ):
+                shutil.copytree(under, draft / INITIAL, copy_function=link)
+            draft.rename(run_dir / INITIAL)
+
+    _on_first_rank(copy)
+
+
+def _on_first_rank(action: Callable[[], object]) -> None:
+    """The others wait for it, and share its failure."""
+    failure = None
+    try:
+        if world.rank() == 0:
+            action()
+    except OSError as error:
+        failure = error
+    if failure := world.gather(failure)[0]:
+        raise failure
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    return (isinstance(error, OSError) and error.strerror) or f"a write failed ({str(error).splitlines()[0]})"

@@ -1,0 +1,133 @@
+"""The frame around a method: its engines, and the rhythm of steps, validation, checkpoints and stopping."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from tp.data.example import Example
+from tp.data.splits import open_data
+from tp.data.tokens import ChatTokenizer
+from tp.device import world
+from tp.device.clock import Clock, peak_memory_gib
+from tp.device.turns import Turns
+from tp.errors import Interrupted
+from tp.methods.config import LoopConfig, SampledPolicyConfig
+from tp.methods.feed import Feed, Row
+from tp.methods.saving import Saver, pin
+from tp.plan import hub
+from tp.plan.shapes import read_shape
+from tp.rollout.engine import Engine, EngineSetup
+from tp.rollout.sampler import Sampler
+from tp.runs.checkpoints import Checkpoints
+from tp.runs.job import Job
+from tp.trainer.optimizer import learning_rate
+from tp.trainer.stored import initial_weights
+from tp.trainer.trainer import Setup, Trainer
+
+_T = TypeVar("_T")
+_Work = Callable[[list[Row[_T]]], Mapping[str, float]]
+
+
+class Training:
+    """It reads the config's ``policy``, ``data`` and ``checkpointing``. A policy with ``generation`` gets a sampler."""
+
+    sampler: Sampler
+    feed: Feed[Any]
+
+    def __init__(self, job: Job, loop: LoopConfig, *, reference: bool = False) -> None:
+        self._job, self._loop, policy = job, loop, job.config.policy
+        self.step = 0
+        """The step that is being taken, from 1, or the one that is being validated."""
+        self.state: dict[str, Any] = {}
+        """A method's own state, as JSON values, the same on all ranks. Checkpoints keep it."""
+        self.clock, turns, device = Clock(job.beat), Turns(), world.start(job.device)
+        folder = hub.fetch_model(policy.model_name, job.context)
+        shape = read_shape(folder)
+        self.tokenizer = ChatTokenizer(policy.tokenizer, policy.model_name, job.context)
+        self._data = open_data(job.config.data, job.context, seed=loop.seed)
+        if job.init_from:
+            pin(job.init_from, job.dir)
+        generation = policy.generation if isinstance(policy, SampledPolicyConfig) else None
+        if generation:
+            engine = Engine(
+                EngineSetup(
+                    model=folder,
+                    tokenizer=self.tokenizer.folder,
+                    shape=shape,
+                    generation=generation,
+                    length=policy.max_total_sequence_length,
+                    device=device,
+                    dtype=world.precision(policy.precision, device),
+                    adapter=policy.lora_cfg.adapter(shape),
+                ),
+                turns,
+            )
+        self.trainer = Trainer(
+            Setup(
+                policy=policy,
+                shape=shape,
+                weights=initial_weights(folder, job.dir),
+                device=device,
+                seed=loop.seed,
+                temperature=generation.temperature if generation else 1.0,
+                reference=reference,
+                offload=bool(generation and generation.offload_optimizer),
+                turns=turns,
+                clock=self.clock,
+            )
+        )
+        if generation:
+            length = policy.max_total_sequence_length
+            self.sampler = Sampler(engine, self.trainer, self.tokenizer, generation, length, self.clock)
+
+    def run(self, size: int, encode: Callable[[Example], _T | None], step: _Work[_T], validate: _Work[_T]) -> None:
+        """Calls ``step`` with this rank's share of each ``size`` rows, and logs what it returns under ``train/``.
+
+        ``encode`` turns a row into tokens, or into None where it is too long.
+        """
+        job, loop, saving = self._job, self._loop, self._job.config.checkpointing
+        shuffle = loop.seed if job.config.data.shuffle else None
+        self.feed = feed = Feed(self._data.train, encode, loop.max_num_epochs, shuffle)
+        saver = Saver(Checkpoints(job.dir), saving, self.trainer, feed, self.state)
+        resumed = saver.resume()
+        self.step = resumed.step if resumed else 0
+        total = min(loop.max_num_steps, -(-loop.max_num_epochs * len(feed.rows) // size))
+        job.rewind(resumed.step if resumed else -1)
+        job.plan_steps(total)
+        if not resumed and loop.val_at_start:
+            job.log(0, self._validate(encode, validate))
+        rows = feed.take(size) if self.step < loop.max_num_steps else None
+        while rows is not None:
+            self.step += 1
+            self.trainer.learning_rate = learning_rate(job.config.policy, self.step, total)
+            metrics = self._step(rows, step)
+            # Looking ahead shows whether this step is the last. A checkpoint has the position from before.
+            position = feed.state()
+            rows = feed.take(size) if self.step < loop.max_num_steps else None
+            if (loop.val_period and self.step % loop.val_period == 0) or (rows is None and loop.val_at_end):
+                metrics |= self._validate(encode, validate)
+            job.log(self.step, metrics)
+            stop = any(world.gather(job.stop_requested())) and rows is not None
+            if saving.enabled and (stop or rows is None or self.step % saving.save_period == 0):
+                with self.clock.phase("save"):
+                    saver.save(self.step, metrics, position)
+                job.log(self.step, self.clock.read())
+            if stop:
+                raise Interrupted
+        if feed.dropped and job.rank == 0:
+            print(f"{feed.dropped} rows were dropped: they are longer than policy.max_total_sequence_length allows")
+
+    def _step(self, rows: list[Row[_T]], step: _Work[_T]) -> dict[str, float]:
+        with self.clock.phase("step"):
+            metrics = {**step(rows), "lr": self.trainer.learning_rate, "dropped_rows": self.feed.dropped}
+        perf = self.clock.read() | {"perf/peak_memory_gib": peak_memory_gib()}
+        perf["perf/tokens_per_s_per_device"] = perf.get("perf/tokens", 0) / perf["perf/step_s"] / world.size()
+        return {f"train/{name}": value for name, value in metrics.items()} | perf
+
+    def _validate(self, encode: Callable[[Example], _T | None], validate: _Work[_T]) -> dict[str, float]:
+        if self._data.validation is None:
+            return {}
+        feed = Feed(self._data.validation, encode)
+        with self.clock.phase("validation"):
+            metrics = {**validate(feed.take(self._loop.max_val_samples or len(feed.rows)) or [])}
+        seconds = {"perf/validation_s": self.clock.read()["perf/validation_s"]}
+        return {f"val/{name}": value for name, value in (metrics | {"dropped_rows": feed.dropped}).items()} | seconds

@@ -1,0 +1,131 @@
+"""One rank's part of a vLLM engine: starting it, its memory, and its weights."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from tp.device import vllm as platform
+from tp.device import world
+from tp.device.turns import Turns
+from tp.errors import JobError
+from tp.extend.family import ModelShape
+from tp.plan.adapters import Adapter
+from tp.rollout.config import GenerationConfig
+from tp.trainer.stored import write_adapter
+
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what vLLM's kernels come in
+
+
+class Policy(Protocol):
+    """Where weights come from."""
+
+    updates: int
+
+    def weights(self, base: bool = False) -> Iterator[tuple[str, Tensor]]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSetup:
+    model: Path
+    tokenizer: Path
+    shape: ModelShape
+    generation: GenerationConfig
+    length: int
+    device: torch.device
+    dtype: torch.dtype
+    adapter: Adapter | None = None
+
+
+class Engine:
+    """Start it before the trainer: vLLM insists on finding its whole share of a GPU free."""
+
+    def __init__(self, setup: EngineSetup, turns: Turns) -> None:
+        self._setup, self._turns, settings = setup, turns, setup.generation.vllm_cfg
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        options = platform.engine_options(
+            setup.device.type, setup.shape, setup.length, settings.gpu_memory_utilization, settings.enforce_eager
+        )
+        if setup.adapter:
+            options |= {"enable_lora": True, "max_lora_rank": min(n for n in _LORA_RANKS if n >= setup.adapter.rank)}
+        from vllm import LLM
+
+        turns.take(self, self._sleep)
+        self._llm = LLM(
+            str(setup.model),
+            tokenizer=str(setup.tokenizer),
+            dtype=setup.dtype,
+            load_format="dummy",  # all weights come from the trainer, so a resumed run cannot sample from stale ones
+            distributed_executor_backend="external_launcher",
+            tensor_parallel_size=settings.tensor_parallel_size,
+            max_model_len=setup.length,
+            enable_sleep_mode=setup.device.type == "cuda",
+            generation_config="vllm",  # the model's own would add its top_k and penalties
+            logprobs_mode="raw_logprobs",
+            language_model_only=True,
+            seed=0,
+            **options,
+        )
+        self._llm.apply_model(self._temper)
+        self.core = self._llm.llm_engine
+        self.lora: Any = None
+        """What a request passes to use the adapter."""
+        self._version: int | None = None
+        self._scratch = tempfile.TemporaryDirectory(prefix="tp-adapter-")
+
+    def ready(self, policy: Policy) -> None:
+        """Wakes the engine with the policy's current weights and an empty prefix cache."""
+        woke = self._turns.take(self, self._sleep)
+        if woke:
+            self._llm.wake_up(tags=["weights"])
+        adapter = self._setup.adapter
+        if self._version is None or (not adapter and self._version != policy.updates):
+            self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": policy.weights(base=True)})
+        if adapter and self._version != policy.updates:
+            self._swap_adapter(policy, adapter)
+        self._version = policy.updates
+        if woke:
+            if torch.cuda.is_initialized():
+                torch.cuda.empty_cache()
+            self._llm.wake_up()  # the KV cache comes last, when the gathered weights are freed
+        # Also with unchanged weights: what is cached decides the last bits, and a resumed run must repeat them.
+        if not self._llm.reset_prefix_cache():
+            raise JobError("vLLM kept its prefix cache, which holds the old weights' values; please report this")
+
+    def _sleep(self) -> None:
+        if self._setup.adapter:
+            self._llm.sleep(level=1)  # the model under an adapter never changes, so it waits on the host
+        else:
+            self._llm.sleep(level=2)
+            self._version = None
+
+    def _swap_adapter(self, policy: Policy, adapter: Adapter) -> None:
+        from vllm.lora.request import LoRARequest
+
+        if self.lora:
+            self.core.remove_lora(self.lora.lora_int_id)
+        folder = Path(self._scratch.name)
+        write_adapter(folder, adapter, dict(policy.weights()), str(self._setup.model))
+        self.lora = LoRARequest(f"update-{policy.updates}", policy.updates + 1, str(folder))
+        self.core.add_lora(self.lora)
+
+    def _temper(self, model: torch.nn.Module) -> None:
+        """The policy is the distribution after temperature and before top-p and top-k, and vLLM reports log-probs
+        only before both or after both. So temperature goes into the logits, which it then takes for raw.
+        """
+        from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
+        for module in model.modules():
+            if isinstance(module, LogitsProcessor):
+                module.scale /= self._setup.generation.temperature
+
+
+def peers(size: int) -> range:
+    """The ranks that make up this rank's engine."""
+    first = world.rank() // size * size
+    return range(first, first + size)

@@ -1,0 +1,83 @@
+"""What a method hands to the trainer, and what its loss gets back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One token sequence. Samples that begin alike go in one group, and that beginning is computed once."""
+
+    ids: list[int]
+    trained: list[bool]
+    """Which tokens carry loss. The first token has nothing before it, so it never does."""
+    extras: Mapping[str, float | list[float]] = field(default_factory=dict)
+    """Values for the loss: one for the sample, or one for each trained token."""
+    skip: bool = False
+    """Its loss is known to be 0, so it counts in the divisor and is not computed."""
+
+    @property
+    def targets(self) -> int:
+        return sum(self.trained[1:])
+
+
+def with_extra(
+    groups: Sequence[Sequence[Sample]], name: str, values: Sequence[Sequence[float | list[float]]]
+) -> list[list[Sample]]:
+    """The groups with one more extra in each sample, such as what `Trainer.logprobs` returned for them."""
+    return [
+        [replace(sample, extras={**sample.extras, name: value}) for sample, value in zip(*pair, strict=True)]
+        for pair in zip(groups, values, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The trained tokens of one micro-batch, sample after sample."""
+
+    logprobs: Tensor
+    """[tokens], in float32, with gradient."""
+    entropy: Tensor
+    """[tokens], without gradient."""
+    lengths: Tensor
+    """[samples]: how many of the tokens each sample has."""
+    _samples: list[Sample]
+
+    def __getitem__(self, name: str) -> Tensor:
+        """[tokens]: one of the samples' extras."""
+        values: list[float] = []
+        for sample in self._samples:
+            value = sample.extras[name]
+            values += value if isinstance(value, list) else [value] * sample.targets
+        return torch.tensor(values, dtype=torch.float32, device=self.logprobs.device)
+
+    def __contains__(self, name: str) -> bool:
+        return all(name in sample.extras for sample in self._samples)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """[tokens] to [samples]."""
+        return torch.stack([part.sum() for part in values.split([sample.targets for sample in self._samples])])
+
+    def mean(self, values: Tensor) -> Tensor:
+        """[tokens] to [samples]."""
+        return self.sum(values) / self.lengths
+
+    def spread(self, values: Tensor) -> Tensor:
+        """[samples] to [tokens]."""
+        return values.repeat_interleave(self.lengths, output_size=len(self.logprobs))
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A pure function from a batch to losses, and to metrics, each of which is averaged over its entries.
+
+    The function gives one loss for each token, sample or group, as ``per`` says, and the trainer divides their sum
+    by the number of those in the whole step. With ``group``, a group is never split between micro-batches.
+    """
+
+    function: Callable[[Batch], tuple[Tensor, Mapping[str, Tensor]]]
+    per: Literal["token", "sample", "group"] = "token"

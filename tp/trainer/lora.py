@@ -1,0 +1,66 @@
+"""LoRA on Megatron's fused and split linear layers. Each Hugging Face module keeps an A and a B of its own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from torch import Tensor, nn
+
+from tp.extend.family import Weight
+from tp.plan.adapters import Adapter
+from tp.plan.shards import Piece
+from tp.trainer.layers import empty, summed_over_ranks
+
+
+class Lora(nn.Module):
+    """Attaches itself to a linear layer, as ``lora``, and adds to that layer's output while it is enabled."""
+
+    def __init__(self, linear: Any, base: Weight, pieces: list[Piece], adapter: Adapter) -> None:
+        super().__init__()
+        config, targets = linear.config, adapter.targets(base)
+        outputs, inputs = linear.weight.shape
+        self.down, self.up = empty(config, len(targets) * adapter.rank, inputs), empty(config, outputs, adapter.rank)
+        # [outputs, targets, 1]: the scale where a row belongs to a target, and 0 elsewhere
+        self.owner = torch.zeros(outputs, len(targets), 1, device=self.up.device)
+        for piece in pieces:
+            if piece.source in targets:
+                self.owner[piece.start // inputs : piece.stop // inputs, targets.index(piece.source)] = adapter.scale
+        self.enabled = True
+        # The thin activation crosses ranks where the layer's own input or output does.
+        if base.split == "columns":
+            summed_over_ranks(self.up, config.sequence_parallel)
+            self.cross = (
+                tensor_parallel.reduce_scatter_to_sequence_parallel_region
+                if config.sequence_parallel
+                else tensor_parallel.reduce_from_tensor_model_parallel_region
+            )
+        else:
+            summed_over_ranks(self.down, config.sequence_parallel)
+            self.cross = (
+                tensor_parallel.gather_from_sequence_parallel_region
+                if config.sequence_parallel
+                else tensor_parallel.copy_to_tensor_model_parallel_region
+            )
+        linear.lora = self
+        linear.register_forward_hook(self._add)
+
+    def _add(self, _: Any, inputs: tuple[Tensor], outputs: tuple[Tensor, None]) -> tuple[Tensor, None]:
+        if not self.enabled:
+            return outputs
+        up = (self.up[:, None] * self.owner).flatten(1).to(self.up.dtype)
+        return outputs[0] + F.linear(self.cross(F.linear(inputs[0], self.down)), up), None
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    adapters = [module for module in model.modules() if isinstance(module, Lora)]
+    for adapter in adapters:
+        adapter.enabled = False
+    try:
+        yield
+    finally:
+        for adapter in adapters:
+            adapter.enabled = True

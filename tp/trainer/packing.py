@@ -1,0 +1,124 @@
+"""Lays samples out as rows of tokens with no padding between them, and each shared beginning once."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+
+import torch
+from torch import Tensor
+
+from tp.device.attention import Attend, Tree, attention_over
+from tp.trainer.batch import Sample
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Samples of one group that go into one micro-batch. The first `shared` tokens are computed once for all."""
+
+    samples: list[Sample]
+    places: list[tuple[int, int]]
+    """Each sample's group and number in it, on the rank that it came from."""
+    shared: int
+
+    @property
+    def size(self) -> int:
+        return self.shared + sum(_inputs(sample) - self.shared for sample in self.samples)
+
+
+@dataclass(frozen=True)
+class Pack:
+    """One micro-batch on the device."""
+
+    samples: list[Sample]
+    ids: Tensor
+    positions: Tensor
+    """[tokens]: each token's place in its own sample."""
+    trees: list[Tree]
+    attend: Attend
+    predictors: Tensor
+    """[targets]: the token before each trained one, as an index into `ids`."""
+    targets: Tensor
+
+
+def bundles(group: Sequence[Sample], number: int, budget: float, share: bool) -> Iterator[Bundle]:
+    """Cuts a group into bundles of at most ``budget`` tokens. One sample may be longer, and is then alone."""
+    live = [(i, sample) for i, sample in enumerate(group) if sample.targets and not sample.skip]
+    shared = len(commonprefix([sample.ids[: _inputs(sample)] for _, sample in live])) if share else 0
+    runs: list[list[tuple[int, Sample]]] = []
+    size = budget
+    for i, sample in live:
+        own = _inputs(sample) - shared
+        if not runs or size + own > budget:
+            runs.append([])
+            size = shared
+        runs[-1].append((i, sample))
+        size += own
+    for run in runs:
+        yield Bundle([sample for _, sample in run], [(number, i) for i, _ in run], shared)
+
+
+def assign(sizes: Sequence[int], budget: int, replicas: int, least: int) -> list[list[list[int]]]:
+    """Shares bundles out by their tokens: [replica][micro-batch] lists indices into ``sizes``.
+
+    Every replica gets the same number of micro-batches, at least ``least``, since experts exchange tokens in each.
+    """
+    order = sorted(range(len(sizes)), key=lambda i: -sizes[i])
+    each = max(least, -(-sum(min(size, budget) for size in sizes) // (budget * replicas)))
+    while True:
+        bins: list[list[int]] = [[] for _ in range(each * replicas)]
+        loads = [(0, number) for number in range(len(bins))]
+        for i in order:
+            load, number = loads[0]
+            if load and load + sizes[i] > budget:
+                break
+            bins[number].append(i)
+            heapq.heapreplace(loads, (load + sizes[i], number))
+        else:
+            break
+        each += 1 + each // 16
+    shares: list[list[list[int]]] = [[] for _ in range(replicas)]
+    for turn, (_, number) in enumerate(sorted(loads, reverse=True)):
+        lap, seat = divmod(turn, replicas)
+        shares[seat if lap % 2 == 0 else -1 - seat].append(bins[number])  # back and forth, to even the totals
+    return shares
+
+
+def pack(contents: Sequence[Bundle], multiple: int, device: torch.device) -> Pack:
+    """Filler at the end rounds the length up to a multiple, and gives an empty micro-batch something to compute."""
+    ids: list[int] = []
+    positions: list[int] = []
+    predictors: list[int] = []
+    targets: list[int] = []
+    trees = []
+    for bundle in contents:
+        shared = bundle.shared if len(bundle.samples) > 1 else 0
+        trunk = len(ids)
+        ids += bundle.samples[0].ids[:shared]
+        positions += range(shared)
+        for sample in bundle.samples:
+            branch, inputs = len(ids) - shared, _inputs(sample)
+            ids += sample.ids[shared:inputs]
+            positions += range(shared, inputs)
+            for at in range(inputs):
+                if sample.trained[at + 1]:
+                    predictors.append(at + (trunk if at < shared else branch))
+                    targets.append(sample.ids[at + 1])
+        branches = tuple(length for sample in bundle.samples if (length := _inputs(sample) - shared))
+        trees += [Tree(shared, branches)] if shared else [Tree(length) for length in branches]
+    if filler := -len(ids) % multiple if ids else multiple:
+        ids += [0] * filler
+        positions += range(filler)
+        trees.append(Tree(filler))
+
+    def moved(values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long).to(device, non_blocking=True)
+
+    samples = [sample for bundle in contents for sample in bundle.samples]
+    attend = attention_over(trees, device)
+    return Pack(samples, moved(ids), moved(positions), trees, attend, moved(predictors), moved(targets))
+
+
+def _inputs(sample: Sample) -> int:
+    """Tokens that the model reads: all before the last trained one."""
+    return len(sample.trained) - 1 - sample.trained[::-1].index(True)

@@ -1,0 +1,124 @@
+"""Ties a rank's Megatron parameters to Hugging Face tensors, to load them and to put them together again."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from zlib import crc32
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor, nn
+
+from tp.errors import InputError
+from tp.extend.family import ModelShape, Weight
+from tp.plan import shards
+from tp.plan.adapters import Adapter
+from tp.plan.layout import Layout
+from tp.plan.shards import Piece
+from tp.trainer.lora import Lora
+from tp.trainer.stored import Stored
+
+
+@dataclass(frozen=True)
+class Shard:
+    weight: Weight
+    parameter: nn.Parameter
+    pieces: list[Piece]
+    copy: bool
+    """Another rank of this replica has the same values, and is the one to save them."""
+
+
+def region(flat: Tensor, piece: Piece) -> Tensor:
+    return flat[piece.start : piece.stop].view(len(piece.rows), len(piece.columns))
+
+
+class Parameters:
+    """All of a model's own weights, or all of an adapter's."""
+
+    def __init__(self, module: Any, shape: ModelShape, layout: Layout, weights: list[Weight]) -> None:
+        self._module, self._shape, self._layout, self._weights = module, shape, layout, weights
+        self._stage = parallel_state.get_pipeline_model_parallel_rank()
+        self.shards: list[Shard] = []
+        for weight in weights:
+            stage, name = shards.stage(weight, shape, layout)
+            if stage == self._stage:
+                self._tie(weight, name, weight.split == "whole" and _group(weight).rank() > 0)
+            elif shape.tied and module.post_process and weight.split == "vocabulary":
+                self._tie(weight, "output_layer.weight", copy=True)
+
+    def _tie(self, weight: Weight, name: str, copy: bool) -> None:
+        parameter, count = self._module.get_parameter(name), shards.parts(weight, self._layout)
+        # Megatron sets this while it initialises weights, which we skip. Without it the gradient norm is wrong.
+        vars(parameter)["tensor_model_parallel"] = weight.split != "whole"
+        pieces = shards.pieces(weight, self._shape, _group(weight).rank() % count, count)
+        self.shards.append(Shard(weight, parameter, [piece for piece in pieces if piece.source.name], copy))
+
+    @torch.no_grad()
+    def load(self, stored: Stored) -> None:
+        shapes = stored.shapes()
+        for shard in self.shards:
+            flat = shard.parameter.zero_().view(-1)
+            for piece in shard.pieces:
+                name, shape = piece.source.name, piece.source.shape
+                if shapes.get(name) != shape:
+                    has = f"is {list(shapes[name])}" if name in shapes else "is missing"
+                    raise InputError(f"the model's {name} {has}, and config.json implies {list(shape)}; save it again")
+                target = region(flat, piece)
+                target.copy_(stored.read(name, piece.index).reshape(target.shape))
+
+    @torch.no_grad()
+    def adapt(self, adapter: Adapter, seed: int) -> "Parameters":
+        """Freezes the model and attaches an adapter, drawn as peft draws it and alike in every layout."""
+        self._module.requires_grad_(False)
+        for shard in self.shards:
+            if adapter.targets(shard.weight):
+                name = shards.stage(shard.weight, self._shape, self._layout)[1].removesuffix(".weight")
+                Lora(self._module.get_submodule(name), shard.weight, shard.pieces, adapter)
+        weights = [weight for base in self._weights for weight in adapter.weights(base)]
+        adapted = Parameters(self._module, self._shape, self._layout, weights)
+        for shard in adapted.shards:
+            flat = shard.parameter.zero_().view(-1)
+            for piece in shard.pieces if shard.weight.megatron.endswith(".down") else ():
+                generator = torch.Generator().manual_seed(crc32(piece.source.name.encode(), seed))
+                bound = piece.source.shape[1] ** -0.5
+                whole = torch.empty(piece.source.shape).uniform_(-bound, bound, generator=generator)
+                region(flat, piece).copy_(whole[piece.index])
+        return adapted
+
+    def stream(self) -> Iterator[tuple[str, Tensor]]:
+        """Every tensor whole, on every rank, one weight at a time. All ranks must read it to the end."""
+        pipeline = parallel_state.get_pipeline_model_parallel_group()
+        config, device = self._module.config, torch.cuda.current_device()
+        for weight in self._weights:
+            stage, name = shards.stage(weight, self._shape, self._layout)
+            count = shards.parts(weight, self._layout)
+            if stage == self._stage:
+                mine = self._module.get_parameter(name).detach().view(-1)
+            else:
+                mine = torch.empty(shards.shard_shape(weight, count), dtype=config.params_dtype, device=device).view(-1)
+            if pipeline.size() > 1:
+                dist.broadcast(mine, group=pipeline, group_src=stage)
+            everyones = [mine]
+            if count > 1:
+                everyones = [torch.empty_like(mine) for _ in range(count)]
+                dist.all_gather(everyones, mine, _group(weight))
+            found: dict[str, list[Tensor]] = {}
+            order = [
+                (piece, flat)
+                for i, flat in enumerate(everyones)
+                for piece in shards.pieces(weight, self._shape, i, count)
+            ]
+            for piece, flat in sorted(order, key=lambda entry: (entry[0].rows.start, entry[0].columns.start)):
+                found.setdefault(piece.source.name, []).append(region(flat, piece))
+            for source in weight.sources:
+                if source.name:
+                    parts = found.pop(source.name)
+                    whole = parts[0] if len(parts) == 1 else torch.cat(parts, int(weight.split == "columns"))
+                    yield source.name, whole.view(source.shape)
+
+
+def _group(weight: Weight) -> Any:
+    if weight.split == "experts":
+        return parallel_state.get_expert_model_parallel_group()
+    return parallel_state.get_tensor_model_parallel_group()

@@ -1,0 +1,112 @@
+"""Reads weights by their Hugging Face names, one at a time, from a model's folder or from a checkpoint of it.
+
+It needs neither Megatron nor other ranks.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
+
+from tp.errors import InputError
+from tp.plan.adapters import Adapter, peft_name
+from tp.plan.hub import WEIGHT_INDEX
+from tp.runs.checkpoints import Checkpoint
+
+TENSORS = "tensors"
+INITIAL = "initial"
+"""In a run's directory: the checkpoint that it was started from, if any."""
+
+
+class Stored(Protocol):
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor, the untrained ones included."""
+
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
+        """A tensor, or some of its rows and columns."""
+
+
+class Safetensors:
+    def __init__(self, folder: Path) -> None:
+        single, index = folder / "model.safetensors", folder / WEIGHT_INDEX
+        names = {single.name} if single.exists() or not index.exists() else None
+        self._files: dict[str, Any] = {}
+        for name in sorted(names or set(json.loads(index.read_bytes())["weight_map"].values())):
+            try:
+                file = safe_open(folder / name, "pt")
+            except (OSError, SafetensorError) as error:
+                raise InputError(f"cannot read {folder / name} ({error}); copy or download it again") from None
+            self._files |= dict.fromkeys(file.keys(), file)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(file.get_slice(name).get_shape()) for name, file in self._files.items()}
+
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
+        view = self._files[name].get_slice(name)
+        tensor: Tensor = view[index if len(view.get_shape()) == 2 else index[:1]]
+        return tensor
+
+
+class Trained:
+    """The weights as of a checkpoint. An adapter is merged, and what was not trained comes from ``base``."""
+
+    def __init__(self, checkpoint: Checkpoint, base: Stored) -> None:
+        self._base, self._shapes = base, base.shapes()
+        lora = checkpoint.state["trainer"]["adapter"]
+        self.adapter = Adapter(lora["rank"], lora["alpha"], tuple(lora["modules"])) if lora else None
+        self._reader = FileSystemReader(checkpoint.path / TENSORS)
+        self._metadata = self._reader.read_metadata()
+        self._reader.set_up_storage_reader(self._metadata, True)
+        stored = self._metadata.state_dict_metadata
+        self.names = [key.removeprefix("weight.") for key in stored if key.startswith("weight.")]
+        """What the checkpoint itself holds."""
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return self._shapes
+
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
+        if (tensor := self.own(name)) is None:
+            tensor = self._base.read(name)
+        if self.adapter and (down := self.own(peft_name(name, "A"))) is not None:
+            tensor = tensor.float() + self.adapter.scale * (self.own(peft_name(name, "B")) @ down)
+        tensor = tensor.view(self._shapes[name])
+        return tensor[index if tensor.dim() == 2 else index[:1]]
+
+    def own(self, name: str) -> Any:
+        """The checkpoint's float32 matrix of that name, or None."""
+        key = f"weight.{name}"
+        entry: Any = self._metadata.state_dict_metadata.get(key)
+        if entry is None:
+            return None
+        tensor, planner = torch.empty(entry.size), DefaultLoadPlanner()
+        planner.set_up_planner({key: tensor}, self._metadata)
+        self._reader.read_data(planner.create_local_plan(), planner).wait()
+        return tensor
+
+
+def initial_weights(model_folder: Path, holder: Path) -> Stored:
+    """What a run began with: the model, under the checkpoints that ``holder``, its directory, has pinned."""
+    if not (pinned := holder / INITIAL).exists():
+        return Safetensors(model_folder)
+    return Trained(Checkpoint.read(pinned), initial_weights(model_folder, pinned))
+
+
+def write_adapter(folder: Path, adapter: Adapter, tensors: Mapping[str, Tensor], base: str) -> None:
+    """As peft saves one, which is also how vLLM takes it."""
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": adapter.rank,
+        "lora_alpha": adapter.alpha,
+        "target_modules": list(adapter.modules),
+        "bias": "none",
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+    save_file({name: one.to("cpu", copy=True) for name, one in tensors.items()}, folder / "adapter_model.safetensors")
