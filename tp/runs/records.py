@@ -19,10 +19,14 @@ class Launch(Part):
     hang_timeout: int | None = None
     warning: int = 300
     max_restarts: int = 3
-    overrides: tuple[str, ...] = ()
-    """Every ``--set`` so far, the earlier launches' included."""
-    site: dict[str, Any] = {}
+    inputs: dict[str, Any] = {}
+    """What the resolver needs besides the snapshot: the overrides, earlier launches' included, and the profile."""
+    exported: tuple[str, ...] = ()
+    """The names in the profile's ``env``."""
+    site: dict[str, str] = {}
     """The ``--time``, ``--partition`` and ``--account`` that were given, which a resume keeps."""
+    local: bool = False
+    """Whether it was started without sbatch."""
     job: str | None = None
     """Slurm's id, such as ``81`` or ``81_3``."""
     host: str | None = None
@@ -54,6 +58,8 @@ class RunRecord(Record):
     created: float
     objective: str
     maximize: bool
+    entry: str | None = None
+    """For a job that has no experiment, the function that each rank calls."""
     commit: str | None = None
     sweep: str | None = None
     varied: dict[str, str] = {}
@@ -109,6 +115,12 @@ class Progress(Record):
     step_seconds: float | None = None
     latest: dict[str, float | None] = {}
     """The last value of each metric."""
+
+    @property
+    def seconds_left(self) -> float | None:
+        if self.step is None or self.total is None or self.step_seconds is None:
+            return None
+        return max(0, self.total - self.step) * self.step_seconds
 
 
 class Failure(Record):

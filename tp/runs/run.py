@@ -1,6 +1,7 @@
 """Where things lie in a run directory."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +12,9 @@ from tp.runs.records import ConfigRecord, Failure, History, Launch, Progress, Ru
 
 SWEEPS = "sweeps"
 
-Flag = Literal["halt", "listening", "interrupted", "pruned"]
+Flag = Literal["halt", "listening", "interrupted", "pruned", "abort"]
 """``halt``: save and stop. ``listening``: the method looks out for that. ``interrupted``: it has done so.
-``pruned``: the halt is a sweep's early stop."""
+``pruned``: the halt is a sweep's early stop. ``abort``: end without saving."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,9 @@ class Run:
         return History.read(f"{self.dir}/history.json") or History()
 
     def progress(self) -> Progress:
-        return Progress.read(f"{self.dir}/progress.json") or Progress()
+        with suppress(InputError):  # it only sums up the metrics, and the next step writes it anew
+            return Progress.read(f"{self.dir}/progress.json") or Progress()
+        return Progress()
 
     def attempt(self, index: int) -> AttemptFolder:
         return AttemptFolder(self.dir / "attempts" / str(index))

@@ -1,0 +1,7 @@
+description: Nodes of 8 NVIDIA H200
+devices_per_node: 8
+device_memory_gib: 140
+gres: gpu:h200
+cpus_per_device: 8
+memory_per_device: 100G
+time: 4h

@@ -1,0 +1,3 @@
+description: This machine, or the allocation from salloc; GPUs if there are any
+scheduler: local
+device: auto

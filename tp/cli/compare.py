@@ -1,0 +1,88 @@
+"""`tp compare`."""
+
+from collections.abc import Sequence
+
+import click
+
+from tp.cli.curves import choose, key_option, print_curve
+from tp.cli.job import find
+from tp.cli.terminal import json_option, print_json, print_table
+from tp.runs import compare as comparison
+from tp.runs.compare import Entry
+from tp.runs.metrics import read_metrics
+from tp.runs.store import Sweep
+
+
+@click.command()
+@click.argument("names", metavar="RUN...", nargs=-1, required=True)
+@key_option
+@click.option("--plot", is_flag=True, help="Also draw the curves; for a sweep, those of the best six runs.")
+@json_option
+def compare(names: tuple[str, ...], keys: tuple[str, ...], plot: bool, as_json: bool) -> None:
+    """Show how runs differ in settings and metrics, or rank the runs of a sweep."""
+    found = [find(name) for name in names]
+    runs = dict.fromkeys(run for item in found for run in (item.runs() if isinstance(item, Sweep) else [item]))
+    entries = comparison.compare(list(runs))
+    if rank := any(isinstance(item, Sweep) for item in found) or len(entries) > 4:
+        entries = comparison.ranked(entries)
+    if as_json:
+        print_json([_summary(entry) for entry in entries])
+        return
+    known = list(dict.fromkeys(name for entry in entries for name in entry.metrics))
+    objective = next((entry.run.record.objective for entry in entries if not entry.status.damaged), "")
+    settings = list(dict.fromkeys(key for entry in entries for key in entry.config))
+    if rank:
+        _print_ranking(entries, settings, choose(known, keys, objective) if keys else [objective])
+    else:
+        _print_side_by_side(entries, settings, choose(known, keys, objective) if keys else sorted(known))
+    if plot:
+        rows = {entry.run.id: read_metrics(entry.run.dir) for entry in entries[:6]}
+        for name in choose(known, keys, objective):
+            print_curve(name, rows)
+
+
+def _summary(entry: Entry) -> dict[str, object]:
+    return {
+        "run": entry.run.id,
+        "state": entry.status.state,
+        "reason": entry.status.reason,
+        "step": entry.step,
+        "objective": entry.objective,
+        "config": entry.config,
+        "metrics": entry.metrics,
+    }
+
+
+def _print_ranking(entries: Sequence[Entry], settings: list[str], metrics: list[str]) -> None:
+    rows = [
+        [
+            None if entry.objective is None else place,
+            entry.run.id,
+            entry.status.state,
+            entry.step,
+            *(entry.metrics.get(name) for name in metrics),
+            *(_exact(entry, key) for key in settings),
+            "stopped early" if entry.status.pruned else "",
+        ]
+        for place, entry in enumerate(entries, 1)
+    ]
+    print_table(["#", "RUN", "STATE", "STEP", *metrics, *settings, ""], rows)
+
+
+def _print_side_by_side(entries: Sequence[Entry], settings: list[str], metrics: list[str]) -> None:
+    rows: list[list[object]] = [
+        ["state", *(entry.status.state for entry in entries)],
+        ["step", *(entry.step for entry in entries)],
+        *([key, *(_exact(entry, key) for entry in entries)] for key in settings),
+        [""] * (len(entries) + 1),
+        *([name, *(entry.metrics.get(name) for entry in entries)] for name in metrics),
+    ]
+    print_table(["", *(entry.run.id for entry in entries)], rows)
+    if len(entries) > 1 and not settings:
+        click.echo("Their settings are the same.")
+
+
+def _exact(entry: Entry, key: str) -> object:
+    """A setting is not rounded, or two that differ could look alike."""
+    value = entry.config.get(key)
+    return repr(value) if isinstance(value, float) else value

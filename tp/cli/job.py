@@ -1,0 +1,234 @@
+"""`tp job`: follow and control runs."""
+
+import sys
+import time
+from typing import get_args
+
+import click
+
+from tp.cli import status as report
+from tp.cli.curves import choose, key_option, print_curve, print_steps
+from tp.cli.options import absolute_setting
+from tp.cli.submit import launching
+from tp.cli.terminal import cell, json_option, plain, print_fields, print_json, print_table
+from tp.errors import InputError
+from tp.lab.lab import Lab
+from tp.lab.snapshot import Snapshot
+from tp.launch import control
+from tp.launch.dispatch import Queueing
+from tp.launch.resume import plan_resume
+from tp.launch.submit import Plan
+from tp.runs import litter
+from tp.runs.follow import Tail, watch
+from tp.runs.metrics import read_metrics, read_samples, sample_steps
+from tp.runs.run import Run
+from tp.runs.status import State, status, statuses
+from tp.runs.store import RunStore, Sweep
+
+_run_argument = click.argument("name", metavar="RUN")
+
+
+def store() -> RunStore:
+    return RunStore(Lab.find().runs)
+
+
+def find(name: str) -> Run | Sweep:
+    return store().find_any(name)
+
+
+def _members(names: tuple[str, ...]) -> list[Run]:
+    found = map(find, names)
+    return list(dict.fromkeys(run for item in found for run in (item.runs() if isinstance(item, Sweep) else [item])))
+
+
+@click.group()
+def job() -> None:
+    """Follow and control runs.
+
+    RUN is a run's id, a unique start of it, or an experiment's name for its latest run.
+    """
+
+
+@job.command()
+@click.argument("experiment", required=False)
+@click.option("--state", "states", multiple=True, type=click.Choice(get_args(State)), help="Only runs in this state.")
+@json_option
+def ls(experiment: str | None, states: tuple[str, ...], as_json: bool) -> None:
+    """List runs, the newest last: all, or those of an experiment or a sweep."""
+    runs = store().runs()
+    rows = [report.summary(run, found) for run, found in zip(runs, statuses(runs), strict=True)]
+    rows = [row for row in rows if experiment is None or experiment in (row.get("experiment"), row.get("sweep"))]
+    rows = [row for row in rows if not states or row["state"] in states]
+    if as_json:
+        print_json(rows)
+    elif rows:
+        report.print_runs(rows)
+    else:
+        click.echo("No run matches." if runs else "No runs yet; start one with `tp submit`.")
+
+
+@job.command("status")
+@_run_argument
+@json_option
+def show_status(name: str, as_json: bool) -> None:
+    """Say how a run or a sweep stands, and why it waits or ended."""
+    if isinstance(found := find(name), Sweep):
+        report.print_sweep(found, as_json)
+    else:
+        report.print_run(found, as_json)
+
+
+@job.command()
+@_run_argument
+@click.option("-f", "--follow", is_flag=True, help="Go on printing until the run ends, across restarts.")
+@click.option("-n", "--lines", type=click.IntRange(0), help="Start with only the last N lines.")
+def logs(name: str, follow: bool, lines: int | None) -> None:
+    """Print a run's log."""
+    run = store().find(name)
+    if not follow and not run.log.exists():
+        found = status(run)
+        click.echo(plain(f"{run.id} has no log; it is {found.state}: {found.reason}"), err=True)
+    tail = Tail(run.log, lines)
+
+    def flush() -> None:
+        for text in tail.read():
+            click.echo(plain(text), nl=False)
+
+    flush()
+    if follow:
+        for _ in watch(run):
+            flush()
+        time.sleep(0.5)  # the log's last line comes just after the record
+        flush()
+
+
+@job.command()
+@_run_argument
+@key_option
+@click.option(
+    "-n", "--last", type=click.IntRange(0), default=10, show_default=True, help="Rows in the table; 0 is all."
+)
+@click.option("--plot/--no-plot", default=True, help="Draw curves above the table.")
+@json_option
+def metrics(name: str, keys: tuple[str, ...], last: int, plot: bool, as_json: bool) -> None:
+    """Show a run's metrics. The JSON has every step."""
+    run = store().find(name)
+    rows = read_metrics(run.dir)
+    known = list(dict.fromkeys(key for row in rows for key in row if key != "step"))
+    names = choose(known, keys, run.record.objective) if rows else []
+    if as_json:
+        print_json([{key: row[key] for key in ("step", *names) if key in row} for row in rows] if keys else rows)
+        return
+    if not rows:
+        click.echo(f"{run.id} has no metrics; it is {status(run).state}.")
+        return
+    for metric in names if plot else ():
+        print_curve(metric, {run.id: rows})
+    print_steps([row for row in rows if any(key in row for key in names)][-last:], names)
+    if others := [key for key in known if key not in names and not keys]:
+        click.echo(cell(f"More with -k: {' '.join(sorted(others))}"))
+
+
+@job.command()
+@_run_argument
+@click.option("--step", type=int, help="The step to show; by default the last that has samples.")
+@click.option("--split", help="Only samples of this split, such as train.")
+@click.option("-n", "--count", type=click.IntRange(0), help="How many; 0 is all. By default 5, and all in JSON.")
+@json_option
+def samples(name: str, step: int | None, split: str | None, count: int | None, as_json: bool) -> None:
+    """Show completions that a run sampled, with their rewards."""
+    run = store().find(name)
+    steps = sample_steps(run.dir)
+    if step is not None and step not in steps:
+        nearest = f"the nearest is {min(steps, key=lambda known: abs(known - step))}" if steps else "it has none at all"
+        raise InputError(f"{run.id} has no samples at step {step}; {nearest}")
+    wanted = reversed(steps) if step is None else [step]
+    by_step = ([row for row in read_samples(run.dir, at) if split in (None, row.get("split"))] for at in wanted)
+    rows = next(filter(None, by_step), [])
+    shown = rows[: (5 if count is None and not as_json else count) or None]
+    if as_json:
+        print_json(shown)
+        return
+    for row in shown:
+        print_fields((key, _sample_text(value)) for key, value in row.items() if value is not None)
+        click.echo()
+    if len(shown) < len(rows):
+        click.echo(f"{len(shown)} of {len(rows)}; -n 0 shows all.")
+    elif not rows:
+        click.echo(plain(f"{run.id} has no samples" + (f" of the split {split}." if split else ".")))
+
+
+def _sample_text(value: object) -> str:
+    if isinstance(value, list) and value and all(isinstance(turn, dict) and "role" in turn for turn in value):
+        return "\n".join(f"{turn['role']}: {turn.get('content')}" for turn in value)
+    return (value or "(empty)") if isinstance(value, str) else cell(value)
+
+
+@job.command()
+@click.argument("names", metavar="RUN...", nargs=-1, required=True)
+@click.option("--now", is_flag=True, help="Do not let it finish its step and save.")
+@json_option
+def stop(names: tuple[str, ...], now: bool, as_json: bool) -> None:
+    """Stop runs or sweeps. A running job saves a checkpoint first, and `tp job resume` goes on from it."""
+    runs = _members(names)
+    active = set(control.stop(runs, now=now))
+    found = control.settle(runs, 60)
+    if as_json:
+        rows = [report.summary(run, state) for run, state in zip(runs, found, strict=True)]
+        print_json(rows[0] if len(rows) == 1 else rows)
+        return
+    for run, state in zip(runs, found, strict=True):
+        if state.active:
+            click.echo(f"{run.id} stops once its step is saved; `tp job stop --now {run.id}` ends it at once")
+        else:
+            click.echo(f"{run.id} {state.state}" if run in active else f"{run.id} had already ended ({state.state})")
+
+
+@job.command()
+@_run_argument
+@click.option("--profile", metavar="NAME[:COUNT]", help="Other hardware; by default the run's last.")
+@click.option("-s", "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a setting from here on.")
+@launching
+def resume(name: str, profile: str | None, settings: tuple[str, ...], queueing: Queueing) -> Plan:
+    """Go on with a run from its last checkpoint, or with the unfinished runs of a sweep."""
+    found = find(name)
+    if settings:
+        experiment = Snapshot.read((found.dir if isinstance(found, Sweep) else found.home) / "snapshot").experiment()
+        settings = tuple(absolute_setting(setting, experiment) for setting in settings)
+    return plan_resume(Lab.find(), found, profile, settings, queueing)
+
+
+@job.command()
+@click.argument("names", metavar="[RUN]...", nargs=-1)
+@click.option("--state", "states", multiple=True, type=click.Choice(["completed", "failed", "stopped"]))
+@click.option("--checkpoints", is_flag=True, help="Keep the runs, and delete all checkpoints but the latest and best.")
+@click.option("--dry-run", is_flag=True, help="Only show what would go.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+def clean(names: tuple[str, ...], states: tuple[str, ...], checkpoints: bool, dry_run: bool, yes: bool) -> None:
+    """Delete ended runs, after showing them and asking.
+
+    It takes the named runs or sweeps, or those in a --state. With neither, it takes the failed and stopped runs that
+    have no checkpoint.
+    """
+    from rich.filesize import decimal
+
+    doomed = litter.find_litter(store(), _members(names) if names else None, states, only_checkpoints=checkpoints)
+    if not doomed:
+        click.echo("Nothing to delete.")
+        return
+    print_table(["PATH", "WHAT", "SIZE"], ([str(item.path), item.what, decimal(item.bytes)] for item in doomed))
+    total = decimal(sum(item.bytes for item in doomed))
+    if dry_run or not (yes or _confirm(f"Delete these ({total}) for good?")):
+        click.echo("Nothing was deleted.")
+        return
+    litter.delete(doomed)
+    click.echo(f"Deleted {total}.")
+
+
+def _confirm(question: str) -> bool:
+    try:
+        return click.confirm(question)
+    except click.Abort:
+        if sys.stdin.isatty():
+            raise
+        raise InputError("nothing was deleted, since nobody answered; add --yes to delete without asking") from None

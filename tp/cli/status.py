@@ -1,0 +1,119 @@
+"""What `tp job ls` and `tp job status` print."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from tp.cli.live import headline
+from tp.cli.terminal import cell, print_fields, print_json, print_table
+from tp.plan.durations import in_words
+from tp.runs.checkpoints import Checkpoints
+from tp.runs.run import Run
+from tp.runs.status import Status, current_attempt, status, statuses
+from tp.runs.store import Sweep
+
+
+def summary(run: Run, found: Status) -> dict[str, Any]:
+    head = {"run": run.id, "state": found.state, "reason": found.reason, "dir": str(run.dir)}
+    if found.damaged:
+        return head
+    record, progress = run.record, run.progress()
+    return head | {
+        "job": run.launch.job,
+        "experiment": record.experiment,
+        "method": record.method,
+        "project": record.project,
+        "profile": run.launch.profile,
+        "sweep": record.sweep,
+        "created": record.created,
+        "step": progress.step,
+        "total_steps": progress.total,
+        "objective": record.objective,
+        "metrics": progress.latest,
+    }
+
+
+def print_runs(rows: Sequence[dict[str, Any]]) -> None:
+    def line(row: dict[str, Any]) -> list[Any]:
+        step, total, value = row.get("step"), row.get("total_steps"), row.get("metrics", {}).get(row.get("objective"))
+        return [
+            row["run"],
+            row["state"],
+            row.get("profile"),
+            row.get("job"),
+            f"{step or 0}/{total}" if total else step,
+            None if value is None else f"{row['objective']} {cell(value)}",
+            in_words(time.time() - row["created"]) if "created" in row else None,
+            row["reason"] if len(row["reason"]) <= 70 else row["reason"][:69] + "…",
+        ]
+
+    print_table(["RUN", "STATE", "PROFILE", "JOB", "STEP", "OBJECTIVE", "AGE", "NOTE"], map(line, rows))
+
+
+def print_sweep(sweep: Sweep, as_json: bool) -> None:
+    runs = sweep.runs()
+    found = statuses(runs)
+    rows = [summary(run, state) for run, state in zip(runs, found, strict=True)]
+    counts = Counter(state.state for state in found)
+    if as_json:
+        states = {state.state for state in found if not state.pruned}
+        overall = next((name for name in ("running", "pending", "failed", "stopped") if name in states), "completed")
+        print_json({"sweep": sweep.id, "state": overall, "counts": counts, "runs": rows})
+        return
+    print_runs(rows)
+    click.echo(", ".join(f"{count} {state}" for state, count in sorted(counts.items())))
+
+
+def print_run(run: Run, as_json: bool) -> None:
+    found = status(run)
+    details = summary(run, found) | ({} if found.damaged else _details(run, found))
+    if as_json:
+        print_json(details)
+        return
+    fields: list[tuple[str, str | None]] = [("run", run.id), ("state", found.state), ("reason", found.reason)]
+    if not found.damaged:
+        record, launch, attempts = run.record, run.launch, run.history().attempts
+        place = f"Slurm job {launch.job}" if launch.job else f"process {launch.pid} on {launch.host}"
+        spent = sum((attempt.ended or _last_seen(run, attempt.started)) - attempt.started for attempt in attempts)
+        earlier = [f"{_moment(attempt.started)}  {attempt.reason or attempt.outcome or 'lost'}" for attempt in attempts]
+        fields += [
+            ("experiment", f"{record.experiment} ({record.method})"),
+            ("swept", " ".join(f"{key}={value}" for key, value in record.varied.items())),
+            ("profile", f"{launch.profile}, {place}" if launch.job or launch.pid else launch.profile),
+            ("nodes", attempts[-1].nodes if attempts else None),
+            ("submitted", _moment(record.created) + (f", ran for {in_words(spent)}" if attempts else "")),
+            ("progress", headline(run.progress(), record.objective, running=found.state == "running")),
+            ("checkpoints", ", ".join(map(str, details["checkpoints"]))),
+            ("restarts", "\n".join(earlier[-6:-1])),
+            ("traceback", "\n".join((details["traceback"] or "").splitlines()[-12:])),
+            ("next", f"tp job logs {run.id}\ntp job resume {run.id}" if found.resumable else None),
+        ]
+    print_fields([*fields, ("folder", str(run.dir))])
+
+
+def _details(run: Run, found: Status) -> dict[str, Any]:
+    attempts = run.history().attempts
+    failed = found.state == "failed"
+    failure = run.attempt(len(attempts) - 1).first_failure() if failed and current_attempt(run) else None
+    return {
+        "error": found.reason if failed else None,
+        "traceback": failure.traceback if failure else None,
+        "restarts": max(0, len(attempts) - 1),
+        "attempts": [attempt.model_dump() for attempt in attempts],
+        "checkpoints": [checkpoint.step for checkpoint in Checkpoints(run.dir).all()],
+        "commit": run.record.commit,
+    }
+
+
+def _last_seen(run: Run, started: float) -> float:
+    """When an attempt that recorded no end was last alive: its nodes log until the next one starts."""
+    later = [attempt.started for attempt in run.history().attempts if attempt.started > started]
+    files = (run.log, *run.dir.glob("nodes/*.jsonl"))
+    return min([*later, max([started, *(file.stat().st_mtime for file in files if file.exists())])])
+
+
+def _moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))

@@ -1,0 +1,144 @@
+"""`tp submit` and `tp sweep`."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import click
+
+from tp.cli.live import wait_for_run, wait_for_sweep
+from tp.cli.options import absolute_setting, experiment_options, warn
+from tp.cli.terminal import cell, json_option, print_json
+from tp.errors import InputError
+from tp.lab.lab import Experiment
+from tp.launch import grid
+from tp.launch.dispatch import Queueing
+from tp.launch.submit import Plan, Started, plan_run, plan_sweep
+from tp.plan.profiles import profile_names
+from tp.runs.records import EarlyStop
+
+_init_from = click.option(
+    "--init-from",
+    metavar="RUN[@STEP]",
+    help="Start from another run's weights. STEP may be best; it defaults to latest.",
+)
+
+
+def launching(command: Callable[..., Plan]) -> Callable[..., None]:
+    """Adds the options of every command that submits. The command takes ``queueing`` and returns its plan."""
+
+    @click.option("--time", metavar="LIMIT", help="The time limit, such as 90m or 12:00:00. The run requeues after it.")
+    @click.option("--partition", help="Slurm's partition, instead of the profile's.")
+    @click.option("--account", help="Slurm's account, instead of the profile's.")
+    @click.option("--after", metavar="RUN", help="Start only when this run has completed.")
+    @click.option("--dry-run", is_flag=True, help="Print the script, and create nothing.")
+    @click.option("--wait", is_flag=True, help="Show progress until the end, and exit with 1 unless it completes.")
+    @json_option
+    @wraps(command)
+    def wrapper(after: str | None, dry_run: bool, wait: bool, as_json: bool, **rest: Any) -> None:
+        flags = {name: value for name in ("time", "partition", "account") if (value := rest.pop(name)) is not None}
+        plan = command(queueing=Queueing(flags=flags, after=after), **rest)
+        warn(plan.warnings)
+        if dry_run:
+            _print_plan(plan, as_json)
+            return
+        started = plan.start(wait)
+        warn(started.notices)
+        _print_started(started, as_json, wait)
+        if wait and started.sweep:
+            wait_for_sweep(started.sweep, started.runs)
+        elif wait:
+            wait_for_run(started.runs[0])
+
+    return wrapper
+
+
+def _print_plan(plan: Plan, as_json: bool) -> None:
+    if as_json:
+        print_json({"script": plan.script} | ({"variants": plan.variants} if plan.variants else {}))
+        return
+    click.echo(plan.script, nl=False)
+    for index, variant in enumerate(plan.variants):
+        click.echo(f"# {index}: {cell(' '.join(map('='.join, variant.items())))}")
+
+
+def _print_started(started: Started, as_json: bool, wait: bool) -> None:
+    run = started.runs[0]
+    jobs = list(dict.fromkeys(each.launch.job.partition("_")[0] for each in started.runs if each.launch.job))
+    if as_json and started.sweep:
+        print_json({"sweep": started.sweep, "job": jobs[0], "jobs": jobs, "runs": [each.id for each in started.runs]})
+    elif as_json:
+        print_json({"run": run.id, "job": run.launch.job, "dir": str(run.dir)})
+    elif started.sweep:
+        click.echo(f"Submitted {started.sweep}: {len(started.runs)} runs, as Slurm array {', '.join(jobs)}")
+        click.echo(f"  tp job status {started.sweep}\n  tp compare {started.sweep}")
+    else:
+        click.echo(f"Submitted {run.id} as Slurm job {run.launch.job}" if jobs else f"Started {run.id} on this machine")
+        if not wait:
+            click.echo(f"  tp job status {run.id}\n  tp job logs -f {run.id}")
+
+
+def _required(profile: str | None, experiment: Experiment) -> str:
+    if profile is None:
+        names = ", ".join(profile_names(experiment.lab.root))
+        raise InputError(f"say where to run, as in --profile h200:8; the profiles are {names}")
+    return profile
+
+
+@click.command()
+@experiment_options
+@_init_from
+@launching
+def submit(
+    experiment: Experiment, profile: str | None, overrides: tuple[str, ...], init_from: str | None, queueing: Queueing
+) -> Plan:
+    """Check an experiment, and run it."""
+    return plan_run(experiment, _required(profile, experiment), overrides, queueing, init_from)
+
+
+@click.command()
+@experiment_options
+@click.option(
+    *("-g", "--grid", "axes"),
+    multiple=True,
+    required=True,
+    metavar="KEY=V1,V2",
+    help="A key and its values. With --random also uniform(A,B), loguniform(A,B) or randint(A,B).",
+)
+@click.option("--random", "draws", type=click.IntRange(1), metavar="N", help="Draw N variants instead of taking all.")
+@click.option("--seed", type=int, help="The seed of those draws; by default 0.")
+@click.option("--max-parallel", type=click.IntRange(1), metavar="N", help="Run at most N at a time.")
+@click.option("--early-stop", is_flag=True, help="Stop the runs that fall behind on the method's objective.")
+@click.option("--first-rung", type=click.IntRange(1), metavar="STEP", help="Judge no run before this step.")
+@click.option("--keep-one-in", type=click.IntRange(2), metavar="N", help="The share that goes on at a rung; default 2.")
+@_init_from
+@launching
+def sweep(
+    experiment: Experiment,
+    profile: str | None,
+    overrides: tuple[str, ...],
+    axes: tuple[str, ...],
+    draws: int | None,
+    seed: int | None,
+    max_parallel: int | None,
+    early_stop: bool,
+    first_rung: int | None,
+    keep_one_in: int | None,
+    init_from: str | None,
+    queueing: Queueing,
+) -> Plan:
+    """Check every variant of an experiment, and run them as one Slurm array."""
+    if seed is not None and draws is None:
+        raise InputError("--seed is for the draws of --random; a run's own seed is a setting, such as -s grpo.seed=1")
+    if (first_rung or keep_one_in) and not early_stop:
+        raise InputError("--first-rung and --keep-one-in tune early stopping; add --early-stop")
+    variants = [
+        dict(absolute_setting(f"{key}={value}", experiment).split("=", 1) for key, value in variant.items())
+        for variant in grid.variants(axes, draws, seed or 0)
+    ]
+    return plan_sweep(
+        *(experiment, _required(profile, experiment), overrides, queueing, init_from),
+        variants=variants,
+        max_parallel=max_parallel,
+        early_stop=EarlyStop(first_rung=first_rung, factor=keep_one_in or 2) if early_stop else None,
+    )

@@ -1,0 +1,84 @@
+"""`tp doctor`'s checks on the login node."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from tp import __version__
+from tp.runs import slurm
+from tp.runs.slurm import SlurmError
+
+_ENGINES = ("torch", "megatron-core", "vllm", "transformers")
+_NODE_LOCAL = {"tmpfs", "ext2", "ext3", "ext4", "xfs", "btrfs", "overlay"}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    result: Literal["ok", "warning", "failed"]
+    detail: str
+
+
+def check_site(runs: Path | None) -> Iterator[Check]:
+    yield Check("tp", "ok", f"{__version__}, on Python {sys.version.split()[0]} at {sys.executable}")
+    yield from _slurm()
+    yield _folder(runs) if runs else Check("runs", "warning", "this is not a lab; make one with `tp init`")
+    yield from map(_engine, _ENGINES)
+
+
+def _slurm() -> Iterator[Check]:
+    if missing := [name for name in ("sbatch", "srun", "squeue", "scontrol", "scancel") if not shutil.which(name)]:
+        yield Check("slurm", "warning", f"{', '.join(missing)} not on PATH, so only --profile local works here")
+        return
+    try:
+        partitions = slurm.call("sinfo", "-h", "-o", "%P", timeout=15).split()
+        version = slurm.call("sinfo", "--version").strip()
+    except SlurmError as error:
+        yield Check("slurm", "failed", f"{error}; only --profile local works until that is mended")
+        return
+    yield Check("slurm", "ok", f"{version}, with the partitions {', '.join(partitions)}")
+    try:
+        slurm.call("sacct", "-nX", "-j", "1", "-o", "JobID", timeout=15)
+        yield Check("sacct", "ok", "Slurm remembers how jobs ended")
+    except SlurmError:
+        yield Check("sacct", "warning", "no accounting, so the cause of a lost job is known only for a few minutes")
+
+
+def _folder(runs: Path) -> Check:
+    existing = next(folder for folder in (runs, *runs.parents) if os.path.exists(folder)).resolve()
+    try:
+        with tempfile.TemporaryFile(dir=existing) as file:
+            file.write(b"tp")
+    except OSError as error:
+        return Check("runs", "failed", f"cannot write to {runs}: {error.strerror}; set TP_RUNS_DIR elsewhere")
+    free = shutil.disk_usage(existing).free / 2**30
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if existing.is_relative_to(mount.mountpoint)]
+    kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else "unknown"
+    place = f"{runs} ({kind}, {free:.0f} GiB free)"
+    if kind in _NODE_LOCAL and shutil.which("sbatch"):
+        return Check("runs", "warning", f"{place} looks local to this machine; if nodes can't see it, set TP_RUNS_DIR")
+    if free < 50:
+        return Check("runs", "warning", f"{place} is small for checkpoints; set TP_RUNS_DIR to scratch storage")
+    return Check("runs", "ok", place)
+
+
+def _engine(name: str) -> Check:
+    """From the package's metadata: importing the engines takes a minute on a login node."""
+    fix = "run `pip install 'tp-slurm[train]'`, or name a Python that has it in the profile"
+    try:
+        version = metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return Check(name, "warning", f"not installed; {fix}")
+    pins = (line.partition(";")[0].strip() for line in metadata.requires("tp-slurm") or ())
+    tested = next((pin.removeprefix(f"{name}==") for pin in pins if pin.startswith(f"{name}==")), None)
+    if tested and version.partition("+")[0] != tested:
+        return Check(name, "warning", f"{version}, but tp is tested with {tested}; {fix}")
+    return Check(name, "ok", version)

@@ -1,0 +1,192 @@
+"""From an experiment to submitted runs. Planning checks everything and creates nothing; `Plan.start` acts."""
+
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tp.config.node import dotted, printable
+from tp.errors import InputError
+from tp.lab import snapshot
+from tp.lab.lab import Experiment, Lab
+from tp.lab.resolve import Resolved, resolve
+from tp.launch.dispatch import Dispatch, Queueing, submitted
+from tp.launch.weights import adopt_weights, find_origin
+from tp.plan.profiles import find_profile
+from tp.runs.records import ConfigRecord, EarlyStop, Origin, RunRecord, SweepRecord
+from tp.runs.run import Run
+
+
+@dataclass(frozen=True)
+class Started:
+    runs: Sequence[Run]
+    sweep: str | None = None
+    notices: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    script: str
+    """As it would be submitted now."""
+    start: Callable[[bool], Started]
+    """Takes whether a local run is to stop when this process dies."""
+    warnings: Sequence[str] = ()
+    variants: Sequence[Mapping[str, str]] = ()
+
+
+def plan_run(
+    experiment: Experiment, profile: str, overrides: Sequence[str], queueing: Queueing, init_from: str | None = None
+) -> Plan:
+    dispatch = queueing.dispatch(experiment.lab, find_profile(profile, experiment.lab.root))
+    resolved = resolve(experiment, dispatch.profile, overrides)
+    origin = find_origin(dispatch.store, init_from, queueing.after)
+
+    def start(attached: bool) -> Started:
+        dispatch.require_scheduler()
+        resolved.fetch()
+        run = Run(dispatch.store.create(experiment.name))
+        with _unless_submitted([run], run.dir):
+            taken = snapshot.take(experiment, run.dir / "snapshot")
+            _write_run(run, resolved, dispatch, origin, taken.commit)
+            if dispatch.dependency is None:
+                adopt_weights(run)
+            dispatch.one(run, attached=attached)
+        return Started([run], notices=taken.notices)
+
+    folder = dispatch.store.propose(experiment.name)
+    return Plan(script=dispatch.script(folder.name, folder), start=start, warnings=resolved.warnings)
+
+
+def plan_sweep(
+    experiment: Experiment,
+    profile: str,
+    overrides: Sequence[str],
+    queueing: Queueing,
+    init_from: str | None = None,
+    *,
+    variants: Sequence[Mapping[str, str]],
+    max_parallel: int | None = None,
+    early_stop: EarlyStop | None = None,
+) -> Plan:
+    dispatch = queueing.dispatch(experiment.lab, find_profile(profile, experiment.lab.root), max_parallel)
+    dispatch.require_arrays()
+    settings = [(variant, [*overrides, *map("=".join, variant.items())]) for variant in variants]
+    every = resolve_all(settings, lambda own: resolve(experiment, dispatch.profile, own))
+    origin = find_origin(dispatch.store, init_from, queueing.after)
+
+    def start(attached: bool) -> Started:
+        dispatch.require_scheduler()
+        fetch_all(every)
+        home = dispatch.store.create(experiment.name, sweep=True)
+        digits = len(str(len(every) - 1))
+        runs = [Run(dispatch.store.dir / f"{home.name}-{index:0{digits}}") for index in range(len(every))]
+        with _unless_submitted(runs, home):
+            taken = snapshot.take(experiment, home / "snapshot")
+            record = SweepRecord(runs=tuple(run.id for run in runs), max_parallel=max_parallel, early_stop=early_stop)
+            record.write(home / "sweep.json")
+            for run, resolved, variant in zip(runs, every, variants, strict=True):
+                run.dir.mkdir()
+                _write_run(run, resolved, dispatch, origin, taken.commit, sweep=home.name, varied=dict(variant))
+            if dispatch.dependency is None:
+                adopt_weights(runs[0])
+            dispatch.arrays(home, runs)
+        return Started(runs, home.name, taken.notices)
+
+    script = dispatch.array_script(dispatch.store.propose(experiment.name, sweep=True), len(every))
+    return Plan(script=script, start=start, warnings=warnings_of(every), variants=variants)
+
+
+def plan_selftest(lab: Lab, profile: str, flags: dict[str, str]) -> Plan:
+    """`tp doctor`'s job, which has neither an experiment nor a config."""
+    hardware = find_profile(profile, lab.root)
+    dispatch = Queueing(flags=flags if hardware.local else {"time": "20m"} | flags).dispatch(lab, hardware)
+
+    def start(attached: bool) -> Started:
+        dispatch.require_scheduler()
+        run = Run(dispatch.store.create("doctor"))
+        with _unless_submitted([run], run.dir):
+            launch = dispatch.launch().but(max_restarts=0)
+            names = {"experiment": "doctor", "method": "tp/doctor", "project": lab.name, "objective": ""}
+            record = RunRecord(created=time.time(), maximize=False, launches=(launch,), **names)
+            run.save(record.but(entry="tp.methods.selftest:run"))
+            dispatch.one(run, attached=attached)
+        return Started([run])
+
+    return Plan(script=dispatch.script("doctor", dispatch.store.propose("doctor")), start=start)
+
+
+def resolve_all(
+    variants: Sequence[tuple[Mapping[str, str], Sequence[str]]], resolve_one: Callable[[Sequence[str]], Resolved]
+) -> list[Resolved]:
+    """Raises one error that has each distinct complaint once, with the first variant that drew it."""
+    every, failed = [], 0
+    complaints: dict[str, Mapping[str, str]] = {}
+    for variant, overrides in variants:
+        try:
+            every.append(resolve_one(overrides))
+        except InputError as error:
+            failed += 1
+            for line in str(error).splitlines():
+                complaints.setdefault(line, variant)
+    if not failed:
+        return every
+    lines = [
+        f"{line} (with {printable(' '.join(map('='.join, variant.items())))})" if variant else line
+        for line, variant in list(complaints.items())[:10]
+    ]
+    total = [f"{failed} of {len(variants)} variants are invalid, so none was submitted"] * (len(variants) > 1)
+    raise InputError("\n".join(lines + total))
+
+
+def warnings_of(every: Sequence[Resolved]) -> list[str]:
+    return list(dict.fromkeys(line for resolved in every for line in resolved.warnings))[:10]
+
+
+def fetch_all(every: Sequence[Resolved]) -> None:
+    for resolved in every:
+        resolved.fetch()
+
+
+def write_config(run: Run, resolved: Resolved) -> None:
+    origins = {dotted(key): str(node.place) for key, node in resolved.origins.leaves()}
+    ConfigRecord(values=resolved.stored, origins=origins).write(run.dir / "config.json")
+
+
+def _write_run(
+    run: Run,
+    resolved: Resolved,
+    dispatch: Dispatch,
+    origin: Origin | None,
+    commit: str | None,
+    sweep: str | None = None,
+    varied: dict[str, str] | None = None,
+) -> None:
+    write_config(run, resolved)
+    record = RunRecord(
+        experiment=resolved.experiment.name,
+        method=resolved.recipe.name,
+        project=resolved.project,
+        created=time.time(),
+        objective=resolved.recipe.objective,
+        maximize=resolved.recipe.maximize,
+        commit=commit,
+        sweep=sweep,
+        varied=varied or {},
+        init_from=origin,
+        launches=(dispatch.launch(resolved.inputs),),
+    )
+    run.save(record)
+
+
+@contextmanager
+def _unless_submitted(runs: Sequence[Run], home: Path) -> Iterator[None]:
+    """A submission that fails leaves nothing behind, unless a part of it is in the queue."""
+    try:
+        yield
+    except BaseException:
+        if not any((run.dir / "run.json").exists() and submitted(run) for run in runs):
+            for folder in (*(run.dir for run in runs), home):
+                shutil.rmtree(folder, ignore_errors=True)
+        raise

@@ -1,0 +1,52 @@
+"""``--init-from``: a new run keeps its own copy of another run's checkpoint."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from tp.errors import InputError
+from tp.runs.checkpoints import Checkpoints
+from tp.runs.records import Origin
+from tp.runs.run import Run
+from tp.runs.status import status
+from tp.runs.store import RunStore
+
+
+def find_origin(store: RunStore, spec: str | None, after: str | None) -> Origin | None:
+    """``RUN[@STEP]``. The checkpoints of a run that the new one waits for are looked at when the new one starts."""
+    if spec is None:
+        return None
+    name, _, step = spec.partition("@")
+    source, step = store.find(name), step or "latest"
+    if not (step.isdecimal() or step in ("latest", "best")):
+        raise InputError(f"--init-from {spec}: after the @ comes a step, best or latest")
+    if after is None or store.find(after) != source or not status(source).active:
+        step = str(Checkpoints(source.dir).find(step).step)
+    return Origin(dir=str(source.dir), step=step)
+
+
+def initial_weights(run: Run) -> Path | None:
+    return run.home / "init" if run.record.init_from else None
+
+
+def adopt_weights(run: Run) -> None:
+    """Hard links cost no space, and they stay when the other run prunes its checkpoints or is deleted."""
+    origin, target = run.record.init_from, initial_weights(run)
+    if origin is None or target is None or target.exists():
+        return
+    source = Checkpoints(Path(origin.dir)).find(origin.step).path
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".init-") as scratch:
+        draft = shutil.copytree(source, Path(scratch, "init"), copy_function=_link)
+        try:
+            draft.rename(target)
+        except OSError:
+            if not target.exists():  # or else another run of the sweep was quicker
+                raise
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)

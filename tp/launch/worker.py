@@ -1,0 +1,113 @@
+"""The process in which a rank's method runs: ``python -m tp.launch.worker RUN_DIR``."""
+
+import faulthandler
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import NoReturn
+
+from tp.config.schema import Context
+from tp.errors import InputError, Interrupted, JobError
+from tp.lab.resolve import resolve_on_node
+from tp.launch.placement import Placement
+from tp.launch.weights import initial_weights
+from tp.plan.site import SECRET_NAME
+from tp.runs.halving import Halving
+from tp.runs.job import Job
+from tp.runs.records import Failure
+from tp.runs.run import AttemptFolder, Run
+from tp.runs.store import Sweep
+
+
+def main(run: Run) -> None:
+    attempt, place = run.attempt(int(os.environ["TP_ATTEMPT"])), Placement.here(os.environ)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    # Where a site sends no warning, SIGTERM starts the grace time of a pre-emption. So it means: save and stop.
+    signal.signal(signal.SIGTERM, lambda *_: attempt.raise_flag("halt"))
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    try:
+        method, job = _prepare(run, attempt, place)
+        method(job)
+    except Interrupted:
+        attempt.raise_flag("interrupted")
+        _leave(0)
+    except BaseException as error:
+        if isinstance(error, SystemExit) and not error.code:
+            return
+        told = isinstance(error, InputError | JobError)
+        message = _masked(str(error) if told else _describe(error))
+        trace = "" if told else _masked(traceback.format_exc())
+        with suppress(OSError):  # on a full disk, the log may still have room
+            failure = Failure(rank=place.rank, node=place.node, time=time.time(), message=message, traceback=trace)
+            failure.write(attempt.failure_path(place.rank))
+        with suppress(OSError):
+            sys.stderr.write(f"{trace}tp: rank {place.rank} on {place.node}: {message}\n")
+        _leave(1)
+
+
+def _prepare(run: Run, attempt: AttemptFolder, place: Placement) -> tuple[Callable[[Job], object], Job]:
+    if run.record.entry:
+        entry, config, context = run.record.entry, None, Context(run.dir, run.dir)
+    else:
+        resolved = resolve_on_node(run.home / "snapshot", run.launch.inputs)
+        entry, config, context = resolved.recipe.run, resolved.config, resolved.context
+        os.environ.update({name: value for name, value in resolved.env.items() if name not in run.launch.exported})
+    rule = Sweep(run.home).record().early_stop if run.record.sweep else None
+    job = Job(
+        config=config,
+        context=context,
+        dir=run.dir,
+        rank=place.rank,
+        world_size=place.world_size,
+        local_rank=place.local_rank,
+        device=run.launch.device,
+        init_from=initial_weights(run),
+        attempt=attempt,
+        pulse=Path(os.environ["TP_PULSE"]),
+        # A run that is resumed by name after its early stop is one that the user wants to see finish.
+        listeners=[Halving(run, attempt, rule)] if rule and not _was_pruned(run) else [],
+    )
+    try:
+        return resolve_name(entry), job
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "megatron", "vllm", "transformers"):
+            raise
+        fix = "run `pip install 'tp-slurm[train]'`, or name another python in the profile"
+        raise JobError(f"{sys.executable} has no {error.name}; {fix}") from None
+
+
+def _was_pruned(run: Run) -> bool:
+    return any(attempt.outcome == "pruned" for attempt in run.history().attempts)
+
+
+def _describe(error: BaseException) -> str:
+    name, text = type(error).__name__, " ".join(str(error).split())[:500]
+    if name == "OutOfMemoryError":
+        return f"out of GPU memory; use more GPUs, more parallelism or fewer tokens in a micro-batch. {text}"
+    return f"{name}: {text}" if text else name
+
+
+def _masked(text: str) -> str:
+    """An error may quote a token from the environment, or a file name that is not Unicode."""
+    for name, value in os.environ.items():
+        if SECRET_NAME.search(name) and len(value) >= 8:
+            text = text.replace(value, f"${name}")
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _leave(code: int) -> NoReturn:
+    """Without Python's shutdown, which waits for threads and for collectives that will never finish."""
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    main(Run(Path(sys.argv[1])))

@@ -1,0 +1,58 @@
+"""What differs between runs, and which did best."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tp.runs.run import Run
+from tp.runs.status import Status, statuses
+
+
+@dataclass(frozen=True)
+class Entry:
+    run: Run
+    status: Status
+    step: int | None
+    config: dict[str, Any]
+    """Only the keys that differ between the compared runs."""
+    metrics: dict[str, float | None]
+    """The latest value of each."""
+
+    @property
+    def objective(self) -> float | None:
+        return None if self.status.damaged else self.metrics.get(self.run.record.objective)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Dotted keys. A list of mappings, such as the rewards, is numbered; another list is one value."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            value = {str(index): item for index, item in enumerate(value)}
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
+    return flat
+
+
+def compare(runs: Sequence[Run]) -> list[Entry]:
+    found = statuses(runs)
+    configs = {run: flatten(run.config().values) for run, status in zip(runs, found, strict=True) if not status.damaged}
+    keys = dict.fromkeys(key for config in configs.values() for key in config)
+    varying = [key for key in keys if len({json.dumps(config.get(key)) for config in configs.values()}) > 1]
+    entries = []
+    for run, status in zip(runs, found, strict=True):
+        progress = run.progress()
+        config = {key: configs[run].get(key) for key in varying} if run in configs else {}
+        entries.append(Entry(run, status, progress.step, config, progress.latest))
+    return entries
+
+
+def ranked(entries: Sequence[Entry]) -> list[Entry]:
+    """Best first, by the latest value of the objective. Runs without one come last."""
+
+    def place(entry: Entry) -> tuple[bool, float]:
+        if entry.objective is None:
+            return True, 0
+        return False, -entry.objective if entry.run.record.maximize else entry.objective
+
+    return sorted(entries, key=place)
