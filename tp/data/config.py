@@ -9,6 +9,7 @@ from pydantic import field_validator
 
 from tp.config.schema import Context, Finding, Section, setting
 from tp.errors import InputError
+from tp.plan import hub
 
 Need = Literal["prompts", "conversations", "pairs"]
 _PLAIN = (
@@ -37,11 +38,24 @@ class TokenizerConfig(Section):
 
     def template_text(self, context: Context) -> str | None:
         template = self.chat_template
-        if template in (None, "default"):
+        if template is None or template == "default":  # NeMo-RL's word for it
             return None
         if template == "plain":
             return _PLAIN
         return template if "{{" in template or "{%" in template else read_text(template, context)
+
+    def check_model(self, model_name: str, context: Context) -> Iterable[Finding]:
+        """For the section that holds this one as ``tokenizer``. It judges a tokenizer that is on disk already."""
+        name = self.name or model_name
+        try:
+            folder = hub.cached_folder(name, context)
+        except InputError as error:
+            yield from [Finding("tokenizer.name", str(error))] if self.name else []
+            return
+        if self.chat_template or not folder or not (file := folder / "tokenizer_config.json").is_file():
+            return
+        if b'"chat_template"' not in file.read_bytes() and not any(folder.glob("*chat_template*")):
+            yield Finding("tokenizer.chat_template", f"{name} has no chat template; give one here, or plain")
 
     def check(self, context: Context) -> Iterable[Finding]:
         for name in self.chat_template_kwargs or ():

@@ -4,6 +4,7 @@ import glob
 import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from tp.config.schema import Context
 from tp.data.jsonfile import read_json
@@ -56,7 +57,7 @@ def read_rows(path: Path, known: Collection[str], notes: list[str], encoding: st
         head = text.read(4096).lstrip()
         text.seek(0)
         if "\0" in head:
-            raise InputError(f"{path}: is not text; tp reads JSONL, JSON, CSV, TSV and Parquet")
+            raise InputError(f"{path}: has NUL bytes, so it is not text; tp reads JSONL, JSON, CSV, TSV and Parquet")
         if head.startswith(("{", "[")) and (_suffix(path) not in _TABLES or head[1:].lstrip().startswith(('"', "{"))):
             yield from read_json(path, text)
         elif head and _suffix(path) in (".json", ".jsonl", ".ndjson"):
@@ -78,6 +79,13 @@ def _read_parquet(path: Path) -> Iterator[Row]:
             file = ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
             rows = (row for batch in file.iter_batches(256, use_threads=False) for row in batch.to_pylist())
             for number, values in enumerate(rows, 1):
-                yield Row(f"{path} (row {number})", values)
+                yield Row(f"{path} (row {number})", {name: _without_nulls(cell) for name, cell in values.items()})
         except (pyarrow.ArrowException, UnicodeError) as error:
             raise InputError(f"{path}: is not a whole Parquet file ({' '.join(str(error).split())})") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives an object every key that any object in its column has, so one tool gets another's arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -34,7 +34,7 @@ def to_example(
     _check(messages + (chosen or []) + (rejected or []), need)
     return Example(
         messages=framed(messages, template, as_text(cells["system"]) if "system" in cells else system),
-        answer=_answer(cells, reply if chosen or not answered else messages),
+        answer=_answer(cells, reply if chosen else messages),
         chosen=chosen,
         rejected=rejected,
         tools=read_tools(cells.get("tools"), "tools"),
@@ -99,7 +99,7 @@ def _pair(
 def _answer(cells: dict[str, Any], turns: list[Message]) -> str | None:
     if "answer" in cells and not holds_turns(cells["answer"]):
         return as_text(cells["answer"])
-    content = turns[-1]["content"] if turns else None
+    content = turns[-1]["content"] if turns and turns[-1]["role"] == "assistant" else None
     return content if content and isinstance(content, str) else None
 
 

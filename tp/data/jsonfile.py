@@ -13,6 +13,8 @@ from tp.errors import InputError
 _CHUNK = 1 << 16
 _SPACE = re.compile(r"\s*")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_ROW_A_LINE = re.compile(r"\{.*(\},?|[^\s,\[])[ \t]*\n\s*\ufeff?\{|\{.*\}[ \t]*\n\s*[^\s,\]}]|\[.*\][ \t]*\n\s*\[")
+_LONG_ROW = re.compile(r"\{.{30000}")
 # {"version": 1, "data": [ … ]}
 _WRAPPER = re.compile(
     r'\{\s*("[^"]*"\s*:\s*("[^"]*"|[\w.+-]+)\s*,\s*)*"(data|rows|items|records|examples|instances|train)"\s*:\s*(?=\[)'
@@ -33,10 +35,9 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
 def read_json(path: Path, text: TextIO) -> Iterator[Row]:
     stream = _Stream(path, text)
     stream.peek()
-    first, _, rest = stream.buffer[stream.at :].partition("\n")
     wrapped = ".jsonl" not in path.suffixes and _WRAPPER.match(stream.buffer, stream.at)
-    whole_line = first.rstrip().endswith(("}", "]"))
-    if (whole_line and rest.strip()) or (first.startswith("{") and len(first) > _CHUNK // 2 and not wrapped):
+    # Line by line where the file allows it, since then a broken row does not take the rest with it.
+    if _ROW_A_LINE.match(stream.buffer, stream.at) or (not wrapped and _LONG_ROW.match(stream.buffer, stream.at)):
         text.seek(0)
         yield from _lines(path, text)
     elif wrapped:

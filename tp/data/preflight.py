@@ -21,9 +21,9 @@ def check_sources(config: DataConfig, context: Context) -> Iterator[Finding]:
     train, validation = config.sources("train"), config.sources("validation")
     if not train:
         yield Finding("train", "the list is empty; add a source")
-    if unweighted := [key for key, source in train.items() if source.weight is None]:
-        if len(unweighted) < len(train):
-            yield Finding(unweighted[0], "has no weight, and another source has; give every source one, or none")
+    unweighted = [key for key, source in train.items() if source.weight is None]
+    if 0 < len(unweighted) < len(train):
+        yield Finding(unweighted[0], "has no weight, and another source has; give every source one, or none")
     for key, source in validation.items():
         for name in ("weight", "split_validation_size"):
             if getattr(source, name):

@@ -1,5 +1,6 @@
 """One source of data as a stream of examples, with an account of every row."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache, partial
@@ -17,6 +18,7 @@ from tp.data.rows import BadRow
 from tp.errors import InputError
 
 _REPORTED = 5
+_SPLIT = re.compile(r"(train|test|val|valid|validation)(?![a-z])")
 
 
 class Source:
@@ -34,6 +36,8 @@ class Source:
         self.formats: Counter[str] = Counter()
         self.skipped = 0
         self.notes: list[str] = []
+        if len(parts := {m[0] for file in self.files if (m := _SPLIT.match(file.name.lower()))}) > 1:
+            self.notes.append(f"{self.name}: reads {' and '.join(sorted(parts))} files as one set; a glob picks some")
 
     def identity(self) -> str:
         """Changes whenever the examples may have."""
@@ -47,7 +51,7 @@ class Source:
                 ties += example.chosen is not None and example.chosen == example.rejected
                 yield example
         if not self.formats:
-            raise InputError(f"{self.name}: has no usable rows" + (f"; {self.notes[0]}" if self.notes else ""))
+            raise InputError(f"{self.name}: has no usable rows" + (f"; {self.notes[-1]}" if self.notes else ""))
         if self.skipped:
             self.notes.append(f"{self.name}: skipped {self.skipped} of {self.skipped + self.formats.total()} rows")
         if ties:

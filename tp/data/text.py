@@ -50,9 +50,10 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         try:
             yield io.TextIOWrapper(raw, encoding)
         except UnicodeError:
+            line, name = _undecodable_line(path, encoding), encoding.removesuffix("-sig").upper()
             raise InputError(
-                f"{path}:{_undecodable_line(path, encoding)}: is not {encoding.removesuffix('-sig').upper()} text; save the "
-                "file as UTF-8, or name its encoding (the key encoding, or --encoding), such as cp1252 from Excel"
+                f"{path}:{line}: is not {name} text; save the file as UTF-8, or name its encoding (the key encoding, "
+                "or --encoding), such as cp1252 from Excel"
             ) from None
 
 

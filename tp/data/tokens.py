@@ -4,7 +4,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from json import loads
-from os.path import commonprefix
 
 from tp.config.schema import Context
 from tp.data.config import TokenizerConfig
@@ -15,6 +14,11 @@ from tp.plan import hub
 _MARK = "\U0010fffd"  # a private character, which stands in for a reply to show where the template puts it
 _BLANK_REPLY = {"role": "assistant", "content": _MARK}
 _PROBE = Example([{"role": "user", "content": "?"}], origin="policy.tokenizer")
+
+
+def _shared(first: str, second: str) -> int:
+    """The length of the common prefix."""
+    return bisect_left(range(1, len(first) + 1), True, key=lambda size: not second.startswith(first[:size]))
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class ChatTokenizer:
             raise InputError(f"{name} has no chat template; set policy.tokenizer.chat_template to one, or to plain")
         self._size = max(self._tokenizer.get_vocab().values()) + 1
         asked, silent = (self._render(_PROBE, _PROBE.messages, ask=ask) for ask in (True, False))
-        self._header = asked[len(commonprefix([asked, silent])) :]
+        self._header = asked[_shared(asked, silent) :]
         self.end_ids = self._find_end_ids()
         """The tokens that end a reply."""
 
@@ -136,8 +140,8 @@ class ChatTokenizer:
         other = self._render(example, [*messages[:turn], _BLANK_REPLY, *messages[turn + 1 :]])
         if _MARK not in other:
             raise InputError(f"{example.origin}: the chat template leaves out the assistant's turn; choose another")
-        start = len(commonprefix([text, other]))
-        stop = len(text) - len(commonprefix([text[start:][::-1], other[start:][::-1]]))
+        start = _shared(text, other)
+        stop = len(text) - _shared(text[start:][::-1], other[start:][::-1])
         # What the template puts between the generation prompt and the reply, such as <think>, is sampled too.
         header = text.rfind(self._header, floor, start)
         return (start if header < 0 else header + len(self._header)), stop

@@ -64,9 +64,10 @@ def read_tools(value: Any, column: str) -> list[dict[str, Any]] | None:
 
 
 def _turn(given: Any, what: str) -> Message:
+    if isinstance(given, str) and given.startswith("{"):  # how `datasets` stores messages of unlike shapes
+        given = nested(given, what)
     if not isinstance(given, dict):
         raise BadRow(f"{what} should be an object with role and content, and is {as_text(given)[:40]!r}")
-    # Parquet gives every message every key that any message has, with null.
     turn = {_KEYS.get(str(key).lower(), key): value for key, value in given.items() if value is not None}
     if "role" not in turn:
         raise BadRow(f"{what} has no role")
@@ -90,12 +91,11 @@ def _content(content: Any, what: str) -> str | list[dict[str, Any]]:
     """Typed parts become one text, which every template can render, unless there are media among them."""
     if not isinstance(content, list) or not all(isinstance(part, dict) and "type" in part for part in content):
         return as_text(content)
-    parts = [{key: value for key, value in part.items() if value is not None} for part in content]
-    if any(part.get("type") not in ("text", "input_text", "output_text") for part in parts):
-        return parts
-    if not all("text" in part for part in parts):
+    if any(part.get("type") not in ("text", "input_text", "output_text") for part in content):
+        return content
+    if not all("text" in part for part in content):
         raise BadRow(f"{what} has a part of type text without the key text")
-    return "".join(as_text(part["text"]) for part in parts)
+    return "".join(as_text(part["text"]) for part in content)
 
 
 def _call(call: Any, what: str) -> dict[str, Any]:

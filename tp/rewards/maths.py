@@ -29,6 +29,7 @@ _DOLLARS = re.compile(r"(\\\$|\$\$|\$ [^$\n]+ \$(?!\d)|\$[^\s$](?:[^$\n]*[^\s$])
 _SPACED_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?:[ \u00a0\u202f]\d{3})+(?!\d)")
 _EXPONENT = re.compile(r"\b(\d+(?:\.\d+)?)[eE]([+-]?\d{1,3})\b")
 _UNWORKED = re.compile(r"[(\s-]*\d[\d.,]*(?:(?:[-+*×÷·()\s]|\\times|\\cdot|\\div)+\d[\d.,]*)+[)\s]*")
+_WIDE = str.maketrans("０１２３４５６７８９．", "0123456789.")
 _WORDS = re.compile(r"[^\W\d_]{3,}(?:[ '-][^\W\d_]+)*")
 _TEXT_COMMAND = re.compile(r"\\(?:boxed|text\w*|math\w+)|[{}$*.]")
 
@@ -65,7 +66,7 @@ def _reference(text: str) -> list[Any]:
 
 def _answer(text: str) -> list[Any]:
     """The final answer as math-verify gives it: the expression, if it could be read, and then its source."""
-    text = _DOLLARS.sub(lambda match: match[1] or "", _marked(text))
+    text = _DOLLARS.sub(lambda match: match[1] or "", _marked(text).translate(_WIDE))
     text = _SPACED_THOUSANDS.sub(lambda match: "".join(match[0].split()), text)
     text = _EXPONENT.sub(lambda match: format(Decimal(match[0]), "f"), text)
     # math-verify takes a bare formula for prose, and would find the 2 in 2\sqrt{3}.

@@ -70,19 +70,17 @@ def serve(descriptor: int) -> None:
         pass  # the job has ended
 
 
-def _load(path: str) -> Callable[..., Any]:
+def _load(path: str) -> Any:
     module, _, name = path.rpartition(":")
     if not module.endswith(".py"):
-        function: Callable[..., Any] = resolve_name(path)
-        return function
+        return resolve_name(path)
     # Inside a package of its own, a file named math.py or json.py hides nothing, and can import its neighbours.
     file, package = Path(module), ModuleType("lab_rewards")
     package.__path__ = [str(file.parent)]
     sys.modules[package.__name__] = package
     sys.path.append(str(file.parent))
     sys.dont_write_bytecode = True
-    function = getattr(import_module(f"{package.__name__}.{file.stem}"), name)
-    return function
+    return getattr(import_module(f"{package.__name__}.{file.stem}"), name)
 
 
 def _serve_in_turn(connection: Connection, spec: Spec, function: Callable[..., Any]) -> None:
