@@ -1,5 +1,6 @@
 """Every patch to megatron-core 0.16.1. tests/device/test_patches.py fails for one that is no longer needed."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -22,6 +23,9 @@ def prepare(device: torch.device) -> None:
         moe_utils.te_general_gemm = None
     # Checkpoints hold the state of torch's Adam. Apex's or Transformer Engine's would be picked where installed.
     megatron.core.optimizer.USING_PYTORCH_OPTIMIZER = True
+    # These are about Megatron's own calls and defaults, and would be repeated by every rank in every job's log.
+    for message in ("full scope is deprecated", "`torch.distributed.* is deprecated", ".*CUDA_DEVICE_MAX_CONNECTIONS"):
+        warnings.filterwarnings("ignore", message)
     if device.type == "cuda":
         tensor_parallel.model_parallel_cuda_manual_seed(0)  # Megatron insists, though without dropout it draws nothing
     else:

@@ -3,7 +3,6 @@
 import os
 import shutil
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -61,9 +60,10 @@ def pin(checkpoint: Path, run_dir: Path) -> None:
     """Links the checkpoint that a run starts from into its directory, so that the other run may delete its own."""
 
     def link(source: str, target: str) -> None:
-        with suppress(OSError):
-            return os.link(source, target)
-        shutil.copy2(source, target)
+        try:
+            os.link(source, target)
+        except OSError:  # another file system, or another user's file
+            shutil.copy2(source, target)
 
     def copy() -> None:
         if not (run_dir / INITIAL).exists():

@@ -41,7 +41,8 @@ class Dealer:
         outgoing: dict[int, dict[int, Bundle]] = {}
         for ranks, share in zip(self.replicas, shares, strict=True):
             wanted = [origins[number] for numbers in share for number in numbers]
-            outgoing |= dict.fromkeys(ranks, {i: mine[i] for rank, i in wanted if rank == world.rank()})
+            parcel = {i: mine[i] for rank, i in wanted if rank == world.rank()}
+            outgoing |= dict.fromkeys(ranks, parcel)
             if world.rank() in ranks:
                 own = [[origins[number] for number in numbers] for numbers in share]
         incoming = world.exchange(outgoing)

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -44,7 +44,8 @@ class Pack:
 def bundles(group: Sequence[Sample], number: int, budget: float, share: bool) -> Iterator[Bundle]:
     """Cuts a group into bundles of at most ``budget`` tokens. One sample may be longer, and is then alone."""
     live = [(i, sample) for i, sample in enumerate(group) if sample.targets and not sample.skip]
-    shared = len(commonprefix([sample.ids[: _inputs(sample)] for _, sample in live])) if share else 0
+    columns = zip(*(sample.ids[: _inputs(sample)] for _, sample in live), strict=False)
+    shared = sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, columns)) if share else 0
     runs: list[list[tuple[int, Sample]]] = []
     size = budget
     for i, sample in live:

@@ -30,7 +30,7 @@ def run(job: Job) -> None:
             groups = sampled = rollouts.sample(prompts)
             if config.grpo.use_dynamic_sampling:
                 groups, sampled = rollouts.fill(groups)
-            return {"kl": 0.0} | rollouts.report(sampled, "train") | learn(config, training.trainer, groups)
+            return rollouts.report(sampled, "train") | learn(config, training.trainer, groups)
 
         def validate(prompts: list[Prompt]) -> dict[str, float]:
             return rollouts.report(rollouts.sample(prompts, validation=True), "validation")

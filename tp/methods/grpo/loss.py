@@ -45,6 +45,7 @@ def policy_loss(config: LossConfig, batch: Batch) -> tuple[Tensor, dict[str, Ten
     if config.use_importance_sampling_correction:
         losses = losses * gap.exp().clamp(max=config.truncated_importance_sampling_ratio or torch.inf)
     metrics = {"logprob_gap": gap.abs(), "entropy": batch.entropy, "clip_fraction": clipped != ratio}
+    metrics["sampler_kl"] = gap.expm1() - gap
     if config.reference_policy_kl_penalty:
         d = (batch["reference"] - logprobs).clamp(-20, 20)
         metrics["kl"] = {"k1": -d, "k2": d**2 / 2, "k3": d.exp() - 1 - d}[config.reference_policy_kl_type]

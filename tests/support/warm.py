@@ -1,0 +1,18 @@
+"""Imported once by the process that the ranks of all tests are forked from, since importing is most of a start."""
+
+import importlib
+import importlib.util
+import os
+
+import torch
+
+from tp.device import vllm
+
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+modules = ["tp.trainer.trainer"]
+if not torch.cuda.device_count() and importlib.util.find_spec("vllm"):
+    vllm.prepare_environment("cpu")
+    modules += ["tp.methods.training", "tp.device.vllm_cpu", "vllm.entrypoints.llm", "vllm.v1.engine.llm_engine"]
+for module in modules:
+    importlib.import_module(module)

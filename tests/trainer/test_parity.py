@@ -1,0 +1,67 @@
+"""Loss and gradient norm over three steps, against transformers."""
+
+from functools import cache
+
+import pytest
+
+from tests.fixtures.models import FAMILIES
+from tests.support.parity import batches, by_tp, by_transformers
+
+pytestmark = pytest.mark.slow
+LAYOUTS = {
+    "tp2": (2, {"tp": 2}),
+    "pp2": (2, {"pp": 2}),
+    "dp2": (2, {}),
+    "tp2-pp2": (4, {"tp": 2, "pp": 2}),
+}
+OPTIONS = {
+    "one micro-batch": ("qwen3", 1, {"budget": 4096}),
+    "each sample alone": ("qwen3", 1, {"budget": 1}),
+    "tied at pp4": ("qwen2", 4, {"pp": 4}),
+    "tied at pp2 dp2": ("qwen2", 4, {"pp": 2}),
+    "uneven stages": ("qwen3_5", 2, {"pp": 2, "megatron": {"num_layers_in_last_pipeline_stage": 1}}),
+    "three stages": ("llama", 3, {"pp": 3}),
+    "sequence parallel": ("qwen3", 4, {"tp": 2, "pp": 2, "megatron": {"sequence_parallel": True}}),
+    "sequence parallel, linear attention": ("qwen3_5", 2, {"tp": 2, "megatron": {"sequence_parallel": True}}),
+    "recomputed": ("qwen3_5", 2, {"pp": 2, "megatron": {"activation_checkpointing": True}}),
+    "recomputed experts": ("qwen3_moe", 2, {"ep": 2, "megatron": {"activation_checkpointing": True}}),
+    "more ranks than kv heads": ("qwen2", 4, {"tp": 4}),
+    "more ranks than kv heads, gated": ("qwen3_5", 4, {"tp": 4}),
+    "ep2": ("qwen3_moe", 2, {"ep": 2}),
+    "ep2 tp2 dp2": ("qwen3_moe", 4, {"ep": 2, "tp": 2}),
+    "an expert a rank": ("qwen3_moe", 4, {"ep": 4}),
+}
+
+
+@cache
+def expected(folder):
+    return by_transformers(folder, batches())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_matches_at_every_layout(ranks, tiny_models, family, layout):
+    count, settings = LAYOUTS[layout]
+    for figures in ranks(count, by_tp, tiny_models(family), batches(), **settings):
+        assert figures == pytest.approx(expected(tiny_models(family)), rel=1e-4)
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_no_option_changes_the_gradient(ranks, tiny_models, option):
+    family, count, settings = OPTIONS[option]
+    for figures in ranks(count, by_tp, tiny_models(family), batches(), **settings):
+        assert figures == pytest.approx(expected(tiny_models(family)), rel=1e-4)
+
+
+@pytest.mark.parametrize(("family", "settings"), [("qwen3", {}), ("qwen3_moe", {"ep": 2})])
+def test_a_rank_may_have_no_work(ranks, tiny_models, family, settings):
+    steps = [[groups[0][1:]] for groups in batches()]
+    figures, _ = ranks(2, by_tp, tiny_models(family), steps, **settings)
+    assert figures == pytest.approx(by_transformers(tiny_models(family), steps), rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen3_5"])
+def test_bfloat16_is_within_two_percent(ranks, tiny_models, family):
+    figures, _ = ranks(2, by_tp, tiny_models(family), batches(), tp=2, precision="bfloat16")
+    assert figures == pytest.approx(expected(tiny_models(family)), rel=2e-2)
+    assert figures != pytest.approx(expected(tiny_models(family)), rel=1e-5)
