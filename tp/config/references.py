@@ -20,6 +20,7 @@ _ENVIRONMENT = re.compile(r"oc\.env:\s*(\w+)\s*(?:,(.*))?", re.DOTALL)
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "mul": operator.mul,
     "add": operator.add,
+    "sub": operator.sub,
     "div": operator.truediv,
     "max": max,
 }

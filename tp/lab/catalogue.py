@@ -86,8 +86,8 @@ def reference_page() -> str:
     head = "| Key | Type | Default | Range | Meaning |\n|---|---|---|---|---|\n"
     return (
         "# Config keys\n\n"
-        "`python -m tp.lab.catalogue > docs/keys.md` writes this page from the schemas. `tp methods ID` prints the keys "
-        "of one method, a plugin's too. `N` stands for an index in a list.\n"
+        "`python -m tp.lab.catalogue > docs/keys.md` writes this page from the schemas. `tp methods ID` prints the "
+        "keys of one method, a plugin's too. `N` stands for an index in a list.\n"
     ) + "".join(f"\n## {methods}\n\n{head}{''.join(rows)}" for methods, rows in tables.items())
 
 

@@ -13,6 +13,7 @@ from tp.config.layers import canonical, read_chain, read_overrides
 from tp.config.node import OVERRIDE, Node, Place, dotted, merge
 from tp.config.problems import Problem, refuse
 from tp.config.schema import Context, NotKnownYet, Section
+from tp.config.secrets import is_secret
 from tp.config.validation import Validated, run_checks, sections, validate_node
 from tp.config.values import typed, with_defaults
 from tp.extend.recipe import Recipe
@@ -144,6 +145,9 @@ def _resolve(
             context, devices=profile.nodes * profile.devices_per_node, devices_per_node=profile.devices_per_node
         )
 
+    if secrets := [(key, leaf) for key, leaf in node.leaves() if is_secret(dotted(key), leaf.value)]:
+        fix = "looks like a secret, which runs would store; write ${oc.env:NAME} and export NAME instead"
+        raise refuse(Problem(leaf.place, key, f"{dotted(key)} {fix}") for key, leaf in secrets)
     validated = validate_node(node, schema, {**os.environ, **(profile.env if profile else {})}, snapshot is not None)
     problems += overwritten + [_name_flag(problem, recipe) for problem in validated.problems]
     if not strict:

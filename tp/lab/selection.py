@@ -7,6 +7,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from tp.config.reader import read_text
+from tp.config.secrets import SECRET_TEXT
 
 _Rules = list[tuple[Path, GitIgnoreSpec]]
 
@@ -18,24 +19,22 @@ _OUTPUTS = GitIgnoreSpec.from_lines(
 _SECRET_NAMES = re.compile(
     r"""\.env(\..*|rc)? | .*\.(env|pem|key|p12|pfx|keytab) | id_(rsa|dsa|ecdsa|ed25519).*
     | \.(netrc|pgpass|pypirc|npmrc|git-credentials|ssh|aws)
-    | (.*[._-])?(secrets?|credentials?|token|passwords?|api[_-]?keys?|service[_-]account)(\.(txt|json|ya?ml|toml|ini))?""",
+    | (.*[._-])?(secrets?|credentials?|token|passwords?|api[_-]?keys?|service[_-]account)
+      (\.(txt|json|ya?ml|toml|ini))?""",
     re.VERBOSE | re.IGNORECASE,
-)
-_SECRET_TEXT = re.compile(
-    rb"-----BEGIN [A-Z ]*PRIVATE KEY-----|\b(hf_[A-Za-z0-9]{30,}|sk-[\w-]{32,}|gh[pousr]_\w{30,}|AKIA[A-Z0-9]{16})\b"
 )
 
 
 def holds_secret(file: Path) -> int | None:
     """The line of a private key or an access token near the start of the file."""
     with file.open("rb") as stream:
-        start = stream.read(2**16)
-    found = _SECRET_TEXT.search(start)
-    return start.count(b"\n", 0, found.start()) + 1 if found else None
+        start = stream.read(2**16).decode("latin-1").replace("\0", "")
+    found = SECRET_TEXT.search(start)
+    return start.count("\n", 0, found.start()) + 1 if found else None
 
 
 def select(root: Path, folders: list[Path], never: list[Path]) -> tuple[list[Path], dict[str, str]]:
-    """The files to copy, and the paths left out with their reasons. Links are followed, since their targets can change."""
+    """The files to copy, and the paths left out with their reasons. Links are followed: their targets can change."""
     files: list[Path] = []
     left_out: dict[str, str] = {}
 

@@ -22,6 +22,7 @@ policy:
 data:
   train:
     dataset_name: openai/gsm8k
+    subset: main
     # Held out for validation. Set it to 0 when you give validation data of your own.
     split_validation_size: 0.03
 
