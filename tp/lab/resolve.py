@@ -1,7 +1,7 @@
 """An experiment's four layers (recipe template, config.yaml, profile, --set) as one validated config."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tp.config.keys import aliases, declared
-from tp.config.layers import canonical, read_chain, read_overrides
+from tp.config.layers import Layer, canonical, read_chain, read_overrides
 from tp.config.node import OVERRIDE, Node, Place, dotted, merge
 from tp.config.problems import Problem, refuse
 from tp.config.schema import Context, NotKnownYet, Section
@@ -18,7 +18,7 @@ from tp.config.validation import Validated, run_checks, sections, validate_node
 from tp.config.values import typed, with_defaults
 from tp.extend.recipe import Recipe
 from tp.extend.registry import components
-from tp.lab.lab import Experiment
+from tp.lab.lab import SNAPSHOT_FILE, Experiment
 from tp.lab.snapshot import Snapshot
 
 _COUNTS = ("num_nodes", "gpus_per_node")
@@ -108,32 +108,33 @@ def resolve(
     experiment: Experiment, profile: Hardware | None = None, overrides: Sequence[str] = (), validate: bool = True
 ) -> Resolved:
     """Raises one `InputError` that lists every error. Without ``validate``, only those on the command line count."""
-    return _resolve(experiment, profile, overrides, Context(experiment.folder, experiment.lab.root), strict=validate)
+    return _resolve(experiment, profile, overrides, strict=validate, on_node=False)
 
 
 def resolve_on_node(snapshot: Path, inputs: Mapping[str, Any]) -> Resolved:
     """Resolves a snapshot with `Resolved.inputs`. References take their values here, and are never written down."""
-    taken = Snapshot.read(snapshot)
-    experiment, original = taken.experiment(), taken.original()
-    context = Context(experiment.folder, snapshot, elsewhere=(original.folder, original.lab.root))
     profile = _StoredProfile(**inputs["profile"]) if inputs["profile"] else None
-    return _resolve(experiment, profile, inputs["overrides"], context, snapshot=taken)
+    return _resolve(Snapshot.read(snapshot).experiment(), profile, inputs["overrides"], strict=True, on_node=True)
+
+
+def _read(experiment: Experiment) -> tuple[list[Layer], Context]:
+    """The recipe's template and the experiment's files, from the lab or from a snapshot of it."""
+    template = read_chain(file) if (file := experiment.recipe.file("template.yaml")) else []
+    context = Context(experiment.folder, experiment.lab.root)
+    if not (experiment.lab.root / SNAPSHOT_FILE).exists():
+        return template + read_chain(experiment.config_file), context
+    snapshot = Snapshot.read(experiment.lab.root)
+    original = snapshot.original()
+    context = replace(context, elsewhere=(original.folder, original.lab.root))
+    return template + read_chain(original.config_file, snapshot.copy_of), context
 
 
 def _resolve(
-    experiment: Experiment,
-    profile: Hardware | None,
-    overrides: Sequence[str],
-    context: Context,
-    strict: bool = True,
-    snapshot: Snapshot | None = None,
+    experiment: Experiment, profile: Hardware | None, overrides: Sequence[str], strict: bool, on_node: bool
 ) -> Resolved:
     experiment.check_lock()
     recipe, schema = experiment.recipe, experiment.recipe.load_schema()
-    copy_of: Callable[[Path], Path] = snapshot.copy_of if snapshot else Path
-    files = read_chain((snapshot.original() if snapshot else experiment).config_file, copy_of)
-    if template := recipe.file("template.yaml"):
-        files = read_chain(template) + files
+    files, context = _read(experiment)
     given = [layer.node for layer in files] + (_profile_layers(profile, schema) if profile else [])
     layers, conflicts = zip(*(canonical(layer, schema) for layer in given), strict=True)
     settings, problems = read_overrides(overrides, schema, recipe.flags)
@@ -148,7 +149,7 @@ def _resolve(
     if secrets := [(key, leaf) for key, leaf in node.leaves() if is_secret(dotted(key), leaf.value)]:
         fix = "looks like a secret, which runs would store; write ${oc.env:NAME} and export NAME instead"
         raise refuse(Problem(leaf.place, key, f"{dotted(key)} {fix}") for key, leaf in secrets)
-    validated = validate_node(node, schema, {**os.environ, **(profile.env if profile else {})}, snapshot is not None)
+    validated = validate_node(node, schema, {**os.environ, **(profile.env if profile else {})}, on_node)
     problems += overwritten + [_name_flag(problem, recipe) for problem in validated.problems]
     if not strict:
         problems = [p if isinstance(p.place.source, str) else replace(p, warning=True) for p in problems]

@@ -23,25 +23,31 @@ class Draft:
     dropped: list[Dropped] = field(default_factory=list)
     moved: dict[str, str] = field(default_factory=dict)
     """NeMo-RL's keys whose meaning tp has under another key."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    """What NeMo-RL called those keys of `left` that have tp's name by now. The report uses its names."""
 
     def under(self, prefix: str) -> list[str]:
         return [key for key in self.left if key == prefix or key.startswith(f"{prefix}.")]
 
     def drop(self, prefix: str, reason: str, changes_result: bool = False) -> None:
-        self.dropped += [Dropped(key, self.left.pop(key), reason, changes_result) for key in self.under(prefix)]
+        for key in self.under(prefix):
+            original = self.renamed.get(key, key)
+            self.moved.pop(original, None)
+            self.dropped.append(Dropped(original, self.left.pop(key), reason, changes_result))
 
     def take(self, key: str, becomes: str, absent: Any = None) -> Any:
         """The value of a key that goes into another."""
         if key not in self.left:
             return absent
-        if key != becomes:
-            self.moved[key] = becomes
+        if (original := self.renamed.get(key, key)) != becomes:
+            self.moved[original] = becomes
         return self.left.pop(key)
 
     def rename(self, old: str, new: str) -> None:
         for key in self.under(old):
             target = new + key.removeprefix(old)
             self.left[target] = self.take(key, target)
+            self.renamed[target] = self.renamed.get(key, key)
 
     def find(self, path: str) -> Path | None:
         """NeMo-RL's relative paths start at its checkout, which is some folder above the config."""

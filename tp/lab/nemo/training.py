@@ -98,7 +98,9 @@ def _round(rate: float) -> float:
 
 def _lora(draft: Draft) -> None:
     key = "policy.lora_cfg.target_modules"
-    if draft.take("policy.lora_cfg.match_all_linear", key):
+    if not draft.left.get("policy.lora_cfg.enabled"):
+        draft.drop("policy.lora_cfg", "not in use")
+    elif draft.take("policy.lora_cfg.match_all_linear", key):
         draft.left[key] = []
     elif isinstance(names := draft.left.get(key), list):
         short = [re.sub(r".*[.*](?=\w)|\*", "", str(name)) for name in names]

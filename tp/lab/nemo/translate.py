@@ -22,7 +22,7 @@ from tp.lab import catalogue
 from tp.lab.nemo.draft import Draft, is_number
 from tp.lab.nemo.sources import translate_data
 from tp.lab.nemo.training import translate_training
-from tp.lab.nemo.verdicts import switched_off, verdict
+from tp.lab.nemo.verdicts import verdict
 
 _ALIAS = "nemo-rl/"
 _DEVIATION = (
@@ -68,6 +68,7 @@ def translate(file: Path, wanted: Recipe | None = None) -> Translation:
     for key, value in given.items():
         if is_secret(key, value):
             draft.drop(key, "looks like a secret; export it in your shell")
+    draft.drop("cluster", "the size of a job comes from --profile")
     keys = declared(schema)
     translate_training(draft, method)
     translate_data(draft, [name.removeprefix("data.train.") for name in keys if name.startswith("data.train.")])
@@ -75,8 +76,8 @@ def translate(file: Path, wanted: Recipe | None = None) -> Translation:
     for key in list(draft.left):
         _keep_or_drop(draft, key, keys.get(aliases(schema).get(key, key)) or _mapping_above(key, schema), given)
 
-    # An experiment holds only differences.
-    defaults = {key["key"]: key["default"] for key in catalogue.keys(recipe) if not key["required"]}
+    # An experiment holds only differences, but a reader will look for the learning rate and its like.
+    defaults = {key["key"]: key["default"] for key in catalogue.keys(recipe) if not (key["required"] or key["often"])}
     changed = [(name, value) for name, value in draft.kept.items() if defaults.get(name, ...) != value]
     order = list(keys)
     changed.sort(key=lambda item: order.index(item[0]))
@@ -136,8 +137,6 @@ def _keep_or_drop(draft: Draft, key: str, target: Declared | None, given: dict[s
     value = draft.left[key]
     if target is None:
         draft.drop(key, *verdict(key, value, given))
-    elif switched_off(key, given) and key.startswith(("policy.lora_cfg", "grpo.")):
-        draft.drop(key, "not in use")
     elif key not in (names := (target.name, *target.also)):
         inner = next(key.removeprefix(f"{name}.") for name in names if key.startswith(f"{name}."))
         value = draft.take(key, f"{target.name}.{inner}")

@@ -6,7 +6,6 @@ from typing import Any
 
 # Patterns of whole keys. A pattern also covers all keys below it.
 _HARMLESS = {
-    "the size of a job comes from --profile": "cluster",
     "tp writes metrics and checkpoints to the run directory": r"""
         logger | telemetry | grpo\.log_\w+ | checkpointing\.(checkpoint_dir | checkpoint_must_save_by | model_save_format
         | save_consolidated | save_optimizer | ft_\w+ | is_async)""",
@@ -64,7 +63,7 @@ def _covers(pattern: str, key: str) -> bool:
     return bool(re.match(rf"(?:{pattern})(\.|$)", key, re.VERBOSE))
 
 
-def switched_off(key: str, given: Mapping[str, Any]) -> bool:
+def _switched_off(key: str, given: Mapping[str, Any]) -> bool:
     """Whether a section above the key says ``enabled: false``."""
     parts = key.split(".")
     return any(given.get(".".join([*parts[:end], "enabled"])) is False for end in range(1, len(parts)))
@@ -78,7 +77,7 @@ def verdict(key: str, value: Any, given: Mapping[str, Any]) -> tuple[str, bool]:
     same = next((values for pattern, values in _SAME.items() if _covers(pattern, key)), None)
     if same and value in same:
         return "tp does the same without a key", False
-    if switched_off(key, given) or _idle(key, given) or (not same and _is_off(key, value)):
+    if _switched_off(key, given) or _idle(key, given) or (not same and _is_off(key, value)):
         return "not in use", False
     return next((fix for pattern, fix in _FIXES.items() if _covers(pattern, key)), "tp has no such setting"), True
 
