@@ -52,9 +52,9 @@ def _from_torch(draft: Draft) -> None:
             draft.rename(f"{backend}.{name}", f"{_MEGATRON}.{name}")
         draft.rename(f"{backend}.lora_cfg", "policy.lora_cfg")
     phases, peak = draft.left.get("policy.scheduler"), draft.left.get(f"{_ADAM}.lr")
-    if name := draft.left.get("policy.scheduler.name"):
+    if only := draft.left.get("policy.scheduler.name"):
         arguments = {key.rpartition(".")[2]: draft.left[key] for key in draft.under("policy.scheduler.kwargs")}
-        phases = [{"name": name, "kwargs": arguments}]
+        phases = [{"name": only, "kwargs": arguments}]
     try:
         schedule = _schedule(phases, peak) if phases else None
     except (AttributeError, IndexError, KeyError, TypeError):
@@ -65,7 +65,7 @@ def _from_torch(draft: Draft) -> None:
         draft.left |= {f"{_SCHEDULE}.{name}": value for name, value in schedule.items()}
 
 
-def _schedule(entries: list[dict[str, Any]], peak: float) -> dict[str, Any] | None:
+def _schedule(entries: list[dict[str, Any]], peak: Any) -> dict[str, Any] | None:
     """A chain of torch's schedulers as a warm-up and a decay, or None where it is something else."""
     phases = [(entry["name"].rpartition(".")[2], entry.get("kwargs") or {}) for entry in entries if "name" in entry]
     milestones = [step for entry in entries for step in entry.get("milestones", ())]
@@ -120,12 +120,12 @@ def _loop(draft: Draft, method: str) -> None:
         draft.rename(f"grpo.adv_estimator.{name}", f"grpo.{name}")
 
     metric = "checkpointing.metric_name"
-    if isinstance(name := left.get(metric), str):
-        if re.fullmatch(r"val[:_].*loss", name):
+    if isinstance(ranked_by := left.get(metric), str):
+        if re.fullmatch(r"val[:_].*loss", ranked_by):
             left[metric] = "val/loss"
-        elif name in ("val:accuracy", "val_reward"):
+        elif ranked_by in ("val:accuracy", "val_reward"):
             left[metric] = "val/accuracy"
-        elif name not in ("train:loss", "train:reward"):
+        elif ranked_by not in ("train:loss", "train:reward"):
             for key in (metric, "checkpointing.higher_is_better"):
                 draft.drop(key, "tp does not log this metric, so other checkpoints will be kept", changes_result=True)
 

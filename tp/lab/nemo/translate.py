@@ -118,14 +118,15 @@ def _mapping_above(key: str, schema: Any) -> Declared | None:
     """The free-form mapping, such as chat_template_kwargs, that the key is in."""
     for name, target in ({name: name for name in declared(schema)} | aliases(schema)).items():
         found = declared(schema)[target]
-        if key.startswith(f"{name}.") and dict in map(get_origin, choices(found.field.annotation)):
+        if key.startswith(f"{name}.") and any(get_origin(c) is dict for c in choices(found.field.annotation)):
             return found
     return None
 
 
 def _fits(key: Declared, value: Any) -> bool:
+    limited: Any = Annotated[key.field.annotation, key.field]
     try:
-        TypeAdapter(Annotated[key.field.annotation, key.field]).validate_python(value)
+        TypeAdapter(limited).validate_python(value)
     except ValidationError:
         return False
     return True

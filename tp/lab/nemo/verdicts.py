@@ -7,8 +7,8 @@ from typing import Any
 # Patterns of whole keys. A pattern also covers all keys below it.
 _HARMLESS = {
     "tp writes metrics and checkpoints to the run directory": r"""
-        logger | telemetry | grpo\.log_\w+ | checkpointing\.(checkpoint_dir | checkpoint_must_save_by | model_save_format
-        | save_consolidated | save_optimizer | ft_\w+ | is_async)""",
+        logger | telemetry | grpo\.log_\w+ | checkpointing\.(checkpoint_dir | checkpoint_must_save_by
+        | model_save_format | save_consolidated | save_optimizer | ft_\w+ | is_async)""",
     "tp batches by token budget, with the same gradient": r"""
         policy\.(dynamic_batching | sequence_packing | \w+_batch_size | make_sequence_length_divisible_by)
         | \w+\.(val_\w*batch_size | batch_multiplier)""",
@@ -17,14 +17,15 @@ _HARMLESS = {
         | env\.\w+\.num_workers | loss_fn\.force_on_policy_ratio
         | policy\.(dtensor_cfg | automodel_cfg | offload_\w+ | refit_\w+ | tokenizer\.use_fastokens
             | optimizer\.kwargs\.(foreach | fused))
-        | policy\.generation\.(backend | port_\w+ | refit_\w+ | real_quant_export\w+ | colocated | mcore_generation_config
-            | sglang_cfg | use_async_rollouts | vllm_kwargs\.compilation_config
+        | policy\.generation\.(backend | port_\w+ | refit_\w+ | real_quant_export\w+ | colocated
+            | mcore_generation_config | sglang_cfg | use_async_rollouts | vllm_kwargs\.compilation_config
             | vllm_cfg\.(async_engine | \w*parallel\w* | use_\w+ | \w*metrics\w* | \w*refit\w* | num_\w+_in_bf16
                 | enable_prefix_caching | skip_tokenizer_init | expose_http_server | env_vars))
-        | policy\.megatron_cfg\.(enabled | checkpoint | converter_type | distributed_data_parallel_config | \w*fus(ed|ion)\w*
-            | force_reconvert\w+ | empty_unused\w+ | cuda_graph\w+ | \w*offload\w* | recompute\w+ | \w*parallel_size
-            | defer_fp32_logits | attention_backend | use_gloo\w+ | moe_(router_dtype | per_layer_logging | enable_deepep
-                | token_dispatcher_type | shared_expert_overlap | grouped_gemm | flex\w+ | hybridep\w+)
+        | policy\.megatron_cfg\.(enabled | checkpoint | converter_type | distributed_data_parallel_config
+            | \w*fus(ed|ion)\w* | force_reconvert\w+ | empty_unused\w+ | cuda_graph\w+ | \w*offload\w* | recompute\w+
+            | \w*parallel_size | defer_fp32_logits | attention_backend | use_gloo\w+
+            | moe_(router_dtype | per_layer_logging | enable_deepep | token_dispatcher_type | shared_expert_overlap
+                | grouped_gemm | flex\w+ | hybridep\w+)
             | optimizer\.(bf16 | params_dtype | sgd_momentum | use_\w+ | \w*offload\w* | overlap\w+))
         | policy\.lora_cfg\.(use_triton | a2a_experimental | lora_dtype | dropout_position)""",
 }

@@ -1,0 +1,200 @@
+"""`tp new --import`."""
+
+from functools import reduce
+from textwrap import dedent
+
+import pytest
+
+from tp.config.keys import value_at
+from tp.config.layers import read_chain
+from tp.config.node import dotted, merge
+
+PARENT = """
+grpo: {num_prompts_per_step: 8, num_generations_per_prompt: 4, seed: 3}
+policy:
+  model_name: org/model
+  tokenizer:
+    name: ${policy.model_name}
+  train_micro_batch_size: 2
+  max_total_sequence_length: 600
+  optimizer:
+    name: torch.optim.AdamW
+    kwargs: {lr: 1e-5}
+  dtensor_cfg: {enabled: true, tensor_parallel_size: 2}
+  megatron_cfg:
+    enabled: false
+    tensor_model_parallel_size: 4
+    optimizer: {lr: 3e-6, adam_beta2: 0.95, clip_grad: 0}
+data:
+  train: {dataset_name: DeepScaler}
+logger: {wandb_enabled: true}
+cluster: {num_nodes: 2, gpus_per_node: 8}
+"""
+
+
+class Imported:
+    def __init__(self, tp, file):
+        code, self.report, self.err = tp("new", "x", "--import", file)
+        assert code == 0, self.err
+        self.config = tp("config", "x", "--json").json()
+        self.marked = {line.split()[1] for line in self.report.splitlines() if line.startswith("! ")}
+
+    def __getitem__(self, key):
+        return value_at(self.config, key.split("."), ...)
+
+
+@pytest.fixture
+def imported(tp, lab, tmp_path):
+    (folder := tmp_path / "checkout/examples/configs").mkdir(parents=True)
+    (folder / "parent.yaml").write_text(PARENT)
+
+    def run(text):
+        (folder / "child.yaml").write_text(f"defaults: parent.yaml\n{dedent(text)}")
+        return Imported(tp, folder / "child.yaml")
+
+    return run
+
+
+def test_the_chain_and_the_resolvers(imported, lab):
+    result = imported("""
+        grpo:
+          max_num_steps: ${add:${div:${policy.max_total_sequence_length}, 4}, ${max:1, ${.seed}}}
+        policy:
+          sequence_packing:
+            train_mb_tokens: ${mul:${policy.max_total_sequence_length},
+              ${policy.train_micro_batch_size}}
+    """)
+    assert (result["grpo.max_num_steps"], result["policy.sequence_packing.train_mb_tokens"]) == (153, 1200)
+    assert (result["policy.optimizer.kwargs.lr"], result["policy.megatron_cfg.tensor_model_parallel_size"]) == (1e-5, 2)
+    assert result["policy.tokenizer.name"] is None  # so that --model changes it too
+    assert result["data.train.dataset_name"] == "agentica-org/DeepScaleR-Preview-Dataset"
+    assert (result.marked, result.err) == (set(), "")
+    assert "--profile h200:16" in result.report
+    for text in (result.report, (lab.root / "experiments/x/README.md").read_text()):
+        assert all(key in text for key in ("logger.wandb_enabled", "policy.megatron_cfg.optimizer.lr"))
+
+
+def test_the_backend_in_use_gives_the_values(imported):
+    result = imported("policy: {megatron_cfg: {enabled: true}, dtensor_cfg: {enabled: false}}")
+    assert (result["policy.optimizer.kwargs.lr"], result["policy.megatron_cfg.tensor_model_parallel_size"]) == (3e-6, 4)
+    assert (result["policy.optimizer.kwargs.betas"], result["policy.max_grad_norm"]) == ([0.9, 0.95], None)
+
+
+def test_what_changes_the_result_is_marked(imported):
+    result = imported("""
+        grpo:
+          max_rollout_turns: 5
+          advantage_clip_low: 0
+          advantage_clip_high: null
+          adv_estimator: {name: reinforce_plus_plus}
+          reward_scaling: {enabled: false, target_min: -1}
+        loss_fn: {a_new_idea: 0.3}
+        policy:
+          precision: float16
+          optimizer: {name: torch.optim.SGD}
+          scheduler: {name: torch.optim.lr_scheduler.StepLR}
+        data: {default: {prompt_file: absent.txt}}
+        env: {puzzle: {size: 5}}
+    """)
+    assert result.marked == {
+        *("grpo.max_rollout_turns", "grpo.advantage_clip_low", "grpo.adv_estimator.name", "loss_fn.a_new_idea"),
+        *("policy.precision", "policy.optimizer.name", "policy.scheduler.name"),
+        *("data.default.prompt_file", "env.puzzle.size"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("second", "decay"),
+    [
+        ("ConstantLR, kwargs: {factor: 1.0}", ["constant", None, 0]),
+        ("LinearLR, kwargs: {start_factor: 1.0, end_factor: 0.5, total_iters: 90}", ["linear", 100, 5e-6]),
+        ("CosineAnnealingLR, kwargs: {T_max: 40, eta_min: 1e-7}", ["cosine", 50, 1e-7]),
+    ],
+)
+def test_torchs_schedulers(imported, second, decay):
+    schedule = imported(f"""
+        policy:
+          scheduler:
+            - {{name: torch.optim.lr_scheduler.LinearLR, kwargs: {{start_factor: 0.1, total_iters: 10}}}}
+            - {{name: torch.optim.lr_scheduler.{second}}}
+            - milestones: [10]
+    """)["policy.megatron_cfg.scheduler"]
+    assert (schedule["lr_warmup_iters"], schedule["lr_warmup_init"]) == (10, 1e-6)
+    assert [schedule[key] for key in ("lr_decay_style", "lr_decay_iters", "min_lr")] == decay
+
+
+def test_lora(imported):
+    result = imported("""
+        policy:
+          megatron_cfg:
+            enabled: true
+            peft: {enabled: true, dim: 16, dropout: 0.1, target_modules: ["*.linear_qkv", linear_fc2]}
+    """)
+    assert (result["policy.lora_cfg.enabled"], result["policy.lora_cfg.dim"]) == (True, 16)
+    assert result["policy.lora_cfg.target_modules"] == ["q_proj", "k_proj", "v_proj", "down_proj"]
+    assert result.marked == {"policy.megatron_cfg.peft.dropout"}
+
+
+def test_files_are_found_from_the_checkout(imported, tmp_path):
+    (tmp_path / "checkout/examples/prompt.txt").write_text("Solve:\n{}\n")
+    (rows := tmp_path / "checkout/rows.jsonl").write_text('{"q": "1 + 1?", "a": "2"}\n')
+    result = imported("""
+        data:
+          dataset_name: ResponseDataset
+          train_data_path: rows.jsonl
+          val_data_path: org/held-out
+          input_key: q
+          output_key: a
+          prompt_file: examples/prompt.txt
+    """)
+    assert (result["data.train.data_path"], result["data.validation.dataset_name"]) == (str(rows), "org/held-out")
+    assert (result["data.default.prompt_template"], result["data.default.input_key"]) == ("Solve:\n{}\n", "q")
+    assert (result.marked, result.err) == (set(), "")
+
+
+def test_several_data_sets(imported):
+    result = imported("""
+        data:
+          _override_: true
+          train: [{dataset_name: OpenMathInstruct-2, seed: "${grpo.seed}"}, {dataset_name: my.Rows}]
+          validation: [{dataset_name: AIME2024, repeat: 16}]
+    """)
+    assert (result["data.train.0.split"], result["data.train.0.seed"]) == ("train_1M", 3)
+    assert result.marked == {"data.train.1.dataset_name", "data.validation.0.repeat"}
+
+
+def test_the_environment_and_secrets_are_not_copied(imported, lab, monkeypatch):
+    monkeypatch.setenv("MODEL", "private/model")
+    result = imported("""
+        policy:
+          model_name: ${oc.env:MODEL}
+          tokenizer: {chat_template_kwargs: {enable_thinking: false}}
+          dtensor_cfg: {env_vars: {HF_TOKEN: hunter2, NCCL_NVLS_ENABLE: 0}}
+    """)
+    assert (result["policy.model_name"], result["cluster.env_vars"]) == ("${oc.env:MODEL}", {"NCCL_NVLS_ENABLE": "0"})
+    assert result["policy.tokenizer.chat_template_kwargs"] == {"enable_thinking": False}
+    written = result.report + "".join(file.read_text() for file in lab.root.glob("experiments/x/*"))
+    assert "hunter2" not in written and "private/model" not in written
+
+
+@pytest.mark.parametrize(("text", "flags"), [("distillation: {}", []), ("sft: {}", ["--method", "dpo"]), ("", [])])
+def test_other_configs_are_refused(tp, lab, text, flags):
+    (lab.root / "a.yaml").write_text(text)
+    code, _, err = tp("new", "x", "--import", "a.yaml", *flags)
+    assert code == 2 and "not a NeMo-RL config" in err
+    assert not lab.experiments()
+
+
+@pytest.mark.field
+@pytest.mark.parametrize(
+    ("name", "warm_up", "batch"),
+    [("grpo_math_1B", 50, 512), ("grpo_math_1B_megatron", 13, 512), ("sft", 0, 32), ("dpo", 20, 128)],
+)
+def test_nemo_rls_own_configs(tp, lab, field_data, name, warm_up, batch):
+    result = Imported(tp, file := field_data / f"nemo-rl/{name}.yaml")
+    assert tp("validate", "x", "--profile", "h200:8") == (0, "", "")
+    assert result["policy.megatron_cfg.scheduler.lr_warmup_iters"] == warm_up
+    assert (result["policy.train_global_batch_size"], result["policy.optimizer.kwargs.lr"]) == (batch, 5e-6)
+    listed = set(result.report.split())
+    for key, _ in reduce(merge, (layer.node for layer in read_chain(file))).leaves():
+        assert dotted(key) in listed or result[dotted(key)] is not ..., f"{dotted(key)} vanished"
