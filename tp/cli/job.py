@@ -115,7 +115,7 @@ def metrics(name: str, keys: tuple[str, ...], last: int, plot: bool, as_json: bo
     run = store().find(name)
     rows = read_metrics(run.dir)
     known = list(dict.fromkeys(key for row in rows for key in row if key != "step"))
-    names = choose(known, keys, run.record.objective) if rows else []
+    names = choose(known, keys if rows else (), run.record.objective)
     if as_json:
         print_json([{key: row[key] for key in ("step", *names) if key in row} for row in rows] if keys else rows)
         return

@@ -9,6 +9,7 @@ import click
 
 from tp.cli.live import headline
 from tp.cli.terminal import cell, print_fields, print_json, print_table
+from tp.errors import InputError
 from tp.plan.durations import in_words
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.run import Run
@@ -98,12 +99,17 @@ def _details(run: Run, found: Status) -> dict[str, Any]:
     attempts = run.history().attempts
     failed = found.state == "failed"
     failure = run.attempt(len(attempts) - 1).first_failure() if failed and current_attempt(run) else None
+    try:
+        checkpoints = [checkpoint.step for checkpoint in Checkpoints(run.dir).all()]
+    except InputError as error:
+        click.echo(error, err=True)
+        checkpoints = []
     return {
         "error": found.reason if failed else None,
         "traceback": failure.traceback if failure else None,
         "restarts": max(0, len(attempts) - 1),
         "attempts": [attempt.model_dump() for attempt in attempts],
-        "checkpoints": [checkpoint.step for checkpoint in Checkpoints(run.dir).all()],
+        "checkpoints": checkpoints,
         "commit": run.record.commit,
     }
 

@@ -132,6 +132,9 @@ def sweep(
         raise InputError("--seed is for the draws of --random; a run's own seed is a setting, such as -s grpo.seed=1")
     if (first_rung or keep_one_in) and not early_stop:
         raise InputError("--first-rung and --keep-one-in tune early stopping; add --early-stop")
+    swept = {axis.partition("=")[0].strip() for axis in axes}
+    if fixed := swept & {override.partition("=")[0].strip() for override in overrides}:
+        raise InputError(f"{min(fixed)} is in both -g and -s; keep one")
     variants = [
         dict(absolute_setting(f"{key}={value}", experiment).split("=", 1) for key, value in variant.items())
         for variant in grid.variants(axes, draws, seed or 0)

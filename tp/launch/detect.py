@@ -31,7 +31,7 @@ def ask_sinfo() -> str:
 
 
 def starter_profiles(sinfo: str) -> dict[str, str]:
-    """The text of a profile for each kind of node in each partition, by name. The default partition gets plain names."""
+    """A profile's text for each kind of node in each partition, by name. The default partition gets plain names."""
     kinds = Counter(kind for line in sinfo.splitlines() for kind in _hardware(line))
     order = sorted(kinds, key=lambda kind: (not kind.default, -kinds[kind], kind.partition))
     bare = [kind for kind in order if kind.gpu is None]

@@ -30,7 +30,8 @@ class Rank:
         self._run = run
         self._attempt = run.attempt(int(os.environ["TP_ATTEMPT"]))
         self._place = Placement.here(os.environ)
-        self._terminated = False
+        self._terminated = self._orphaned = False
+        signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_orphaned", True))
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
 
     def main(self) -> int:
@@ -62,7 +63,7 @@ class Rank:
     def _await_port(self) -> int:
         deadline = time.monotonic() + _PORT_WAIT
         while not self._attempt.has("port"):
-            if self._terminated:
+            if self._terminated or self._orphaned:
                 sys.exit(1)
             if time.monotonic() > deadline:
                 raise JobError(f"rank 0 did not start in {_PORT_WAIT} s; check that the nodes share {self._run.dir}")
@@ -73,6 +74,8 @@ class Rank:
         patience = self._run.launch.hang_timeout
         last_beat, silence = 0.0, 0.0
         while not process.ended(worker, within=0.25):
+            if self._orphaned:
+                return 1
             if monitor:
                 monitor.tick()
             # Counted in ticks, not on the clock, so that a job which Slurm suspended does not wake up as hung.
@@ -121,4 +124,4 @@ class Rank:
 
 
 if __name__ == "__main__":
-    sys.exit(Rank(Run(Path(sys.argv[1]))).main())
+    sys.exit(Rank(Run(Path(sys.argv[1]).resolve())).main())

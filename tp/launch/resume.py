@@ -10,6 +10,7 @@ from tp.lab.snapshot import Snapshot
 from tp.launch.dispatch import Dispatch, Queueing, submitted
 from tp.launch.submit import Plan, Started, fetch_all, resolve_all, warnings_of, write_config
 from tp.plan.profiles import find_profile
+from tp.runs.checkpoints import Checkpoints
 from tp.runs.run import Run
 from tp.runs.status import status, statuses
 from tp.runs.store import Sweep
@@ -52,6 +53,7 @@ def _resumable(run: Run, changed: bool) -> Run:
         raise InputError(f"{run.id} is still {found.state}; to change it, first run `tp job stop {run.id}`")
     if found.state == "completed" and not changed:
         raise InputError(f"{run.id} has completed; to train it further, raise its number of steps or epochs with -s")
+    Checkpoints(run.dir).all()  # a damaged one is reported here, not after the queue
     return run
 
 

@@ -141,7 +141,7 @@ class Script:
         """The lab, the runs and Hugging Face's cache appear at their own paths."""
         from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
 
-        own = [str(self.lab), str(self.runs), *filter(os.path.isdir, (HF_HOME, HF_HUB_CACHE))]
+        own = [str(self.lab), str(self.runs), str(self.runs.resolve()), *filter(os.path.isdir, (HF_HOME, HF_HUB_CACHE))]
         if odd := next((path for path in own if re.search("[,:]", path)), None):
             raise InputError(f"a container cannot mount {odd}, with a comma or a colon in its path; rename it")
         extra = self.profile.site.container.mounts if self.profile.site.container else []

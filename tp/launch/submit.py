@@ -1,5 +1,6 @@
 """From an experiment to submitted runs. Planning checks everything and creates nothing; `Plan.start` acts."""
 
+import json
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -75,6 +76,10 @@ def plan_sweep(
     settings = [(variant, [*overrides, *map("=".join, variant.items())]) for variant in variants]
     every = resolve_all(settings, lambda own: resolve(experiment, dispatch.profile, own))
     origin = find_origin(dispatch.store, init_from, queueing.after)
+    repeats = len(every) - len({json.dumps(resolved.stored, default=str) for resolved in every})
+    warnings = warnings_of(every) + [f"warning: {repeats} of the runs have the same settings as another"] * (
+        repeats > 0
+    )
 
     def start(attached: bool) -> Started:
         dispatch.require_scheduler()
@@ -95,7 +100,7 @@ def plan_sweep(
         return Started(runs, home.name, taken.notices)
 
     script = dispatch.array_script(dispatch.store.propose(experiment.name, sweep=True), len(every))
-    return Plan(script=script, start=start, warnings=warnings_of(every), variants=variants)
+    return Plan(script=script, start=start, warnings=warnings, variants=variants)
 
 
 def plan_selftest(lab: Lab, profile: str, flags: dict[str, str]) -> Plan:

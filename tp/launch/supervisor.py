@@ -16,6 +16,7 @@ from pathlib import Path
 
 from tp.errors import InputError, JobError
 from tp.launch import process
+from tp.launch.verdict import Ending, verdict
 from tp.launch.weights import adopt_weights
 from tp.plan.durations import warning_lead
 from tp.runs import slurm
@@ -23,7 +24,7 @@ from tp.runs.checkpoints import Checkpoints
 from tp.runs.records import Attempt, History, Outcome
 from tp.runs.run import Run
 from tp.runs.slurm import Allocation, SlurmError
-from tp.runs.status import last_words
+from tp.runs.status import STOPPED
 
 _TICK = 60
 """Slurm may send its warning this much too early."""
@@ -33,57 +34,60 @@ _LINGER = 10
 """How long the other ranks may outlive a failed one."""
 
 
-def stalled(attempts: Sequence[Attempt], launch: int, checkpoint: int | None) -> int:
-    """How many attempts of this launch have left no newer checkpoint than they found."""
-    return sum(attempt.launch == launch and attempt.checkpoint == checkpoint for attempt in attempts)
-
-
 class Supervisor:
     def __init__(self, run: Run, command: Sequence[str]) -> None:
         self._run, self._command = run, command
         self._earlier = run.history().attempts
         self._folder = run.attempt(len(self._earlier))
         self._through_srun = Path(command[0]).name == "srun"
-        self._job = None if run.launch.local else os.environ["SLURM_JOB_ID"]
+        self._job = None if run.launch.local else _own_job()
         self._attempt = Attempt(
             launch=len(run.record.launches) - 1,
             started=time.time(),
             nodes=os.environ["SLURM_JOB_NODELIST"] if self._through_srun else socket.gethostname(),
-            checkpoint=self._checkpoint(),
         )
         self._signals: set[int] = set()
         self._halt_at = self._kill_at = math.inf
-        self._killed = False
         for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda number, _: self._signals.add(number))
 
     def main(self) -> int:
-        self._record()
-        restart = f", from step {self._attempt.checkpoint}" if self._attempt.checkpoint is not None else ""
-        _say(f"attempt {len(self._earlier) + 1} of {self._run.id} starts on {self._attempt.nodes}{restart}")
+        if self._run.launch.job not in (None, self._job):
+            _say(f"{self._run.id} belongs to job {self._run.launch.job}; go on with it through `tp job resume`")
+            return 1
         try:
             outcome, reason = self._try()
         except (InputError, JobError, OSError) as error:
             outcome, reason = "failed", str(error)
+        self._folder.free_reserve()
         self._record(outcome, reason)
-        if outcome == "requeued":
-            outcome, reason = self._requeue(reason)
         _say(f"{outcome}: {reason}" if reason else outcome)
         return 0 if outcome == "completed" else 1  # a job that waits on this one starts only after 0
 
     def _try(self) -> tuple[Outcome, str]:
+        self._attempt = self._attempt.but(checkpoint=self._checkpoint())
+        self._folder.create()
+        self._record()
+        restart = f", from step {self._attempt.checkpoint}" if self._attempt.checkpoint is not None else ""
+        _say(f"attempt {len(self._earlier) + 1} of {self._run.id} starts on {self._attempt.nodes}{restart}")
         if self._run.stop_request.exists():
-            return "stopped", "stopped with `tp job stop`"
+            return "stopped", STOPPED
         self._check_progress(self._earlier)
         adopt_weights(self._run)
-        self._folder.dir.mkdir(parents=True, exist_ok=True)
         self._schedule(self._allocation())
         ranks = self._start()
         try:
-            self._watch(ranks)
+            killed = self._watch(ranks)
         finally:
             self._end(ranks)
-        return self._verdict(max(abs(rank.returncode or 0) for rank in ranks))
+        code = max(abs(rank.returncode or 0) for rank in ranks)
+        ending = Ending(code=code, killed=killed, terminated=self._terminated, allocation=self._allocation())
+        outcome, reason = verdict(self._run, self._folder, ending)
+        if outcome == "requeued":
+            self._check_progress([*self._earlier, self._attempt])
+            self._record(outcome, reason)  # first, since Slurm ends a job that it requeues
+            self._requeue(timed_out=ending.timed_out)
+        return outcome, reason
 
     def _start(self) -> list[subprocess.Popen[bytes]]:
         launch = self._run.launch
@@ -91,9 +95,11 @@ class Supervisor:
         env = {**os.environ, "TP_ATTEMPT": str(len(self._earlier)), "MASTER_ADDR": address}
         if self._through_srun:
             return [process.spawn(self._command, env, orphaned=signal.SIGTERM)]
-        return [process.spawn(self._command, env | {"TP_LOCAL_RANK": str(rank)}) for rank in range(launch.devices)]
+        each = (env | {"TP_LOCAL_RANK": str(rank)} for rank in range(launch.devices))
+        return [process.spawn(self._command, own, orphaned=signal.SIGHUP) for own in each]
 
-    def _watch(self, ranks: Sequence[subprocess.Popen[bytes]]) -> None:
+    def _watch(self, ranks: Sequence[subprocess.Popen[bytes]]) -> bool:
+        """Returns when the ranks have ended, or with True when they may be waited for no longer."""
         stopping = failing = False
         while running := [rank for rank in ranks if rank.poll() is None]:
             now, names = time.monotonic(), os.listdir(self._folder.dir)
@@ -115,9 +121,9 @@ class Supervisor:
                 for rank in () if self._through_srun else running:  # srun does this itself
                     rank.terminate()
             if now >= self._kill_at or "abort" in names:
-                self._killed = True
-                return
+                return True
             process.ended(running[0], within=0.5)
+        return False
 
     def _end(self, ranks: Sequence[subprocess.Popen[bytes]]) -> None:
         """A rank that finds this flag on SIGTERM kills its method and tidies up. srun answers SIGTERM with SIGKILL."""
@@ -149,48 +155,22 @@ class Supervisor:
             _say("the job is about to end, so the ranks are to save and stop")
             self._folder.raise_flag("halt")
 
-    def _verdict(self, code: int) -> tuple[Outcome, str]:
-        folder, failure = self._folder, self._folder.first_failure()
-        if code == 0 and not (failure or self._killed or folder.has("interrupted")):
-            return "completed", ""
-        allocation = self._allocation()
-        cancelled = self._terminated or (allocation is not None and allocation.state != "RUNNING")
-        preempted = allocation is not None and allocation.preempted
-        if self._run.stop_request.exists() or (cancelled and not self._job):
-            unsaved = f"; rank {failure.rank} failed meanwhile: {failure.message}" if failure and not cancelled else ""
-            return "stopped", (
-                "stopped with `tp job stop`" if self._run.stop_request.exists() else "interrupted"
-            ) + unsaved
-        if cancelled and not (allocation and allocation.reason == "TimeLimit" and not preempted):
-            return "terminated", "Slurm ended the job"  # never requeued from here, since it may be a user's scancel
-        if failure and not (cancelled or preempted):
-            return "failed", f"rank {failure.rank} on {failure.node}: {failure.message}"
-        if folder.has("pruned"):
-            return "pruned", f"stopped early at step {self._run.progress().step}, behind the rest of its sweep"
-        if not (cancelled or self._killed or folder.has("halt")):
-            return "failed", f"the ranks ended with status {code}: {last_words(self._run)}"
-        if not self._job:
-            return "stopped", "interrupted"
-        self._check_progress([*self._earlier, self._attempt])
-        return "requeued", "requeued after pre-emption" if preempted else "requeued at its time limit"
-
     def _check_progress(self, attempts: Sequence[Attempt]) -> None:
-        count = stalled(attempts, self._attempt.launch, self._checkpoint())
+        here = (self._attempt.launch, self._checkpoint())
+        count = sum((attempt.launch, attempt.checkpoint) == here for attempt in attempts)
         if count > self._run.launch.max_restarts:
             raise JobError(
                 f"it was interrupted {count} times without reaching a new checkpoint; "
                 "resume it with a longer --time, or on a partition that is not pre-empted"
             )
 
-    def _requeue(self, reason: str) -> tuple[Outcome, str]:
+    def _requeue(self, *, timed_out: bool) -> None:
+        # With Incomplete, Slurm leaves a job alone that the user has cancelled in the meantime.
         try:
-            slurm.call("scontrol", "requeue", self._job or "")
+            slurm.call("scontrol", "requeue", *([] if timed_out else ["Incomplete"]), self._job or "")
         except SlurmError as error:
-            refusal = f"it could not be {reason} ({error}); go on with `tp job resume {self._run.id}`"
-            if (allocation := self._allocation()) is None or allocation.state == "RUNNING":
-                self._record("failed", refusal)
-                return "failed", refusal
-        return "requeued", reason
+            if (allocation := self._allocation()) is not None and allocation.state == "RUNNING":
+                raise JobError(f"Slurm would not requeue it ({error}); go on with `tp job resume`") from None
 
     @property
     def _terminated(self) -> bool:
@@ -208,6 +188,13 @@ class Supervisor:
     def _record(self, outcome: Outcome | None = None, reason: str = "") -> None:
         attempt = self._attempt.but(ended=time.time(), outcome=outcome, reason=reason) if outcome else self._attempt
         History(attempts=(*self._earlier, attempt)).write(self._run.dir / "history.json")
+
+
+def _own_job() -> str:
+    """One element of an array has the array's id as its own, and requeueing that id would requeue them all."""
+    if "SLURM_ARRAY_TASK_ID" in os.environ:
+        return "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
+    return os.environ["SLURM_JOB_ID"]
 
 
 def _say(text: str) -> None:

@@ -44,7 +44,8 @@ def main(run: Run) -> None:
         told = isinstance(error, InputError | JobError)
         message = _masked(str(error) if told else _describe(error))
         trace = "" if told else _masked(traceback.format_exc())
-        with suppress(OSError):  # on a full disk, the log may still have room
+        attempt.free_reserve()
+        with suppress(OSError):
             failure = Failure(rank=place.rank, node=place.node, time=time.time(), message=message, traceback=trace)
             failure.write(attempt.failure_path(place.rank))
         with suppress(OSError):

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from tp.config.node import Node, merge
-from tp.config.reader import load
+from tp.config.node import Node
+from tp.config.reader import load, read_yaml
 from tp.errors import InputError, suggest
 from tp.plan.gpus import visible_gpus
 from tp.plan.site import Site
@@ -47,8 +47,9 @@ class Profile:
         return self.site.env
 
     @property
-    def config(self) -> Node | None:
-        return self.site.config
+    def config(self) -> list[Node]:
+        """Its layers of experiment settings, lowest first."""
+        return [layer for path in reversed(self.paths) if (layer := read_yaml(path).get(["config"]))]
 
     @property
     def local(self) -> bool:
@@ -99,12 +100,9 @@ def read_site(name: str, lab: Path | None) -> tuple[Site, tuple[Path, ...]]:
     whole = Site()
     for _, site in reversed(chain):
         own: dict[str, Any] = {key: getattr(site, key) for key in site.model_fields_set}
-        layer = site.config if site.config and site.config.to_data() is not None else None
-        if layer and not isinstance(layer.value, dict):
-            raise InputError(f"{layer.place}: config takes a mapping of experiment settings, as in config.yaml")
-        # Merging would use up the `_override_` markers of a layer that stands alone.
-        config = merge(whole.config, layer) if whole.config and layer else layer or whole.config
-        whole = whole.model_copy(update=own | {"env": whole.env | site.env, "config": config})
+        if site.config and not isinstance(site.config.to_data(), dict | None):
+            raise InputError(f"{site.config.place}: config takes a mapping of experiment settings, as in config.yaml")
+        whole = whole.model_copy(update=own | {"env": whole.env | site.env})
     return whole, tuple(path for path, _ in chain)
 
 

@@ -38,7 +38,7 @@ class Record(Part):
         try:
             record = cls.model_validate_json(text)
         except ValidationError:
-            raise InputError(f"{path} is damaged, or from a newer tp; restore it, or upgrade tp") from None
+            raise InputError(f"a damaged record, or one from a newer tp: {path}; restore it, or upgrade tp") from None
         if record.format > FORMAT:
             raise InputError(f"{path} has format {record.format}, from a newer tp; upgrade tp")
         return record

@@ -10,7 +10,7 @@ from tp.runs.status import Status, status
 
 
 def watch(run: Run) -> Iterator[Status]:
-    """Yields a few times a second, last with the final status. Slurm is asked ever more rarely while nothing changes."""
+    """Yields a few times a second, last with the final status. While nothing changes, Slurm is asked less often."""
     seen, due, pause = None, 0.0, 1.0
     while True:
         run = Run(run.dir)

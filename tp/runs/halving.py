@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 
+from pydantic import Field
+
 from tp.errors import InputError
 from tp.runs.files import Record
 from tp.runs.records import EarlyStop, Progress
@@ -14,7 +16,7 @@ from tp.runs.store import Sweep
 class Rungs(Record):
     """``rungs.json``, written by rank 0: the objective at its first report on or after each rung's step."""
 
-    values: dict[int, float] = {}
+    values: dict[int, float] = Field(default={})
 
 
 class Halving:

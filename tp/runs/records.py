@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from tp.runs.files import Part, Record
 
 
@@ -19,11 +21,11 @@ class Launch(Part):
     hang_timeout: int | None = None
     warning: int = 300
     max_restarts: int = 3
-    inputs: dict[str, Any] = {}
+    inputs: dict[str, Any] = Field(default={})
     """What the resolver needs besides the snapshot: the overrides, earlier launches' included, and the profile."""
     exported: tuple[str, ...] = ()
     """The names in the profile's ``env``."""
-    site: dict[str, str] = {}
+    site: dict[str, str] = Field(default={})
     """The ``--time``, ``--partition`` and ``--account`` that were given, which a resume keeps."""
     local: bool = False
     """Whether it was started without sbatch."""
@@ -62,7 +64,7 @@ class RunRecord(Record):
     """For a job that has no experiment, the function that each rank calls."""
     commit: str | None = None
     sweep: str | None = None
-    varied: dict[str, str] = {}
+    varied: dict[str, str] = Field(default={})
     """The swept keys, with this run's values as typed."""
     init_from: Origin | None = None
     launches: tuple[Launch, ...] = ()
@@ -72,7 +74,7 @@ class ConfigRecord(Record):
     """``config.json``, written by the command that submits. References such as ``${oc.env:X}`` are kept as typed."""
 
     values: dict[str, Any]
-    origins: dict[str, str] = {}
+    origins: dict[str, str] = Field(default={})
 
 
 class SweepRecord(Record):
@@ -113,7 +115,7 @@ class Progress(Record):
     step: int | None = None
     total: int | None = None
     step_seconds: float | None = None
-    latest: dict[str, float | None] = {}
+    latest: dict[str, float | None] = Field(default={})
     """The last value of each metric."""
 
     @property

@@ -23,6 +23,15 @@ class AttemptFolder:
 
     dir: Path
 
+    def create(self) -> None:
+        self.dir.mkdir(parents=True, exist_ok=True)
+        (self.dir / "reserve").write_bytes(os.urandom(1 << 16))  # random, since a file system may compress
+
+    def free_reserve(self) -> None:
+        """Makes room on a full disk for the record that says so."""
+        with suppress(OSError):
+            (self.dir / "reserve").unlink()
+
     def raise_flag(self, flag: Flag) -> None:
         (self.dir / flag).touch()
 

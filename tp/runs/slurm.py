@@ -80,7 +80,7 @@ def accounted(jobs: Collection[str]) -> dict[str, SlurmJob]:
     except SlurmError:
         return {}
     rows = re.findall(r"^([^|\n]+)\|(\w+)", text, re.MULTILINE)  # the state may go on: CANCELLED by 0
-    return {job: SlurmJob(state) for name, state in rows for job in _elements(name)}
+    return {job: SlurmJob(state) for name, state in rows if state in _OVER for job in _elements(name)}
 
 
 def _elements(name: str) -> list[str]:

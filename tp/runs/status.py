@@ -15,6 +15,8 @@ from tp.runs.slurm import SlurmError, SlurmJob
 
 State = Literal["pending", "running", "completed", "failed", "stopped"]
 
+STOPPED = "stopped with `tp job stop`"
+
 _FINAL: dict[str | None, State] = {
     "completed": "completed",
     "failed": "failed",
@@ -142,7 +144,7 @@ def _observed(run: Run, job: SlurmJob | None, trouble: str) -> Status:
     if job is None and trouble:
         return Status("running" if started else "pending", f"as far as its records tell, since {trouble}")
     if job is None or job.over:
-        return Status("stopped", "stopped with `tp job stop`") if stopping else _ended(run, attempt, job)
+        return Status("stopped", STOPPED) if stopping else _ended(run, attempt, job)
     if stopping:
         return Status("running", "stopping")
     if job.state == "RUNNING" and (started or attempt is None):

@@ -1,0 +1,58 @@
+"""What the end of an attempt means: done, failed, stopped, or to be requeued."""
+
+from dataclasses import dataclass
+
+from tp.runs.records import Outcome
+from tp.runs.run import AttemptFolder, Run
+from tp.runs.slurm import Allocation
+from tp.runs.status import STOPPED, last_words
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    code: int
+    """The worst exit status among the ranks."""
+    killed: bool
+    """The supervisor did not wait for them."""
+    terminated: bool
+    """The supervisor itself was told to end."""
+    allocation: Allocation | None
+    """None for a local run, and where Slurm does not answer."""
+
+    @property
+    def preempted(self) -> bool:
+        return self.allocation is not None and self.allocation.preempted
+
+    @property
+    def timed_out(self) -> bool:
+        return self.allocation is not None and self.allocation.reason == "TimeLimit" and not self.preempted
+
+    @property
+    def from_outside(self) -> bool:
+        """The ranks were signalled, so their errors say nothing about the run."""
+        return self.terminated or (self.allocation is not None and self.allocation.state != "RUNNING")
+
+
+def verdict(run: Run, folder: AttemptFolder, ending: Ending) -> tuple[Outcome, str]:
+    failure = folder.first_failure()
+    if ending.code == 0 and not (failure or ending.killed or folder.has("interrupted")):
+        return "completed", ""
+    error = failure and not ending.from_outside and f"rank {failure.rank} on {failure.node}: {failure.message}"
+    if run.stop_request.exists():
+        return "stopped", f"{STOPPED}, and then {error}" if error else STOPPED
+    if ending.from_outside and not ending.timed_out:
+        # Never requeued from here, since it may be the user's scancel. After a pre-emption Slurm requeues the job.
+        return ("stopped", "interrupted") if run.launch.local else ("terminated", "Slurm ended the job")
+    if error and not ending.preempted:
+        return "failed", error
+    if folder.has("pruned"):
+        return "pruned", f"stopped early at step {run.progress().step}, behind the rest of its sweep"
+    if not (ending.timed_out or ending.preempted or ending.killed or folder.has("halt")):
+        return "failed", f"the ranks ended with status {ending.code}: {last_words(run)}"
+    if run.launch.local:
+        return "stopped", "interrupted"
+    if ending.preempted:
+        return "requeued", "requeued after pre-emption"
+    left = ending.allocation and ending.allocation.left
+    late = ending.timed_out or (left is not None and left <= run.launch.warning)
+    return "requeued", "requeued at its time limit" if late else "requeued on a signal"
