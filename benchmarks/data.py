@@ -56,7 +56,7 @@ def measure(path: Path) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, default=100_000)
-    parser.add_argument("--kinds", default="jsonl,json,csv,parquet")
+    parser.add_argument("--kinds", default="jsonl")
     arguments, passed = parser.parse_args(), True
     fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
     with fresh, tempfile.TemporaryDirectory() as folder:

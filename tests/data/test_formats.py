@@ -104,8 +104,8 @@ def test_the_answer_in_verls_files(source_of):
 def test_other_columns_can_be_mapped(source_of):
     (example,) = source_of("Titel\nFrage;Lösung;prompt\nQ;A;x\n", "a.csv", input_key="Frage", output_key="Lösung")
     assert (example.messages, example.answer, example.extra) == ([Q, A], "A", {"prompt": "x"})
-    row = {"ask": {"text": "Q"}, "good": "A", "bad": "B"}
-    (example,) = source_of([row], need="pairs", prompt_key="ask.text", chosen_key="good", rejected_key="bad")
+    row = {"ask": {"text": ["Q"]}, "good": "A", "bad": "B"}
+    (example,) = source_of([row], need="pairs", prompt_key="ask.text.0", chosen_key="good", rejected_key="bad")
     assert (example.messages, example.chosen, example.rejected) == ([Q], [A], [B])
 
 

@@ -10,8 +10,9 @@ from typing import Any, get_args
 import click
 from pydantic import ValidationError
 
+from tp.cli import preview
+from tp.cli.terminal import plain
 from tp.config.schema import Context
-from tp.data import preview
 from tp.data.config import Need, ReadingConfig, SourceConfig, TokenizerConfig
 from tp.data.example import Example
 from tp.data.source import Source
@@ -74,7 +75,7 @@ def data(
     total = sum(1 for _ in source)  # all of it first, so that a broken file prints nothing but its error
     tokenizer = ChatTokenizer(TokenizerConfig(chat_template=chat_template), model, context) if model else None
     for note in source.notes:
-        click.echo(preview.printable(note), err=True)
+        click.echo(plain(note), err=True)
 
     def rows(step: int = 1) -> Iterator[Example]:
         examples = islice(Source(config, context, need), 0, None, step)
@@ -89,7 +90,7 @@ def data(
     click.echo("format  " + ", ".join(f"{name} ({count:,})" for name, count in source.formats.items()))
     click.echo(f"rows    {total:,} read and {source.skipped:,} skipped, in {len(source.files):,} file(s)")
     for row in islice(rows(), shown):
-        click.secho(f"\n{preview.printable(row.origin)}", fg="cyan")
+        click.secho(f"\n{plain(row.origin)}", fg="cyan")
         click.echo("\n".join(preview.describe(row)))
         if tokenizer:
             for tokens in preview.sequences(row, tokenizer, last_only):

@@ -1,6 +1,7 @@
 """`tp score`: a reward, tried on a file of completions."""
 
 import json
+import math
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -10,10 +11,10 @@ import click
 from pydantic import TypeAdapter
 
 from tp.cli.data import source_config
+from tp.cli.terminal import plain
 from tp.config.schema import Context
 from tp.data.config import TokenizerConfig
 from tp.data.files import find_files
-from tp.data.preview import printable
 from tp.data.tokens import ChatTokenizer
 from tp.errors import InputError, JobError
 from tp.extend.reward import Completion
@@ -45,6 +46,8 @@ def score(
     as_json: bool,
 ) -> None:
     """Try a reward on rows of completion and answer."""
+    if timeout is not None and math.isnan(timeout):
+        raise InputError("--timeout must be a number of seconds")
     here = Path.cwd()
     context = Context(Path(), next((lab for lab in (here, *here.parents) if (lab / FOLDER).is_dir()), here))
     reward = RewardConfig(name=name, options=dict(_option(text, name, context) for text in options))
@@ -57,7 +60,7 @@ def score(
     groups = read_groups(files, encoding, (lambda text: len(tokenizer.encode(text))) if tokenizer else None, [])
     totals, errors = list[float](), list[str]()
     try:
-        with Scorer([reward], ScoringConfig(timeout_seconds=timeout or None), context) as scorer:
+        with Scorer([reward], ScoringConfig(timeout_seconds=timeout), context) as scorer:
             while batch := list(islice(groups, _GROUPS_AT_ONCE)):
                 results = scorer.score([[completion for _, completion in group] for group in batch])
                 for group, scores in zip(batch, results, strict=True):
@@ -67,9 +70,9 @@ def score(
                         totals.append(result.total)
                         errors += [f"{origin}: {result.error}"] if result.error else []
     except JobError as error:
-        raise InputError(printable(f"{file}: {error}")) from None
+        raise InputError(plain(f"{file}: {error}")) from None
     for note in notes + errors[:_ERRORS_SHOWN]:
-        click.echo(printable(note), err=True)
+        click.echo(plain(note), err=True)
     if as_json:
         click.echo(json.dumps(totals))
     if errors or not as_json:
@@ -83,9 +86,10 @@ def _option(text: str, reward: str, context: Context) -> tuple[str, Any]:
     if not equals:
         raise InputError(f"the option {text} has no value; write KEY=VALUE")
     field = find_reward(reward, context)[1].model_fields.get(key)
+    declared: Any = field.annotation if field else Any
     with suppress(ValueError):
-        if field and field.annotation is not Any and value != "null":
-            TypeAdapter(field.annotation).validate_python(value)
+        if declared is not Any and value != "null":
+            TypeAdapter(declared).validate_python(value)
             return key, value
     with suppress(ValueError):
         return key, json.loads(value)
@@ -99,4 +103,4 @@ def _line(origin: str, completion: Completion, result: Score) -> str:
 
     value = "error" if result.error else f"{result.total:.4g}"
     answer = "" if completion.answer is None else f"  answer: {tail(completion.answer, 24)}"
-    return printable(f"{value:>7}  {tail(origin, 24):<24}  {tail(completion.text, 48):<48}{answer}".rstrip())
+    return plain(f"{value:>7}  {tail(origin, 24):<24}  {tail(completion.text, 48):<48}{answer}".rstrip())

@@ -10,7 +10,7 @@ from tp.errors import suggest
 
 # For each part, the names that mean it. A later rank counts only where no name of an earlier one is there, and two
 # names of one rank are ambiguous.
-_NAMES = {
+_NAMES: dict[str, list[tuple[str, ...]]] = {
     "chat": [("messages",), ("conversations", "conversation")],
     "prompt": [("instruction",), ("prompt", "question", "problem", "query"), ("input",)],
     "input": [("input",), ("context",)],
@@ -47,6 +47,8 @@ class Columns:
     def get(self, part: str, values: dict[str, Any]) -> Any:
         value: Any = values if part in self.paths else None
         for key in self.paths.get(part, ()):
+            if isinstance(value, list):
+                value = {str(place): item for place, item in enumerate(value)}
             value = value.get(key) if isinstance(value, dict) else None
         return value
 
@@ -93,7 +95,7 @@ def find_columns(names: tuple[str, ...], config: ReadingConfig) -> Columns:
 
 
 def _path(wanted: str, names: tuple[str, ...], part: str) -> tuple[str, ...]:
-    """A setting may name a column in any letter case, or a key inside one as ``column.key``."""
+    """A setting may name a column in any letter case, or something inside one as ``answers.text.0``."""
     for first, *inner in ([wanted], wanted.split(".")):
         if first in names:
             return (first, *inner)

@@ -38,7 +38,7 @@ def find_files(data_path: str, context: Context) -> list[Path]:
         raise InputError(f"the folder {path} has no file ending in {', '.join(_SUFFIXES)}")
     if path.exists():
         raise InputError(f"{path} is a pipe or a device; save the data in a file")
-    for base in (context.folder, context.lab):
+    for base in (context.folder, context.lab, *context.elsewhere):
         found = [base / name for name in glob.glob(os.path.expanduser(data_path), root_dir=base, recursive=True)]
         if files := sorted(file for file in found if file.is_file()):
             return files

@@ -44,6 +44,8 @@ def to_example(
 
 
 def _as_turns(cell: Any, role: str, column: str) -> list[Message]:
+    if isinstance(cell, str | int | float) and not holds_turns(cell):  # the common case, kept quick
+        return [{"role": role, "content": as_text(cell)}]
     return read_turns(cell if holds_turns(cell) else {"role": role, "content": cell}, column)
 
 
@@ -108,8 +110,6 @@ def _check(messages: list[Message], need: Need | None) -> None:
         raise BadRow("has no prompt; add a user message")
     if need and not all(isinstance(turn["content"], str) for turn in messages):
         raise BadRow("has an image or another part that is not text, and this method reads only text")
-    if need == "prompts" and not Example(messages).prompt:
-        raise BadRow("has no prompt; add a user message")
     replies = (turn for turn in messages if turn["role"] == "assistant" and turn.get("weight") != 0)
     if need == "conversations" and all(is_empty(turn["content"]) and "tool_calls" not in turn for turn in replies):
         raise BadRow("has no reply of the assistant to learn; add one, or name its column with output_key")

@@ -11,7 +11,7 @@ from tp.data.source import Source
 from tp.data.splits import held_out
 from tp.errors import InputError
 
-_FIRST_ROWS, _FIRST_FILES, _SMALL_BYTES = 100, 4, 20 << 20
+_FIRST_ROWS, _FIRST_FILES, _SMALL_BYTES = 100, 4, 10 << 20
 # By the source's identity, as a sweep asks about the same files for each of its runs.
 _peeked: dict[str, list[str]] = {}
 _counted: dict[str, int] = {}

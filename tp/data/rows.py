@@ -38,4 +38,4 @@ def as_text(value: Any) -> str:
     if isinstance(value, float | Decimal):
         digits = format(Decimal(str(value)), "f")
         return digits.rstrip("0").removesuffix(".") if "." in digits else digits
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, int | list | dict) else str(value)
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | list | dict) else str(value)

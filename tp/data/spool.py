@@ -50,7 +50,7 @@ class Spool:
     def read(self, row: int) -> Example:
         start, end = struct.unpack("<2Q", os.pread(self._file, 2 * _OFFSET.size, self._offsets + row * _OFFSET.size))
         fields, origin = json.loads(os.pread(self._file, end - start, start))
-        return Example(*fields[:6], origin=origin)  # type: ignore[misc]
+        return Example(*[*fields, origin])
 
 
 def _write(source: Source, file: BinaryIO) -> None:

@@ -34,7 +34,7 @@ def holds_turns(value: Any) -> bool:
     if isinstance(value, str):
         return bool(_LISTED_TURNS.match(value))
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and any(key.lower() in ("role", "from") for key in first)
+    return isinstance(first, dict) and any(str(key).lower() in ("role", "from") for key in first)
 
 
 def read_turns(value: Any, column: str) -> list[Message]:
@@ -68,7 +68,7 @@ def _turn(given: Any, what: str) -> Message:
         given = nested(given, what)
     if not isinstance(given, dict):
         raise BadRow(f"{what} should be an object with role and content, and is {as_text(given)[:40]!r}")
-    turn = {_KEYS.get(str(key).lower(), key): value for key, value in given.items() if value is not None}
+    turn = {_KEYS.get(str(key).lower(), str(key)): value for key, value in given.items() if value is not None}
     if "role" not in turn:
         raise BadRow(f"{what} has no role")
     speaker = turn["role"] if turn["role"] in ("user", "assistant") else column_name(str(turn["role"]))

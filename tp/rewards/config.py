@@ -1,10 +1,11 @@
 """Which rewards score a completion, and how they are run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
-from pydantic import ValidationError, model_validator
+from pydantic import ValidationError, create_model, model_validator
 
 from tp.config.schema import Context, Finding, Section, setting
 from tp.errors import InputError, suggest
@@ -41,6 +42,10 @@ class RewardConfig(Section):
     def _from_name(cls, value: Any) -> Any:
         return {"name": value} if isinstance(value, str) else value
 
+    @classmethod
+    def variant(cls, given: Mapping[str, str]) -> type[Section]:
+        return _with_options(given.get("name", ""))
+
     def load(self, context: Context) -> tuple[Reward, dict[str, Any]]:
         """The reward, and the keyword arguments of its function."""
         for finding in self.check(context):
@@ -68,6 +73,17 @@ class RewardConfig(Section):
 
     def fetch(self, context: Context) -> None:
         find_reward(self.name, context)[1].model_validate(self.options).fetch(context)
+
+
+@cache
+def _with_options(name: str) -> type[Section]:
+    """Lets the resolver type a registered reward's options, so that ``pattern: 010`` stays text."""
+    try:
+        schema = resolve_name(components("rewards")[name].options)
+    except Exception:  # it has no schema, or `check` will say what is wrong
+        return RewardConfig
+    options = (schema, setting({}, "The reward's own settings."))
+    return create_model("RewardConfig", __base__=RewardConfig, options=options)
 
 
 class ScoringConfig(Section):

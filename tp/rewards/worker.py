@@ -83,11 +83,15 @@ def _load(path: str) -> Any:
     return getattr(import_module(f"{package.__name__}.{file.stem}"), name)
 
 
+def _arm(limit: float) -> None:
+    """Should the job be killed while the reward hangs, nobody else would end this process."""
+    faulthandler.dump_traceback_later(2 * limit + 10, exit=True)
+
+
 def _serve_in_turn(connection: Connection, spec: Spec, function: Callable[..., Any]) -> None:
     while True:
         task, completions = connection.recv()
-        # Should the job be killed while the reward hangs, nobody else would end this process.
-        faulthandler.dump_traceback_later(2 * spec.limit(completions) + 10, exit=True)
+        _arm(spec.limit(completions))
         try:
             result = function(spec.argument(completions))
             outcome = _numbers(asyncio.run(result) if inspect.iscoroutine(result) else result, spec, completions)
@@ -99,6 +103,8 @@ def _serve_in_turn(connection: Connection, spec: Spec, function: Callable[..., A
 
 async def _serve_concurrently(connection: Connection, spec: Spec, function: Callable[..., Any]) -> None:
     async def answer(task: int, completions: list[Completion]) -> None:
+        nonlocal longest
+        _arm(longest := max(longest, spec.limit(completions)))
         try:
             async with asyncio.timeout(spec.limit(completions)) as limit:
                 outcome = _numbers(await function(spec.argument(completions)), spec, completions)
@@ -114,9 +120,11 @@ async def _serve_concurrently(connection: Connection, spec: Spec, function: Call
         finally:
             os._exit(0)
 
-    loop = asyncio.get_running_loop()
+    loop, longest = asyncio.get_running_loop(), spec.timeout_seconds
     threading.Thread(target=receive, daemon=True).start()
-    await asyncio.Event().wait()
+    while True:
+        _arm(longest)
+        await asyncio.sleep(1)
 
 
 def _numbers(result: Any, spec: Spec, completions: list[Completion]) -> Outcome:

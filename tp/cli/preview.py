@@ -1,6 +1,5 @@
 """Shows rows as they were read, and as the model will see them."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -8,17 +7,12 @@ from typing import Any
 
 import click
 
+from tp.cli.terminal import plain
 from tp.data.example import Example, Message
 from tp.data.rows import as_text
 from tp.data.tokens import ChatTokenizer, Tokens
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LONGEST, _BINS, _BAR = 1500, 10, 40
-
-
-def printable(text: str) -> str:
-    """A row must not be able to steer the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def as_record(example: Example) -> dict[str, Any]:
@@ -46,7 +40,7 @@ def _turn_text(turn: Message) -> str:
 def _shortened(text: str) -> str:
     if (over := len(text) - _LONGEST) > 0:
         text = f"{text[: _LONGEST // 2]} … {over} more characters … {text[-_LONGEST // 2 :]}"
-    return printable(text)
+    return plain(text)
 
 
 def sequences(example: Example, tokenizer: ChatTokenizer, last_only: bool) -> Sequence[Tokens]:
