@@ -1,7 +1,10 @@
+import os
 import shlex
 import sys
 
 import pytest
+
+from tp.errors import InputError
 
 
 def script(tp, profile, *flags):
@@ -90,6 +93,18 @@ def test_bad_flags_create_nothing(toy, tp, flags, words):
 def test_a_path_that_slurm_cannot_take_is_refused(toy, tp, monkeypatch, name):
     monkeypatch.setenv("TP_RUNS_DIR", name)
     assert "set TP_RUNS_DIR" in tp("submit", "toy", "--profile", "cpu").err
+
+
+def test_downloads_come_before_the_queue_and_go_to_the_profiles_cache(toy, tp, monkeypatch):
+    def fetch(section, context):
+        raise InputError(f"cannot download to {os.environ['HF_HOME']}")
+
+    monkeypatch.setenv("HF_HOME", "/home/cache")
+    monkeypatch.setattr("toy_method.ToyConfig.fetch", fetch)
+    toy.profile("p", inherits="local", env={"HF_HOME": "/scratch/cache"})
+    assert script(tp, "p")
+    assert tp("submit", "toy", "--profile", "p").err == "cannot download to /scratch/cache\n"
+    assert not toy.store.dir.exists()
 
 
 def test_without_slurm(toy, tp, monkeypatch):

@@ -70,7 +70,7 @@ def _print_ranking(entries: Sequence[Entry], settings: list[str], metrics: list[
 
 
 def _print_side_by_side(entries: Sequence[Entry], settings: list[str], metrics: list[str]) -> None:
-    rows: list[list[object]] = [
+    rows: list[Sequence[object]] = [
         ["state", *(entry.status.state for entry in entries)],
         ["step", *(entry.step for entry in entries)],
         *([key, *(_exact(entry, key) for entry in entries)] for key in settings),

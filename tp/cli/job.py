@@ -6,6 +6,7 @@ from typing import get_args
 
 import click
 
+from tp.cli import completion
 from tp.cli import status as report
 from tp.cli.curves import choose, key_option, print_curve, print_steps
 from tp.cli.options import absolute_setting
@@ -52,13 +53,14 @@ def job() -> None:
 @job.command()
 @click.argument("experiment", required=False)
 @click.option("--state", "states", multiple=True, type=click.Choice(get_args(State)), help="Only runs in this state.")
+@click.option("--project", help="Only runs of this project.")
 @json_option
-def ls(experiment: str | None, states: tuple[str, ...], as_json: bool) -> None:
+def ls(experiment: str | None, states: tuple[str, ...], project: str | None, as_json: bool) -> None:
     """List runs, the newest last: all, or those of an experiment or a sweep."""
     runs = store().runs()
     rows = [report.summary(run, found) for run, found in zip(runs, statuses(runs), strict=True)]
     rows = [row for row in rows if experiment is None or experiment in (row.get("experiment"), row.get("sweep"))]
-    rows = [row for row in rows if not states or row["state"] in states]
+    rows = [row for row in rows if (not states or row["state"] in states) and project in (None, row.get("project"))]
     if as_json:
         print_json(rows)
     elif rows:
@@ -186,7 +188,12 @@ def stop(names: tuple[str, ...], now: bool, as_json: bool) -> None:
 
 @job.command()
 @_run_argument
-@click.option("--profile", metavar="NAME[:COUNT]", help="Other hardware; by default the run's last.")
+@click.option(
+    "--profile",
+    metavar="NAME[:COUNT]",
+    shell_complete=completion.profiles,
+    help="Other hardware; by default the run's last.",
+)
 @click.option("-s", "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a setting from here on.")
 @launching
 def resume(name: str, profile: str | None, settings: tuple[str, ...], queueing: Queueing) -> Plan:

@@ -88,12 +88,20 @@ def _required(profile: str | None, experiment: Experiment) -> str:
 @click.command()
 @experiment_options
 @_init_from
+@click.option("--no-validate", is_flag=True, help="Skip the checks on the login node.")
 @launching
 def submit(
-    experiment: Experiment, profile: str | None, overrides: tuple[str, ...], init_from: str | None, queueing: Queueing
+    experiment: Experiment,
+    profile: str | None,
+    overrides: tuple[str, ...],
+    init_from: str | None,
+    no_validate: bool,
+    queueing: Queueing,
 ) -> Plan:
     """Check an experiment, and run it."""
-    return plan_run(experiment, _required(profile, experiment), overrides, queueing, init_from)
+    return plan_run(
+        experiment, _required(profile, experiment), overrides, queueing, init_from, validate=not no_validate
+    )
 
 
 @click.command()

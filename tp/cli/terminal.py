@@ -39,7 +39,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Nothing is cut or wrapped, so an id can be copied and a row can be grepped."""
     table = [list(map(cell, row)) for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = []
+    lines: list[str] = []
     for row in table:
         cells = (text.ljust(width) for text, width in zip(row, widths, strict=True))
         painted = (

@@ -26,6 +26,8 @@ from tp.runs.run import Run
 from tp.runs.status import status
 from tp.runs.store import RunStore
 
+_CACHES = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Queueing:
@@ -36,6 +38,8 @@ class Queueing:
     after: str | None = None
 
     def dispatch(self, lab: Lab, profile: Profile, max_parallel: int | None = None) -> "Dispatch":
+        # What is downloaded here must land where the nodes will look.
+        os.environ.update({name: profile.env[name] for name in _CACHES if name in profile.env})
         store = RunStore(lab.runs)
         return Dispatch(
             profile=profile.with_flags(self.flags),

@@ -38,10 +38,16 @@ class Plan:
 
 
 def plan_run(
-    experiment: Experiment, profile: str, overrides: Sequence[str], queueing: Queueing, init_from: str | None = None
+    experiment: Experiment,
+    profile: str,
+    overrides: Sequence[str],
+    queueing: Queueing,
+    init_from: str | None = None,
+    *,
+    validate: bool = True,
 ) -> Plan:
     dispatch = queueing.dispatch(experiment.lab, find_profile(profile, experiment.lab.root))
-    resolved = resolve(experiment, dispatch.profile, overrides)
+    resolved = resolve(experiment, dispatch.profile, overrides, validate)
     origin = find_origin(dispatch.store, init_from, queueing.after)
 
     def start(attached: bool) -> Started:

@@ -166,11 +166,16 @@ class Supervisor:
 
     def _requeue(self, *, timed_out: bool) -> None:
         # With Incomplete, Slurm leaves a job alone that the user has cancelled in the meantime.
-        try:
-            slurm.call("scontrol", "requeue", *([] if timed_out else ["Incomplete"]), self._job or "")
-        except SlurmError as error:
-            if (allocation := self._allocation()) is not None and allocation.state == "RUNNING":
-                raise JobError(f"Slurm would not requeue it ({error}); go on with `tp job resume`") from None
+        for tries_left in (2, 1, 0):
+            try:
+                slurm.call("scontrol", "requeue", *([] if timed_out else ["Incomplete"]), self._job or "")
+                return
+            except SlurmError as error:
+                if (allocation := self._allocation()) is not None and allocation.state != "RUNNING":
+                    return  # Slurm has requeued it, or the user has cancelled it
+                if not tries_left:
+                    raise JobError(f"Slurm would not requeue it ({error}); go on with `tp job resume`") from None
+                time.sleep(2)
 
     @property
     def _terminated(self) -> bool:

@@ -53,6 +53,6 @@ def verdict(run: Run, folder: AttemptFolder, ending: Ending) -> tuple[Outcome, s
         return "stopped", "interrupted"
     if ending.preempted:
         return "requeued", "requeued after pre-emption"
-    left = ending.allocation and ending.allocation.left
+    left = ending.allocation.left if ending.allocation else None
     late = ending.timed_out or (left is not None and left <= run.launch.warning)
     return "requeued", "requeued at its time limit" if late else "requeued on a signal"
