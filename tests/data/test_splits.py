@@ -58,6 +58,17 @@ def test_the_validation_cut_partitions_the_rows(numbered, here, size, count):
     assert len(validation) == count and sorted(train + validation) == list(range(53)) and train == sorted(train)
 
 
+def test_the_holdout_gives_way_to_other_validation_data_and_to_training(numbered, here):
+    def sizes(train, **settings):
+        splits = open_data(DataConfig(train=train, holdout=0.07, **settings), here, seed=0)
+        return len(splits.train), len(splits.validation or ())
+
+    assert sizes(numbered(100)) == (93, 7)
+    assert sizes(numbered(100), validation=numbered(3, "b")) == (100, 3)
+    assert sizes(numbered(100, split_validation_size=2)) == (98, 2)
+    assert sizes(numbered(1)) == (1, 0)
+
+
 def test_a_source_with_a_seed_has_the_same_cut_in_every_run(numbered, here):
     def held(run_seed, **settings):
         config = DataConfig(train=numbered(100, split_validation_size=10, **settings))

@@ -158,6 +158,7 @@ class DataConfig(Section):
     train: SourceConfig | list[SourceConfig] = setting(..., "The training data: one source, or a list of them.")
     validation: SourceConfig | list[SourceConfig] | None = setting(None, "The validation data, likewise.")
     default: ReadingConfig = ReadingConfig()
+    holdout: float = setting(0, "Share of the training rows to validate on, if nothing else gives any.", ge=0, lt=1)
     shuffle: bool = setting(True, "Read the training rows in a new order in each epoch.")
 
     def sources(self, part: Literal["train", "validation"]) -> dict[str, SourceConfig]:

@@ -1,5 +1,6 @@
 """The training and validation rows of a run: sources read, cut and mixed."""
 
+import math
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -56,10 +57,11 @@ def open_data(config: DataConfig, context: Context, *, seed: int) -> Splits:
         return Rows(spool.rows, spool.read, spool.fingerprint)
 
     train, validation, sources = [], [], config.sources("train")
+    provided = config.validation or any(source.split_validation_size for source in sources.values())
     for key, source in sources.items():
         rows = load(source)
-        if source.split_validation_size:
-            count = held_out(key, source, len(rows))
+        spare = 0 if provided else min(math.ceil(round(config.holdout * len(rows), 6)), len(rows) - 1)
+        if count := held_out(key, source, len(rows)) if source.split_validation_size else spare:
             rows, held = _cut(rows, count, seed if source.seed is None else source.seed)
             validation.append(held)
         train.append(rows)

@@ -102,6 +102,8 @@ def _serve_in_turn(connection: Connection, spec: Spec, function: Callable[..., A
 
 
 async def _serve_concurrently(connection: Connection, spec: Spec, function: Callable[..., Any]) -> None:
+    longest = spec.timeout_seconds
+
     async def answer(task: int, completions: list[Completion]) -> None:
         nonlocal longest
         _arm(longest := max(longest, spec.limit(completions)))
@@ -120,7 +122,7 @@ async def _serve_concurrently(connection: Connection, spec: Spec, function: Call
         finally:
             os._exit(0)
 
-    loop, longest = asyncio.get_running_loop(), spec.timeout_seconds
+    loop = asyncio.get_running_loop()
     threading.Thread(target=receive, daemon=True).start()
     while True:
         _arm(longest)
