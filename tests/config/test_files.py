@@ -57,7 +57,6 @@ REFUSED = {
     "deep": ("a: " + "[" * 100_000, "nesting deeper than 64"),
     "deep by aliases": (deep_aliases(), "nesting deeper than 64"),
     "explosion": (laughs(), "once aliases are expanded"),
-    "empty": ("", "policy.model_name is required; set it, or pass --model"),
 }
 
 
@@ -71,7 +70,8 @@ def test_the_cause_is_named(tp, experiment, case):
 
 
 def test_an_empty_file_is_enough_with_the_flags(tp, experiment, lab):
-    experiment().config_file.write_text("# nothing yet\n")
+    experiment().config_file.write_text("")
+    assert "policy.model_name is required; set it, or pass --model" in tp("validate", "x").err
     (lab.root / "rows.jsonl").write_text('{"question": "1 + 1?", "answer": "2"}\n')
     assert tp("validate", "x", "--model", "org/model", "--train-data", "rows.jsonl") == (0, "", "")
 

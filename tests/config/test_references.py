@@ -76,6 +76,7 @@ def test_planning_follows_references_to_keys(experiment):
 @pytest.mark.parametrize("text", ["Simplify ${x^2}$ and ${x}$: {}", "${HOME:-/tmp}/{}", "${HOME} ${ ${} {}"])
 def test_anything_else_is_left_alone(tp, experiment, on_node, text):
     made = experiment(f"data:\n  default:\n    prompt_template: '{text}'")
+    assert tp("validate", "x") == (0, "", "")
     assert tp("validate", "x", "-s", "data.train.data_path=${HOME:-/tmp}/absent.jsonl") == (0, "", "")
     assert on_node(made).config.data.default.prompt_template == text
 

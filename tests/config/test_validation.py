@@ -65,6 +65,7 @@ def test_all_errors_come_at_once(tp, experiment):
         ("policy.generation.stop_strings=END", "must be a list, such as [a, b]"),
         ("grpo.\x1b[2Jseed=1", r"unknown key grpo.\x1b[2Jseed"),
         ("project=\udcff", "not valid text"),
+        ("rewards.0.options.api_key=abc", "looks like a secret"),
         ("cluster.env_vars.HF_TOKEN=abc", "looks like a secret"),
     ],
 )
@@ -95,12 +96,25 @@ def test_rollout_and_train_batch(tp, experiment):
     assert code == 2 and "not divisible by 12" in err
 
 
+def test_checks_run_beside_wrong_keys_but_not_on_them(tp, experiment):
+    experiment("grpo: {seed: -1}\npolicy: {train_global_batch_size: 96}\nrewards: [{name: maht}]")
+    err = tp("validate", "x").err
+    assert all(words in err for words in ("out of range", "not divisible", "did you mean math?"))
+    assert "not divisible" not in tp("validate", "x", "-s", "grpo.num_generation=3").err
+
+
+def test_config_prints_what_fails_a_check(tp, experiment):
+    experiment("policy: {train_global_batch_size: 96}")
+    assert tp("config", "x", "--json").json()["policy"]["train_global_batch_size"] == 96
+    experiment("grpo: {sed: 1}", name="y")
+    assert tp("config", "y").code == 2
+    assert tp("config", "y", "--json", "--no-validate").json()["grpo"]["sed"] == 1
+
+
 def test_missing_model_and_data_name_their_flags(tp, experiment):
     experiment("defaults: []")
-    code, _, err = tp("validate", "x")
-    assert code == 2 and "--model" in err
-    code, _, err = tp("validate", "x", "--model", "org/model")
-    assert code == 2 and "--train-data" in err
+    code, _, err = tp("validate", "x", "-s", "policy.precision=float32")
+    assert code == 2 and "--model" in err and "--train-data" in err and "--set" not in err
     code, _, err = tp("validate", "x", "--model", "org/model", "--train-data", "absent.jsonl")
     assert code == 2 and err.startswith("--train-data: ") and "absent.jsonl" in err
 

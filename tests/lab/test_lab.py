@@ -51,7 +51,7 @@ def test_a_new_experiment(tp, lab, method):
     folder, recipe = lab.root / "experiments/a", find_recipe(method)
     assert sorted(file.name for file in folder.iterdir()) == ["README.md", "config.yaml", "recipe.lock.json"]
     text = (folder / "config.yaml").read_text()
-    assert re.search(r"^#\s+policy.optimizer.kwargs.lr\s+float ≥ 0, ≤ 1", text, re.MULTILINE)
+    assert re.search(r"^#\s+policy.optimizer.kwargs.lr\s+≥ 0, ≤ 1", text, re.MULTILINE)
     assert list(yaml.safe_load(text)) == ["defaults"]
     assert json.loads((folder / "recipe.lock.json").read_text()) == {
         "format": 1,

@@ -1,21 +1,19 @@
 """Commands that check an experiment before it is submitted."""
 
-import json
-
 import click
 
 from tp.cli.options import experiment_options, warn
+from tp.cli.terminal import json_option, print_json
 from tp.config.node import printable
 from tp.config.writer import explained, inline, to_yaml
 from tp.lab.lab import Experiment
 from tp.lab.resolve import Resolved, resolve
+from tp.plan.profiles import find_profile
 
 
-def _resolve(experiment: Experiment, spec: str | None, overrides: tuple[str, ...], validate: bool) -> Resolved:
-    from tp.plan.profiles import find_profile
-
+def _resolve(experiment: Experiment, spec: str | None, overrides: tuple[str, ...], **how: bool) -> Resolved:
     profile = None if spec is None else find_profile(spec, experiment.lab.root)
-    resolved = resolve(experiment, profile, overrides, validate)
+    resolved = resolve(experiment, profile, overrides, **how)
     warn(resolved.warnings)
     return resolved
 
@@ -24,14 +22,14 @@ def _resolve(experiment: Experiment, spec: str | None, overrides: tuple[str, ...
 @experiment_options
 def validate(experiment: Experiment, profile: str | None, overrides: tuple[str, ...]) -> None:
     """Check an experiment. Success prints nothing."""
-    _resolve(experiment, profile, overrides, validate=True)
+    _resolve(experiment, profile, overrides)
 
 
 @click.command()
 @experiment_options
 @click.option("--explain", is_flag=True, help="Show which file and line set each value, and what it overrode.")
-@click.option("--no-validate", is_flag=True, help="Print the config even where it has errors.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--no-validate", is_flag=True, help="Print the config even where a key or a value is wrong.")
+@json_option
 def config(
     experiment: Experiment,
     profile: str | None,
@@ -41,10 +39,10 @@ def config(
     as_json: bool,
 ) -> None:
     """Print an experiment's config, with all layers merged."""
-    resolved = _resolve(experiment, profile, overrides, validate=not no_validate)
+    resolved = _resolve(experiment, profile, overrides, validate=not no_validate, checks=False)
     if as_json:
         result = list(explained(resolved.stored, resolved.origins)) if explain else resolved.stored
-        click.echo(json.dumps(result, indent=2))
+        print_json(result)
     elif explain:
         for row in explained(resolved.stored, resolved.origins):
             past = "".join(f", overrode {inline(old['value'])} from {old['source']}" for old in row["overrode"])

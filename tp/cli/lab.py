@@ -1,12 +1,12 @@
 """Commands that make and browse a lab."""
 
-import json
 from pathlib import Path
 
 import click
 
 from tp.cli import completion
 from tp.cli.options import warn
+from tp.cli.terminal import json_option, print_json, print_table
 from tp.config.node import Place, printable
 from tp.errors import InputError
 from tp.extend.registry import components, find_recipe
@@ -15,7 +15,6 @@ from tp.lab.lab import Experiment, Lab
 from tp.lab.lock import LOCK_FILE, Lock
 from tp.lab.resolve import resolve
 
-_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _method = click.option("--method", metavar="ID", shell_complete=completion.methods, help="One of `tp methods`.")
 _framework = click.option("--framework-version", metavar="V", help="The version of what the method runs on.")
 
@@ -90,15 +89,14 @@ def lock(exp: str, method: str | None, framework_version: str | None) -> None:
 
 
 @click.command()
-@_json
+@json_option
 def ls(as_json: bool) -> None:
     """List the lab's experiments."""
     rows = [_describe(experiment) for experiment in Lab.find().experiments()]
     if as_json:
-        click.echo(json.dumps(rows, indent=2))
+        print_json(rows)
     elif rows:
-        table = [[printable(value or "") for value in row.values()] for row in rows]
-        click.echo("\n".join(catalogue.columns([["NAME", "METHOD", "MODEL", ""], *table])))
+        print_table(["NAME", "METHOD", "MODEL", ""], ([value or "" for value in row.values()] for row in rows))
     else:
         click.echo("No experiments yet. Make one: tp new my-grpo --method grpo")
 
@@ -118,17 +116,17 @@ def _describe(experiment: Experiment) -> dict[str, str | None]:
 
 @click.command()
 @click.argument("method", metavar="[ID]", required=False, shell_complete=completion.methods)
-@_json
+@json_option
 def methods(method: str | None, as_json: bool) -> None:
     """List the methods, or every key of one."""
     recipes = [find_recipe(method)] if method else sorted(components("recipes").values(), key=lambda r: r.name)
     keys = catalogue.keys(recipes[0]) if method else []
     if as_json:
         summaries = [catalogue.summary(recipe) for recipe in recipes]
-        click.echo(json.dumps(summaries[0] | {"keys": keys} if method else summaries, indent=2))
+        print_json(summaries[0] | {"keys": keys} if method else summaries)
         return
     rows = [(r.name, ", ".join(r.aliases), r.runs_on, ", ".join(r.framework_versions), r.summary) for r in recipes]
-    click.echo("\n".join(catalogue.columns([("METHOD", "ALSO", "RUNS ON", "FRAMEWORK VERSIONS", ""), *rows])))
+    print_table(["METHOD", "ALSO", "RUNS ON", "FRAMEWORK VERSIONS", ""], rows)
     for key in keys:
         default = "default " * (not key["required"]) + catalogue.default_text(key)
         facts = "; ".join(filter(None, (key["type"], default, key["range"])))

@@ -14,7 +14,14 @@ from tp.config.node import Key, dotted
 from tp.config.schema import Section
 
 _WORDS = {bool: "bool", int: "int", float: "float", str: "text", NoneType: "null", Any: "any"}
-_BOUNDS = {"ge": "≥ {}", "gt": "> {}", "le": "≤ {}", "lt": "< {}", "min_length": "length ≥ {}"}
+_BOUNDS = {
+    "ge": "≥ {}",
+    "gt": "> {}",
+    "le": "≤ {}",
+    "lt": "< {}",
+    "min_length": "length ≥ {}",
+    "max_length": "length ≤ {}",
+}
 
 
 def choices(annotation: Any) -> list[Any]:
@@ -129,7 +136,7 @@ class Declared:
     def range(self) -> str:
         limits = [*self.field.metadata, *_nested_limits(self.field.annotation)]
         bounds = [form.format(getattr(x, name)) for name, form in _BOUNDS.items() for x in limits if hasattr(x, name)]
-        return ", ".join(dict.fromkeys(bounds))
+        return ", ".join("not empty" if bound == "length ≥ 1" else bound for bound in dict.fromkeys(bounds))
 
     @property
     def _extra(self) -> dict[str, Any]:

@@ -85,6 +85,13 @@ class Node:
         trail = self.follow(key)
         return trail[-1] if len(trail) > len(key) else None
 
+    def place_of(self, key: Sequence[str | int]) -> Place:
+        """Where a key is set or, if it is not, where to add it: in this node's own file, or in its entry of a list."""
+        trail = self.follow(key)
+        if len(trail) > len(key) or not all(isinstance(node.value, dict) for node in trail):
+            return trail[-1].place
+        return [node.place for node in trail if node.place.source == self.place.source][-1]
+
     def leaves(self, prefix: Key = ()) -> Iterator[tuple[Key, Node]]:
         """Whatever is not a mapping with keys. A list is one leaf."""
         if isinstance(self.value, dict) and (self.value or not prefix):

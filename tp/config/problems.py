@@ -38,6 +38,8 @@ class Problem:
     warning: bool = False
     missing: bool = False
     """The key is required, and nothing sets it."""
+    meant: Key = ()
+    """For an unknown key, the one that was probably meant."""
 
     def __str__(self) -> str:
         return f"{self.place}: {'warning: ' * self.warning}{printable(self.message)}"
@@ -60,14 +62,14 @@ def explain(schema: type[S], data: Any, node: Node) -> tuple[S | None, list[Prob
     try:
         return schema.model_validate(data), []
     except ValidationError as error:
-        details = [(_key(detail, data), detail) for detail in error.errors()]
+        details = [(_key(detail, data), detail) for detail in error.errors()[: 5 * _MOST]]
     # A value fails once for each member of a union. The member of the right shape has the most to say.
     parents = {key[:end] for key, _ in details for end in range(len(key))}
     chosen: dict[Key, ErrorDetails] = {}
     for key, detail in sorted(details, key=lambda item: item[1]["type"].endswith("_type")):
         if key not in parents or not detail["type"].endswith("_type"):
             chosen.setdefault(key, detail)
-    return None, [p for key, detail in chosen.items() for p in _problems(key, detail, schema, data, node)]
+    return None, [_problem(key, detail, schema, data, node) for key, detail in chosen.items()]
 
 
 def _key(detail: ErrorDetails, data: Any) -> Key:
@@ -80,16 +82,15 @@ def _key(detail: ErrorDetails, data: Any) -> Key:
     return (*key, detail["loc"][-1]) if absent else key
 
 
-def _problems(key: Key, detail: ErrorDetails, schema: type[BaseModel], data: Any, root: Node) -> Iterable[Problem]:
+def _problem(key: Key, detail: ErrorDetails, schema: type[BaseModel], data: Any, root: Node) -> Problem:
     node, name, kind = root.follow(key)[-1], dotted(key), detail["type"]
     if kind == "extra_forbidden" and key[-1:] != (OVERRIDE,):
         # Under a misspelt section, the full names give better suggestions than the section's name alone.
-        inner = [leaf for leaf, _ in node.leaves(key)][:1]
-        yield Problem(node.place, key, _unknown(key, inner[0], schema, data))
-        return
+        leaf, _ = next(node.leaves(key))
+        hint, meant = _nearest(key, leaf, schema, data)
+        return Problem(node.place, key, f"unknown key {dotted(leaf)}; {hint}", meant=meant)
     if kind == "missing" and not isinstance(node.value, list):
-        yield Problem(node.place, key, f"{name} is required; set it", missing=True)
-        return
+        return Problem(root.place_of(key), key, f"{name} is required; set it", missing=True)
     # A reference is shown as written: what it stands for may be a secret.
     written = isinstance(node.value, str) and "${" in node.value
     value = show(node.value if written else value_at(data, key))
@@ -107,6 +108,8 @@ def _problems(key: Key, detail: ErrorDetails, schema: type[BaseModel], data: Any
         field = parent.model_fields.get(str(key[-1])) if parent else None
         bounds = field and Declared(key, field).range
         message = f"{name} is out of range at {value}; use a value {bounds or detail['msg'].partition('should be ')[2]}"
+    elif kind == "string_unicode":
+        message = f"{name} is not valid text: {value}; type it again in a UTF-8 terminal"
     elif wanted:
         message = f"{name} must be {wanted}, not {value}" + "; did you mean null?" * (value in ('"None"', '"none"'))
     elif kind in ("value_error", "assertion_error"):
@@ -115,14 +118,15 @@ def _problems(key: Key, detail: ErrorDetails, schema: type[BaseModel], data: Any
         message = f"{name} must be {type_name(annotation)}, not {value}"
     else:
         message = f"{name} can't be {value}: {detail['msg'][:1].lower()}{detail['msg'][1:]}"
-    yield Problem(node.place, key, message)
+    return Problem(root.place_of(key), key, message)
 
 
-def _unknown(key: Key, leaf: Key, schema: type[BaseModel], data: Any) -> str:
+def _nearest(key: Key, leaf: Key, schema: type[BaseModel], data: Any) -> tuple[str, Key]:
+    """What to do about an unknown key, and the key that it most likely stands for."""
     name, last, parent = dotted(key), str(key[-1]), key[:-1]
     known = {other: other for other in declared(schema)} | aliases(schema)
     if "." in last and name in known:
-        return f"unknown key {name}; in a file, write each part of a dotted name as a level of its own"
+        return "in a file, write each part of a dotted name as a level of its own", tuple(known[name].split("."))
     section = section_of(annotation_at(schema, parent, data), value_at(data, parent))
     near = {field: dotted((*parent, field)) for field in (section.model_fields if section else ())}
     siblings = list(near)
@@ -137,5 +141,6 @@ def _unknown(key: Key, leaf: Key, schema: type[BaseModel], data: Any) -> str:
         *(far[word] for word in initials),  # learning_rate
         *(near[word] for word in get_close_matches(last.lower(), near, n=1)),
     ]
-    hint = f"did you mean {guesses[0]}?" if guesses else f"remove it, or choose from {', '.join(siblings)}"
-    return f"unknown key {dotted(leaf)}; {hint if guesses or siblings else 'remove it'}"
+    if guesses:
+        return f"did you mean {guesses[0]}?", tuple(int(p) if p.isdecimal() else p for p in guesses[0].split("."))
+    return "remove it" + f", or choose from {', '.join(siblings)}" * bool(siblings), ()

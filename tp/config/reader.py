@@ -187,7 +187,9 @@ class _Parser:
         mark = error.context_mark if unclosed and error.context_mark else error.problem_mark
         number = mark.line if mark else 0
         line = "".join(self.text.split("\n")[number : number + 1])
-        if re.match(r"[ -]*\t", line) or "'\\t'" in str(error.problem):
+        if "nesting" in str(error.problem):  # libyaml looks ahead, and has a limit of its own
+            cause = f"nesting deeper than {MAX_DEPTH} levels; flatten it"
+        elif re.match(r"[ -]*\t", line) or "'\\t'" in str(error.problem):
             cause = "a tab in the indentation; YAML takes only spaces"
         elif "\xa0" in line:
             cause = "a non-breaking space; use ordinary spaces"

@@ -43,7 +43,7 @@ class Context:
 
 
 class NotKnownYet(AttributeError):
-    """A setting was read whose value only the node will know."""
+    """A setting was read whose value is wrong, or one that only the node will know."""
 
 
 class Section(BaseModel):
@@ -58,13 +58,20 @@ class Section(BaseModel):
                 raise NotKnownYet(name)
             return super().__getattr__(name)
 
+        def __iter__(self) -> Any:
+            return ((name, getattr(self, name)) for name in type(self).model_fields)
+
     @classmethod
     def variant(cls, given: Mapping[str, str]) -> "type[Section]":
         """The schema of a mapping with these scalars in it, where one of them names a plugin that adds keys."""
         return cls
 
     def check(self, context: Context) -> Iterable[Finding]:
-        """Checks that span several keys or look at files. They run once every type and range is right."""
+        """Checks that span several keys or look at files.
+
+        Every value that a check can read has the right type and range. It ends where it reads one that is wrong or
+        not known yet.
+        """
         return ()
 
     def fetch(self, context: Context) -> None:

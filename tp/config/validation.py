@@ -1,7 +1,7 @@
 """Turns merged layers into a schema's instance, and runs the sections' own checks.
 
-On the login node some values are not known yet, such as ``${oc.env:LR}``. The instance is then built without them,
-and a check that reads one is left to the node.
+Some values are wrong, and on the login node some are not known yet, such as ``${oc.env:LR}``. The instance is then
+built without them, so that the checks that don't read them can still run.
 """
 
 from collections.abc import Iterator, Mapping
@@ -40,9 +40,11 @@ def validate_node(node: Node, schema: type[Section], environment: Mapping[str, s
     problems += [p for p in errors if not any(p.key[: len(key)] == key for key in deferred)]
     if config is not None and not deferred:
         return Validated(data, config, config, problems)
-    unknown |= {problem.key for problem in errors}
+    unknown |= {problem.key or ("",) for problem in errors}  # the root itself can't be hidden
     planned = _build(schema, followed, unknown) if unknown or config is None else config
-    return Validated(data, planned, _build(schema, followed, unknown | deferred), problems)
+    # A check that read the default of a misspelt key would report something that the fix cures.
+    doubted = {problem.meant for problem in errors if problem.meant}
+    return Validated(data, planned, _build(schema, followed, unknown | deferred | doubted), problems)
 
 
 def _follow(
@@ -69,7 +71,8 @@ def _follow(
                 problems.append(Problem(place, key, f"{dotted(key)}: {error}", warning=True))
             continue
         literal = isinstance(value, str) and "${" in value
-        if not on_node and (literal or not takes_text(annotation)):
+        maybe_path = literal and " " not in value.strip()
+        if not on_node and (maybe_path or not takes_text(annotation)):
             deferred.add(key)
             if literal and not takes_text(annotation):
                 message = f"{dotted(key)}: {show(value)} names no key, so the job will fail; check the name"
@@ -82,7 +85,7 @@ def _follow(
 
 def _build(annotation: Any, data: Any, hidden: set[Key]) -> Any:
     """An instance that lacks the hidden keys. Whatever has none of them in it is validated as usual."""
-    if () in hidden and not isinstance(data, dict):
+    if () in hidden:
         raise NotKnownYet
     if not hidden:
         try:
@@ -98,10 +101,11 @@ def _build(annotation: Any, data: Any, hidden: set[Key]) -> Any:
     if not isinstance(data, dict) or (section := section_of(annotation, data)) is None:
         raise NotKnownYet
     instance = section.model_construct()
-    for name in data.keys() & section.model_fields.keys():
-        vars(instance).pop(name, None)
-        with suppress(NotKnownYet):
-            vars(instance)[name] = _build(section.model_fields[name].annotation, data[name], below(name))
+    for name, field in section.model_fields.items():
+        if name in data or below(name):
+            vars(instance).pop(name, None)
+            with suppress(NotKnownYet):
+                vars(instance)[name] = _build(field.annotation, data.get(name, {}), below(name))
     return instance
 
 
@@ -125,10 +129,10 @@ def run_checks(config: Section, node: Node, context: Context) -> Iterator[Proble
         try:
             for finding in section.check(context):
                 key = (*prefix, *filter(None, finding.key.split(".")))
-                place = node.follow(key)[-1].place
+                place = node.place_of(key)
                 problem = Problem(place, key, f"{dotted(key)}: {finding.message}", finding.warning)
                 yield problem if key else replace(problem, message=finding.message)
         except NotKnownYet:
             continue
-        except InputError as error:
-            yield Problem(node.follow(prefix)[-1].place, prefix, f"{dotted(prefix)}: " * bool(prefix) + str(error))
+        except (InputError, OSError) as error:
+            yield Problem(node.place_of(prefix), prefix, f"{dotted(prefix)}: " * bool(prefix) + str(error))

@@ -1,6 +1,5 @@
 """A method's keys in words, for `tp methods`, the cheat sheet of a new experiment and the manual."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from tp.config.keys import declared, default_of, type_name
@@ -56,19 +55,15 @@ def description(key: dict[str, Any]) -> str:
     return str(key["description"]) + "".join(f" Also {name}." for name in key["also"])
 
 
-def columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-
-
 def cheat_sheet(recipe: Recipe) -> str:
     often = [key for key in keys(recipe) if key["often"] and ".N." not in key["key"]]
-    rows = [(key["key"], f"{key['type'].removesuffix(' | null')} {key['range']}", key["description"]) for key in often]
+    rows = [(key["key"], key["range"] or key["type"].removesuffix(" | null"), key["description"]) for key in often]
+    names, ranges = (max((len(row[column]) for row in rows), default=0) for column in (0, 1))
     lines = [
         f"{recipe.name}: {recipe.summary}.",
         f"Write only what differs from the defaults. `tp methods {recipe.name}` lists every key.",
         *(["", "Keys that are often changed:"] if rows else []),
-        *(f"  {line}" for line in columns(rows)),
+        *(f"  {name:<{names}}  {limits:<{ranges}}  {meaning}" for name, limits, meaning in rows),
     ]
     return "".join(f"# {' '.join(line.splitlines())}".rstrip() + "\n" for line in lines)
 

@@ -13,7 +13,7 @@ from tp.config.layers import Layer, canonical, read_chain, read_overrides
 from tp.config.node import OVERRIDE, Node, Place, dotted, merge
 from tp.config.problems import Problem, refuse
 from tp.config.schema import Context, NotKnownYet, Section
-from tp.config.secrets import is_secret
+from tp.config.secrets import find_secrets
 from tp.config.validation import Validated, run_checks, sections, validate_node
 from tp.config.values import typed, with_defaults
 from tp.extend.recipe import Recipe
@@ -85,7 +85,8 @@ class Resolved:
     @property
     def env(self) -> dict[str, str]:
         """The config's environment variables, where the profile does not set them."""
-        return {**getattr(self.config.cluster, "env_vars", {}), **(self.profile.env if self.profile else {})}
+        own = getattr(getattr(self.config, "cluster", None), "env_vars", {})  # either may not be known yet
+        return {**own, **(self.profile.env if self.profile else {})}
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -99,22 +100,30 @@ class Resolved:
 
     def fetch(self) -> None:
         """Downloads what the job will read."""
-        for _, section in sections(self._validated.certain):
+        for _, section in sections(self.config):
             with suppress(NotKnownYet):
                 section.fetch(self.context)
 
 
 def resolve(
-    experiment: Experiment, profile: Hardware | None = None, overrides: Sequence[str] = (), validate: bool = True
+    experiment: Experiment,
+    profile: Hardware | None = None,
+    overrides: Sequence[str] = (),
+    validate: bool = True,
+    checks: bool = True,
 ) -> Resolved:
-    """Raises one `InputError` that lists every error. Without ``validate``, only those on the command line count."""
-    return _resolve(experiment, profile, overrides, strict=validate, on_node=False)
+    """Raises one `InputError` that lists every error.
+
+    Without ``checks`` it looks at keys, types and ranges only. Without ``validate`` it does the same, and an error in
+    a file is a mere warning.
+    """
+    return _resolve(experiment, profile, overrides, strict=validate, checks=validate and checks)
 
 
 def resolve_on_node(snapshot: Path, inputs: Mapping[str, Any]) -> Resolved:
     """Resolves a snapshot with `Resolved.inputs`. References take their values here, and are never written down."""
     profile = _StoredProfile(**inputs["profile"]) if inputs["profile"] else None
-    return _resolve(Snapshot.read(snapshot).experiment(), profile, inputs["overrides"], strict=True, on_node=True)
+    return _resolve(Snapshot.read(snapshot).experiment(), profile, inputs["overrides"], on_node=True)
 
 
 def _read(experiment: Experiment) -> tuple[list[Layer], Context]:
@@ -130,7 +139,12 @@ def _read(experiment: Experiment) -> tuple[list[Layer], Context]:
 
 
 def _resolve(
-    experiment: Experiment, profile: Hardware | None, overrides: Sequence[str], strict: bool, on_node: bool
+    experiment: Experiment,
+    profile: Hardware | None,
+    overrides: Sequence[str],
+    strict: bool = True,
+    checks: bool = True,
+    on_node: bool = False,
 ) -> Resolved:
     experiment.check_lock()
     recipe, schema = experiment.recipe, experiment.recipe.load_schema()
@@ -146,14 +160,13 @@ def _resolve(
             context, devices=profile.nodes * profile.devices_per_node, devices_per_node=profile.devices_per_node
         )
 
-    if secrets := [(key, leaf) for key, leaf in node.leaves() if is_secret(dotted(key), leaf.value)]:
-        fix = "looks like a secret, which runs would store; write ${oc.env:NAME} and export NAME instead"
-        raise refuse(Problem(leaf.place, key, f"{dotted(key)} {fix}") for key, leaf in secrets)
+    if secrets := list(find_secrets(node)):
+        raise refuse(secrets)
     validated = validate_node(node, schema, {**os.environ, **(profile.env if profile else {})}, on_node)
     problems += overwritten + [_name_flag(problem, recipe) for problem in validated.problems]
     if not strict:
         problems = [p if isinstance(p.place.source, str) else replace(p, warning=True) for p in problems]
-    elif all(problem.warning for problem in problems):
+    if checks:
         problems += run_checks(validated.certain, node, context)
     if not all(problem.warning for problem in problems):
         raise refuse(problems)
@@ -190,7 +203,7 @@ def _with_counts(node: Node, profile: Hardware | None) -> tuple[Node, list[Probl
     counts = (profile.nodes, profile.devices_per_node) if profile else (None, None)
     for name, count in zip(_COUNTS, counts, strict=True):
         key = ("cluster", name)
-        if own := node.get(key):
+        if (own := node.get(key)) and own.to_data() is not None:
             fate = f"is overwritten by the profile's {count}" if profile else "will be overwritten by the profile's"
             message = f"{dotted(key)} {fate}; remove it, and give the size as in --profile h200:8"
             problems.append(Problem(own.place, key, message, warning=True))

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from tp.config.reader import read_text
 from tp.config.secrets import SECRET_TEXT
 
 _Rules = list[tuple[Path, GitIgnoreSpec]]
@@ -84,7 +83,8 @@ def _up_to_repository(folder: Path, root: Path) -> list[Path]:
 def _rules_in(folder: Path) -> _Rules:
     if not (file := folder / ".gitignore").is_file():
         return []
-    return [(folder, GitIgnoreSpec.from_lines(filter(_is_pattern, read_text(file).splitlines())))]
+    lines = file.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
+    return [(folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines)))]
 
 
 def _is_pattern(line: str) -> bool:

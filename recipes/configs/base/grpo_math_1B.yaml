@@ -22,7 +22,7 @@ policy:
 data:
   train:
     dataset_name: openai/gsm8k
-    subset: main
+    subset: main  # with another dataset_name, set it to null
     # Held out for validation. Set it to 0 when you give validation data of your own.
     split_validation_size: 0.03
 

@@ -1,5 +1,6 @@
 """A NeMo-RL config in the middle of its translation."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ class Draft:
     def find(self, path: str) -> Path | None:
         """NeMo-RL's relative paths start at its checkout, which is some folder above the config."""
         places = (folder / path for folder in (*self.file.absolute().parents, Path.cwd()))
-        return next((place for place in places if place.exists()), None)
+        return next((place for place in places if os.path.exists(place)), None)
 
 
 def is_number(value: Any) -> bool:
