@@ -5,8 +5,10 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
-from pydantic import ValidationError, create_model, model_validator
+from pydantic import create_model, model_validator
 
+from tp.config.node import Node, Place, dotted
+from tp.config.problems import explain
 from tp.config.schema import Context, Finding, Section, setting
 from tp.errors import InputError, suggest
 from tp.extend.registry import components
@@ -52,24 +54,22 @@ class RewardConfig(Section):
             if not finding.warning:
                 raise InputError(f"reward {self.name}: {finding.key}: {finding.message}")
         reward, schema = find_reward(self.name, context)
-        options = dict(schema.model_validate(self.options))
-        return reward, {key: options[key] for key in self.options} if is_local(self.name) else options
+        options = schema.model_validate(self.options)
+        return reward, options.model_dump(exclude_unset=True) if is_local(self.name) else dict(options)
 
     def check(self, context: Context) -> Iterable[Finding]:
         try:
             _, schema = find_reward(self.name, context)
-            options = schema.model_validate(self.options)
         except InputError as error:
             yield Finding("name", str(error))
-        except ValidationError as error:
-            for problem in error.errors():
-                key, message = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
-                if problem["type"] == "extra_forbidden":
-                    message = f"unknown key; {suggest(key, schema.model_fields)}"
-                yield Finding(f"options.{key}", message)
-        else:
-            for finding in options.check(context):
-                yield Finding(f"options.{finding.key}", finding.message, finding.warning)
+            return
+        options, problems = explain(schema, self.options, Node.of(self.options, Place("options")))
+        for problem in problems:
+            yield Finding(
+                dotted(("options", *problem.key)), problem.message.removeprefix(dotted(problem.key)).lstrip(": ")
+            )
+        for finding in options.check(context) if options else ():
+            yield Finding(f"options.{finding.key}", finding.message, finding.warning)
 
     def fetch(self, context: Context) -> None:
         find_reward(self.name, context)[1].model_validate(self.options).fetch(context)

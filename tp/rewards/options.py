@@ -58,12 +58,17 @@ class JudgeOptions(Section):
         min_length=1,
     )
     max_score: float = setting(10, "The judge grades from 0 to this, and the grade is divided by it.", gt=0)
-    api_key_env: str | None = setting(
-        None, "The environment variable that holds the key; null sends none.", pattern=r"^[A-Z_][A-Z0-9_]*$"
-    )
+    api_key_env: str | None = setting(None, "The environment variable that holds the key; null sends none.")
     temperature: float | None = setting(0.0, "The judge's temperature; null is the endpoint's own.", ge=0)
     max_tokens: int | None = setting(None, "Most tokens in the judge's reply; null is the endpoint's own.", ge=1)
     retries: int = setting(3, "Further tries when the endpoint is busy or out of reach.", ge=0)
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _is_variable(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch("[A-Z_][A-Z0-9_]*", name):  # it may be the key, so it is not shown
+            raise ValueError("should be the name of a variable, such as JUDGE_KEY, and not the key itself")
+        return name
 
     @field_validator("base_url")
     @classmethod
