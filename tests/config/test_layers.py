@@ -192,4 +192,5 @@ def test_the_printed_config_is_a_config(tp, experiment):
     made = experiment("project: '010'")
     printed = tp("config", "x").out
     made.config_file.write_text(printed)
-    assert tp("config", "x") == (0, printed, "")
+    code, again, err = tp("config", "x")
+    assert (code, yaml.safe_load(again), err) == (0, yaml.safe_load(printed), "")

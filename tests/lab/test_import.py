@@ -8,6 +8,8 @@ import pytest
 from tp.config.keys import value_at
 from tp.config.layers import read_chain
 from tp.config.node import dotted, merge
+from tp.data.splits import open_data
+from tp.lab.resolve import resolve
 
 PARENT = """
 grpo: {num_prompts_per_step: 8, num_generations_per_prompt: 4, seed: 3}
@@ -150,6 +152,14 @@ def test_files_are_found_from_the_checkout(imported, tmp_path):
     assert (result["data.train.data_path"], result["data.validation.dataset_name"]) == (str(rows), "org/held-out")
     assert (result["data.default.prompt_template"], result["data.default.input_key"]) == ("Solve:\n{}\n", "q")
     assert (result.marked, result.err) == (set(), "")
+
+
+def test_squads_columns_are_mapped(imported, lab):
+    assert not imported("data: {train: {dataset_name: squad}}").marked
+    (lab.root / "rows.jsonl").write_text('{"context": "C", "question": "Q", "answers": {"text": ["A", "B"]}}\n')
+    resolved = resolve(lab.experiment("x"), overrides=["data.train.data_path=rows.jsonl"])
+    [row] = open_data(resolved.config.data, resolved.context, seed=0).train
+    assert ([message["content"] for message in row.prompt], row.answer) == (["C", "Q"], "A")
 
 
 def test_several_data_sets(imported):

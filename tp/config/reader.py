@@ -195,6 +195,8 @@ class _Parser:
             cause = "a non-breaking space; use ordinary spaces"
         elif line.startswith(("<<<<<<<", "=======", ">>>>>>>")):
             cause = "a git conflict marker; finish the merge"
+        elif line.startswith("```"):
+            cause = "a Markdown code fence; remove the lines with ```"
         elif "${" in line:
             cause = f"invalid YAML ({error.problem}); inside {{ }} or [ ], put quotes around ${{...}}"
         else:

@@ -20,8 +20,7 @@ policy:
 data:
   train:
     dataset_name: trl-lib/ultrafeedback_binarized
-    # Held out for validation. Set it to 0 when you give validation data of your own.
-    split_validation_size: 0.02
+  holdout: 0.02  # to validate on, unless you give validation data
 
 checkpointing:
   save_period: 100

@@ -23,8 +23,7 @@ data:
   train:
     dataset_name: openai/gsm8k
     subset: main  # with another dataset_name, set it to null
-    # Held out for validation. Set it to 0 when you give validation data of your own.
-    split_validation_size: 0.03
+  holdout: 0.03  # to validate on, unless you give validation data
 
 rewards:
   - name: math

@@ -15,12 +15,18 @@ _BUILT_IN: dict[str, dict[str, str]] = {
     "aime2024": {"dataset_name": "HuggingFaceH4/aime_2024", **_PROBLEMS},
     "dapomath17k": {"dataset_name": "BytedTsinghua-SIA/DAPO-Math-17k", "split": "train"},
     "dapomathaime2024": {"dataset_name": "BytedTsinghua-SIA/AIME-2024", "split": "train"},
+    "squad": {
+        "dataset_name": "rajpurkar/squad",
+        "system_key": "context",
+        "input_key": "question",
+        "output_key": "answers.text.0",
+    },
     "gsm8k": {"dataset_name": "openai/gsm8k", "subset": "main"},
     "tulu3sftmixture": {"dataset_name": "allenai/tulu-3-sft-mixture", "split": "train"},
     "tulu3preference": {"dataset_name": "allenai/llama-3.1-tulu-3-8b-preference-mixture", "split": "train"},
 }
 # NeMo-RL's code reshapes the rows of these.
-_RESHAPED = {"squad": "rajpurkar/squad", "helpsteer3": "nvidia/HelpSteer3", "openassistant": "OpenAssistant/oasst1"}
+_RESHAPED = {"helpsteer3": "nvidia/HelpSteer3", "openassistant": "OpenAssistant/oasst1"}
 _FILE_READERS = ("responsedataset", "openaiformat", "preferencedataset", "binarypreferencedataset")
 _OLD_FORM = {
     "train_data_path": "train.data_path",
@@ -30,6 +36,7 @@ _OLD_FORM = {
     "split": "train.split",
     "seed": "train.seed",
 }
+_OLD_VALIDATION = {"deepscaler": "AIME2024", "dapomath17k": "DAPOMathAIME2024", "squad": "squad"}
 _TEXTS = {"prompt_file": "prompt_template", "system_prompt_file": "system_prompt"}
 
 
@@ -58,7 +65,7 @@ def _from_old_form(draft: Draft, settings: Collection[str]) -> None:
         left["data.train.dataset_name"] = name
         if _simple(name) == "openmathinstruct2":
             left["data.train.split_validation_size"] = 0.05
-        elif held := {"deepscaler": "AIME2024", "dapomath17k": "DAPOMathAIME2024"}.get(_simple(name)):
+        elif held := _OLD_VALIDATION.get(_simple(name)):
             left["data.validation.dataset_name"] = held
         for old, new in _OLD_FORM.items():
             if left.get(f"data.{old}") is not None:
