@@ -15,6 +15,15 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 from torch.distributed import checkpoint
 from torch.overrides import TorchFunctionMode
 
+# Warnings about Megatron's own calls and defaults, which every rank would repeat in every job's log.
+_NOISE = (
+    "full scope is deprecated",
+    "`torch.distributed.* is deprecated",
+    "TypedStorage is deprecated",
+    "The .grad attribute of a Tensor that is not a leaf",
+    ".*CUDA_DEVICE_MAX_CONNECTIONS",
+)
+
 
 def prepare(device: torch.device) -> None:
     """Call this once Megatron's process groups exist."""
@@ -23,8 +32,7 @@ def prepare(device: torch.device) -> None:
         moe_utils.te_general_gemm = None
     # Checkpoints hold the state of torch's Adam. Apex's or Transformer Engine's would be picked where installed.
     megatron.core.optimizer.USING_PYTORCH_OPTIMIZER = True
-    # These are about Megatron's own calls and defaults, and would be repeated by every rank in every job's log.
-    for message in ("full scope is deprecated", "`torch.distributed.* is deprecated", ".*CUDA_DEVICE_MAX_CONNECTIONS"):
+    for message in _NOISE:
         warnings.filterwarnings("ignore", message)
     if device.type == "cuda":
         tensor_parallel.model_parallel_cuda_manual_seed(0)  # Megatron insists, though without dropout it draws nothing

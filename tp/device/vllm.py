@@ -1,7 +1,12 @@
 """How vLLM is started on each kind of device. Nothing of vLLM may be imported before `engine_options` has run."""
 
+import json
+import logging
 import os
 import sys
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,11 +14,18 @@ import torch
 from tp.extend.family import ModelShape
 
 _CPU_CACHE_BYTES = 1 << 30
+_VISION_MODULES = [
+    "transformers.models.qwen2_vl.image_processing_qwen2_vl",
+    "transformers.models.qwen2_vl.video_processing_qwen2_vl",
+    "transformers.models.qwen3_vl.video_processing_qwen3_vl",
+]
 
 
 def prepare_environment(kind: str) -> None:
     os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    # On a CPU it warns of every CUDA feature that it misses, and at each step that it cannot sleep.
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR" if kind == "cpu" else "WARNING")
+    logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(_about_a_trained_layer)
     if kind == "cpu":
         os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind", TORCH_COMPILE_DISABLE="1")
         os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or vLLM leaves torch one thread
@@ -21,13 +33,20 @@ def prepare_environment(kind: str) -> None:
         sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
 
 
-def engine_options(kind: str, shape: ModelShape, length: int, share: float, eager: bool) -> dict[str, Any]:
-    """Arguments of vLLM's engine for sequences of ``length`` tokens. It holds ``share`` of a GPU's memory."""
+def engine_options(kind: str, folder: Path, shape: ModelShape, length: int) -> dict[str, Any]:
+    """Arguments of vLLM's engine for the model in that folder, and sequences of ``length`` tokens."""
     prepare_environment(kind)
+    names = json.loads((folder / "config.json").read_bytes()).get("architectures") or []
+    names = [shape.language_model] if shape.language_model else names
+    _preload(names)
+    options: dict[str, Any] = {"max_model_len": length, "hf_overrides": {"architectures": names} if names else {}}
     if kind == "cuda":
-        return {"gpu_memory_utilization": share, "enforce_eager": eager}
+        return options
     sequence = 8 * shape.layers * shape.kv_heads * shape.head_dim * (length + 32)
-    return {
+    if net := shape.delta_net:  # vLLM makes every page as large as one layer's state
+        sequence += 16 * shape.layers * net.value_heads * net.key_dim * net.value_dim
+        options["enable_prefix_caching"] = False  # copying a state between pages takes a Triton kernel
+    return options | {
         "enforce_eager": True,
         "worker_cls": "tp.device.vllm_cpu.Worker",
         "compilation_config": {"custom_ops": ["none"]},
@@ -35,3 +54,24 @@ def engine_options(kind: str, shape: ModelShape, length: int, share: float, eage
         # Without a size the CPU worker reserves most of the machine's memory.
         "kv_cache_memory_bytes": max(2 * sequence, min(128 * sequence, _CPU_CACHE_BYTES)),
     }
+
+
+def _preload(architectures: list[str]) -> None:
+    """Imports the model's class here. vLLM would first import it in a new process to look at it, for ten seconds."""
+    from vllm import ModelRegistry
+
+    # Qwen3.5's file imports these for images. They need torchvision, which has no build for every CPU torch.
+    absent = [] if find_spec("torchvision") else _VISION_MODULES
+    stand_ins = {name: SimpleNamespace(smart_resize=None) for name in absent if name not in sys.modules}
+    sys.modules.update(stand_ins)  # type: ignore[arg-type]
+    try:
+        for name in set(architectures).intersection(ModelRegistry.models):
+            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    finally:
+        for name in stand_ins:
+            del sys.modules[name]
+
+
+def _about_a_trained_layer(record: logging.LogRecord) -> bool:
+    """At each update vLLM warns that it got no weights for the rotary table, and for a tied output layer."""
+    return not record.getMessage().partition(":")[0].endswith(("RotaryEmbedding", "LMHead"))

@@ -133,6 +133,13 @@ for _op in (
 from vllm.triton_utils.dispatcher import register_kernels  # noqa: E402
 from vllm.v1.worker.cpu_worker import CPUWorker  # noqa: E402
 
-Worker = CPUWorker
-# 0.32.0's own fallback for this Triton kernel has a stale signature.
-register_kernels({"vllm.v1.worker.block_table.ComputeSlotMappingKernel.kernel": _slot_mapping})
+from tp.device.vllm_cpu_delta import gated_delta_net  # noqa: E402
+
+
+class Worker(CPUWorker):
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        """These two go in last, since starting the platform and building the model put vLLM's own in place."""
+        super().load_model(*args, **kwargs)
+        # 0.32.0's fallback for this Triton kernel has a stale signature.
+        register_kernels({"vllm.v1.worker.block_table.ComputeSlotMappingKernel.kernel": _slot_mapping})
+        setattr(torch.ops.vllm, "cpu_gdn_attention_core", gated_delta_net)  # noqa: B010

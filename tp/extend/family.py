@@ -46,6 +46,8 @@ class ModelShape:
     max_positions: int
     prefix: str = "model."
     """What the names of the decoder's tensors start with."""
+    language_model: str | None = None
+    """vLLM's architecture for the decoder alone, where the model has other parts too."""
     qkv_bias: bool = False
     qk_norm: bool = False
     gated_attention: bool = False

@@ -48,9 +48,9 @@ class Engine:
     def __init__(self, setup: EngineSetup, turns: Turns) -> None:
         self._setup, self._turns, settings = setup, turns, setup.generation.vllm_cfg
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        options = platform.engine_options(
-            setup.device.type, setup.shape, setup.length, settings.gpu_memory_utilization, settings.enforce_eager
-        )
+        options = platform.engine_options(setup.device.type, setup.model, setup.shape, setup.length)
+        if setup.device.type == "cuda":
+            options |= {"gpu_memory_utilization": settings.gpu_memory_utilization, "enforce_eager": settings.enforce_eager}
         if setup.adapter:
             options |= {"enable_lora": True, "max_lora_rank": min(n for n in _LORA_RANKS if n >= setup.adapter.rank)}
         from vllm import LLM
@@ -63,11 +63,9 @@ class Engine:
             load_format="dummy",  # all weights come from the trainer, so a resumed run cannot sample from stale ones
             distributed_executor_backend="external_launcher",
             tensor_parallel_size=settings.tensor_parallel_size,
-            max_model_len=setup.length,
             enable_sleep_mode=setup.device.type == "cuda",
             generation_config="vllm",  # the model's own would add its top_k and penalties
             logprobs_mode="raw_logprobs",
-            language_model_only=True,
             seed=0,
             **options,
         )

@@ -22,6 +22,7 @@ def shape(config: Mapping[str, Any]) -> ModelShape:
     return replace(
         llama.shape({**text, **config}),
         prefix="model.language_model.",
+        language_model="Qwen3_5ForCausalLM",
         qk_norm=True,
         gated_attention=True,
         zero_centred_norms=True,
