@@ -1,7 +1,10 @@
 import pytest
 
 from tp.errors import InputError
+from tp.lab.lab import Lab
+from tp.lab.resolve import resolve
 from tp.launch.grid import variants
+from tp.launch.submit import fetch_all
 
 
 def test_every_combination():
@@ -55,6 +58,14 @@ def test_a_dry_run_shows_the_array(toy, tp):
     out = tp("sweep", "toy", "--profile", "cpu", "-g", "rate=1,2,3", "--max-parallel", "2", "--dry-run").out
     assert "#SBATCH --array=0-2%2\n" in out and out.endswith("# 2: rate=3\n")
     assert not toy.store.dir.exists()
+
+
+def test_variants_that_differ_only_in_numbers_download_once(toy, monkeypatch):
+    fetched = []
+    monkeypatch.setattr("toy_method.ToyConfig.fetch", lambda config, context: fetched.append(config.note))
+    experiment = Lab(toy.root).experiment("toy")
+    fetch_all([resolve(experiment, None, [f"note={note}", f"rate={rate}"]) for note in "12" for rate in (1, 2.5)])
+    assert fetched == ["1", "2"]
 
 
 def test_two_spellings_of_a_value_or_a_key_that_is_also_set(toy, tp):

@@ -97,6 +97,7 @@ def test_lab_inherits_site_inherits_built_in(toy, tp, tmp_path, monkeypatch):
         ("env: {'A;id': b}", "name of an environment variable"),
         ("memory_per_device: 100", "such as 4000M"),
         ("time: soon", "write 90m"),
+        ("", "is empty"),
         ("config: 3", "a mapping"),
         ("device: auto", "scheduler: local"),
     ],

@@ -56,6 +56,22 @@ def test_why_a_job_waits_or_ended(make_run, answers, outcome, squeue, sacct, sta
     assert found.state == state and words in found.reason
 
 
+@pytest.mark.parametrize(
+    ("note", "words"),
+    [
+        (" DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS ***", "a node failed"),
+        (" DUE TO TIME LIMIT ***", "time limit"),
+        (" DUE TO PREEMPTION ***", "pre-empted"),
+        (" ***", "scancel"),
+        (" ***\ntp: 2030-01-01 09:10:00 attempt 2 of r starts on node1", "vanished"),
+    ],
+)
+def test_without_sacct_the_log_tells(make_run, answers, note, words):
+    run, answers["squeue"] = make_run("r", None), ""
+    run.log.write_text(f"slurmstepd: error: *** JOB 75 ON node1 CANCELLED AT 2030-01-01T09:00:00{note}\n")
+    assert words in status(run).reason
+
+
 def test_elements_that_never_started_share_a_row_in_sacct(answers):
     answers["sacct"] = "7_0|FAILED\n7_[1-2,5%2]|CANCELLED by 0\n"
     assert list(slurm.accounted(["7_1"])) == ["7_0", "7_1", "7_2", "7_5"]

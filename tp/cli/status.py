@@ -80,6 +80,7 @@ def print_run(run: Run, as_json: bool) -> None:
         place = f"Slurm job {launch.job}" if launch.job else f"process {launch.pid} on {launch.host}"
         spent = sum((attempt.ended or _last_seen(run, attempt.started)) - attempt.started for attempt in attempts)
         earlier = [f"{_moment(attempt.started)}  {attempt.reason or attempt.outcome or 'lost'}" for attempt in attempts]
+        steps = details["checkpoints"]
         fields += [
             ("experiment", f"{record.experiment} ({record.method})"),
             ("swept", " ".join(f"{key}={value}" for key, value in record.varied.items())),
@@ -87,7 +88,7 @@ def print_run(run: Run, as_json: bool) -> None:
             ("nodes", attempts[-1].nodes if attempts else None),
             ("submitted", _moment(record.created) + (f", ran for {in_words(spent)}" if attempts else "")),
             ("progress", headline(run.progress(), record.objective, running=found.state == "running")),
-            ("checkpoints", ", ".join(map(str, details["checkpoints"]))),
+            ("checkpoints", "…, " * (len(steps) > 10) + ", ".join(map(str, steps[-10:]))),
             ("restarts", "\n".join(earlier[-6:-1])),
             ("traceback", "\n".join((details["traceback"] or "").splitlines()[-12:])),
             ("next", f"tp job logs {run.id}\ntp job resume {run.id}" if found.resumable else None),

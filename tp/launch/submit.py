@@ -16,6 +16,7 @@ from tp.lab.resolve import Resolved, resolve
 from tp.launch.dispatch import Dispatch, Queueing, submitted
 from tp.launch.weights import adopt_weights, find_origin
 from tp.plan.profiles import find_profile
+from tp.runs.compare import flatten
 from tp.runs.records import ConfigRecord, EarlyStop, Origin, RunRecord, SweepRecord
 from tp.runs.run import Run
 
@@ -156,7 +157,12 @@ def warnings_of(every: Sequence[Resolved]) -> list[str]:
 
 
 def fetch_all(every: Sequence[Resolved]) -> None:
-    for resolved in every:
+    """A number names nothing to download, so variants that differ only in numbers fetch once."""
+
+    def names(resolved: Resolved) -> str:
+        return str([item for item in flatten(resolved.stored).items() if type(item[1]) not in (int, float)])
+
+    for resolved in {names(resolved): resolved for resolved in every}.values():
         resolved.fetch()
 
 

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+from tp.runs.log import last_words, logged_state
 from tp.runs.records import Outcome
 from tp.runs.run import AttemptFolder, Run
 from tp.runs.slurm import Allocation
-from tp.runs.status import STOPPED, last_words
+from tp.runs.status import STOPPED
+
+_ENDED_BY = {"NODE_FAIL": "a node failed", "PREEMPTED": "pre-empted", "CANCELLED": "cancelled"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +45,9 @@ def verdict(run: Run, folder: AttemptFolder, ending: Ending) -> tuple[Outcome, s
         return "stopped", f"{STOPPED}, and then {error}" if error else STOPPED
     if ending.from_outside and not ending.timed_out:
         # Never requeued from here, since it may be the user's scancel. After a pre-emption Slurm requeues the job.
-        return ("stopped", "interrupted") if run.launch.local else ("terminated", "Slurm ended the job")
+        if run.launch.local:
+            return "stopped", "interrupted"
+        return "terminated", _ENDED_BY.get(logged_state(run) or "", "ended by Slurm")
     if error and not ending.preempted:
         return "failed", error
     if folder.has("pruned"):

@@ -121,6 +121,8 @@ def _lineage(name: str, lab: Path | None) -> Iterator[tuple[Path, Site]]:
             place = f"{seen[-1]}: it inherits an " if seen else ""
             raise InputError(f"{place}unknown profile {wanted}; {suggest(wanted, profile_names(lab))}")
         site = load(path, Site)
+        if not site.model_fields_set:
+            raise InputError(f"{path}: the profile is empty; delete it, or start it with a line like `inherits: h200`")
         yield path, site
         seen.append(path)
         wanted = site.inherits

@@ -1,6 +1,5 @@
 """What state a run is in, and why, from its own records and from Slurm."""
 
-import re
 import socket
 import time
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from typing import Literal
 
 from tp.errors import InputError
 from tp.runs import slurm
+from tp.runs.log import last_words, logged_state
 from tp.runs.records import Attempt, Launch
 from tp.runs.run import Run
 from tp.runs.slurm import SlurmError, SlurmJob
@@ -173,6 +173,8 @@ def _waiting(job: SlurmJob) -> str:
 
 def _ended(run: Run, attempt: Attempt | None, job: SlurmJob | None) -> Status:
     """The job is gone, and the supervisor has not said why."""
+    if job is None and attempt and attempt.outcome != "requeued" and (state := logged_state(run)):
+        job = SlurmJob(state)
     if job and job.state == "CANCELLED":
         never = job.reason.startswith("Dependency")
         return Status(
@@ -181,7 +183,7 @@ def _ended(run: Run, attempt: Attempt | None, job: SlurmJob | None) -> Status:
     if job and job.state in _ENDINGS:
         return Status("failed", _ENDINGS[job.state])
     if attempt and attempt.outcome in ("terminated", "requeued"):
-        return Status("stopped", "cancelled or pre-empted; Slurm no longer remembers which")
+        return Status("stopped", "Slurm ended it, and no longer remembers why")
     if attempt:
         return Status("failed", "it vanished without a word, as when a node fails or the job is killed with SIGKILL")
     if not run.log.exists() and job is None:
@@ -189,17 +191,3 @@ def _ended(run: Run, attempt: Attempt | None, job: SlurmJob | None) -> Status:
     if not run.log.exists():
         return Status("failed", f"the node could not write to {run.dir}; set TP_RUNS_DIR to storage that nodes share")
     return Status("failed", f"the job's script failed before tp started: {last_words(run)}")
-
-
-def last_words(run: Run) -> str:
-    """The log's last line, but for srun's remarks on exit codes."""
-    try:
-        with run.log.open("rb") as file:
-            file.seek(max(0, run.log.stat().st_size - 4096))
-            lines = [line.strip() for line in file.read().decode(errors="replace").splitlines() if line.strip()]
-    except OSError:
-        lines = []
-    telling = [
-        line for line in lines if not re.search(r"^srun: .*(task \d|tasks \d|Terminating|launch/)|\*\*\* STEP", line)
-    ]
-    return (telling or lines or ["the log is empty"])[-1]
