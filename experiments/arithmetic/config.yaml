@@ -15,8 +15,6 @@ data:
 grpo:
   num_prompts_per_step: 4
   num_generations_per_prompt: 8
-  max_num_steps: 16
+  max_num_steps: 10
   val_at_start: true
-  val_period: 8
-checkpointing:
-  save_period: 16
+  val_period: 5

@@ -28,8 +28,21 @@ def test_the_sampler_follows_the_trainer_in_every_family(ranks, tiny_models, tmp
         (1, {"generation": {"temperature": 0.6}}),
         (1, {"generation": {"top_p": 0.7, "offload_optimizer": True}}),
         (1, {"generation": {"temperature": 0.6, "top_p": 0.8, "top_k": 20}}),
-        (2, {"generation": {"vllm_cfg": {"tensor_parallel_size": 2}}, "megatron_cfg": {"pipeline_model_parallel_size": 2}}),
-        (2, {"lora_cfg": {"enabled": True}, "generation": {"temperature": 0.7}, "megatron_cfg": {"tensor_model_parallel_size": 2}}),
+        (
+            2,
+            {
+                "generation": {"vllm_cfg": {"tensor_parallel_size": 2}},
+                "megatron_cfg": {"pipeline_model_parallel_size": 2},
+            },
+        ),
+        (
+            2,
+            {
+                "lora_cfg": {"enabled": True},
+                "generation": {"temperature": 0.7},
+                "megatron_cfg": {"tensor_model_parallel_size": 2},
+            },
+        ),
     ],
     ids=["temperature", "truncation and offload", "both", "vllm tp2 and trainer pp2", "lora"],
 )

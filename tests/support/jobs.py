@@ -10,10 +10,10 @@ from tp.runs.job import Job
 
 SUMS = [{"question": f"{a}+{b}?", "answer": str(a + b)} for a in range(4) for b in range(3)]
 # Random responses almost never tie on this, so every group has something to learn.
-VOWELS = '''
+VOWELS = """
 def score(completion):
     return sum(letter in "aeiouAEIOU" for letter in completion.text) + sum(map(ord, completion.text)) % 97 / 970
-'''
+"""
 
 
 def write_rows(path, rows):
@@ -22,7 +22,9 @@ def write_rows(path, rows):
 
 
 def merged(base, changes):
-    nested = {key: merged(base[key], value) for key, value in changes.items() if isinstance(base.get(key), dict) and value}
+    nested = {
+        key: merged(base[key], value) for key, value in changes.items() if isinstance(base.get(key), dict) and value
+    }
     return base | changes | nested
 
 

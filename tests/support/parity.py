@@ -49,7 +49,9 @@ def by_transformers(model, steps, loss=weighted_loss):
     """Loss and gradient norm of each step, one after the other. Each sequence is computed alone."""
     model = model if isinstance(model, torch.nn.Module) else load_model(model)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    decays = [{"params": [p for p in trained if (p.dim() > 1) == decay], "weight_decay": 0.01 * decay} for decay in (0, 1)]
+    decays = [
+        {"params": [p for p in trained if (p.dim() > 1) == decay], "weight_decay": 0.01 * decay} for decay in (0, 1)
+    ]
     optimizer, figures = torch.optim.AdamW(decays, lr=RATE), []
     for groups in steps:
         optimizer.zero_grad()
@@ -80,7 +82,9 @@ def start_trainer(folder, device="cpu", setup=(), **settings):
 
     config = PolicyConfig.model_validate(policy(folder, **settings))
     device = world.start(device)
-    return Trainer(Setup(policy=config, shape=read_shape(folder), weights=Safetensors(folder), device=device, **dict(setup)))
+    return Trainer(
+        Setup(policy=config, shape=read_shape(folder), weights=Safetensors(folder), device=device, **dict(setup))
+    )
 
 
 def mine(groups):

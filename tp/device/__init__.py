@@ -2,3 +2,11 @@
 
 The trainer and the sampler import it; it imports neither.
 """
+
+import sys
+
+import torch
+
+# A GPU install has triton, and vLLM then fails where there is no driver, as on a login node. None hides a module.
+if not torch.cuda.device_count():
+    sys.modules.setdefault("triton", None)  # type: ignore[arg-type]

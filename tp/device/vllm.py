@@ -29,8 +29,6 @@ def prepare_environment(kind: str) -> None:
     if kind == "cpu":
         os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind", TORCH_COMPILE_DISABLE="1")
         os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or vLLM leaves torch one thread
-        # A GPU install has triton, which fails on a login node for want of a driver. None makes it unimportable.
-        sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
 
 
 def engine_options(kind: str, folder: Path, shape: ModelShape, length: int) -> dict[str, Any]:

@@ -39,6 +39,7 @@ class Training:
         """The step that is being taken, from 1, or the one that is being validated."""
         self.state: dict[str, Any] = {}
         """A method's own state, as JSON values, the same on all ranks. Checkpoints keep it."""
+        job.beat()
         self.clock, turns, device = Clock(job.beat), Turns(), world.start(job.device)
         folder = hub.fetch_model(policy.model_name, job.context)
         shape = read_shape(folder)

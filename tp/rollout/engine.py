@@ -50,7 +50,10 @@ class Engine:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         options = platform.engine_options(setup.device.type, setup.model, setup.shape, setup.length)
         if setup.device.type == "cuda":
-            options |= {"gpu_memory_utilization": settings.gpu_memory_utilization, "enforce_eager": settings.enforce_eager}
+            options |= {
+                "gpu_memory_utilization": settings.gpu_memory_utilization,
+                "enforce_eager": settings.enforce_eager,
+            }
         if setup.adapter:
             options |= {"enable_lora": True, "max_lora_rank": min(n for n in _LORA_RANKS if n >= setup.adapter.rank)}
         from vllm import LLM

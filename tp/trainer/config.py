@@ -128,6 +128,7 @@ class PolicyConfig(Section):
         except InputError as error:
             yield Finding("model_name", str(error))
             model = None
+        yield from self.tokenizer.check_model(self.model_name, context)
         for key, message in self.megatron_cfg.faults(model, context.devices):
             yield Finding(f"megatron_cfg.{key}", message)
         if model and self.lora_cfg.enabled and (absent := set(self.lora_cfg.target_modules) - set(adaptable(model))):
