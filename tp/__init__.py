@@ -17,6 +17,12 @@ _PUBLIC = {
     "Recipe": "tp.extend.recipe",
     "Reward": "tp.extend.reward",
     "Completion": "tp.extend.reward",
+    "Environment": "tp.extend.environment",
+    "Env": "tp.extend.environment",
+    "Task": "tp.extend.environment",
+    "Observation": "tp.extend.environment",
+    "Action": "tp.extend.environment",
+    "Outcome": "tp.extend.environment",
 }
 __all__ = list(_PUBLIC)
 

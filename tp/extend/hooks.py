@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
+    from tp.extend.environment import Environment
     from tp.extend.family import ModelFamily
     from tp.extend.recipe import Recipe
     from tp.extend.reward import Reward
@@ -24,6 +25,12 @@ def tp_recipes() -> list[Recipe]:
 @_hookspec
 def tp_rewards() -> list[Reward]:
     """The rewards that a plugin provides."""
+    return []
+
+
+@_hookspec
+def tp_environments() -> list[Environment]:
+    """The environments that a plugin provides."""
     return []
 
 

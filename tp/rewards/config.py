@@ -1,19 +1,18 @@
 """Which rewards score a completion, and how they are run."""
 
 from collections.abc import Iterable, Mapping
-from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
-from pydantic import create_model, model_validator
+from pydantic import model_validator
 
-from tp.config.node import Node, Place, dotted
-from tp.config.problems import explain
 from tp.config.schema import Context, Finding, Section, setting
-from tp.errors import InputError, suggest
+from tp.errors import InputError
+from tp.extend.local import is_local, suggest_component
+from tp.extend.options import check_options, with_options
 from tp.extend.registry import components
 from tp.extend.reward import Reward
-from tp.rewards.local import FOLDER, is_local, read_local
+from tp.rewards.local import FOLDER, read_local
 
 
 def find_reward(name: str, context: Context) -> tuple[Reward, type[Section]]:
@@ -22,9 +21,7 @@ def find_reward(name: str, context: Context) -> tuple[Reward, type[Section]]:
         return read_local(name, context)
     known: dict[str, Reward] = components("rewards")
     if name not in known:
-        files = [f"{FOLDER}/{file.name}" for file in (context.lab / FOLDER).glob("[!_]*.py")]
-        meant = f"{FOLDER}/{name}.py"
-        raise InputError(f"unknown reward {name}; {suggest(meant if meant in files else name, [*known, *files])}")
+        raise InputError(f"unknown reward {name}; {suggest_component(name, [*known], FOLDER, context)}")
     reward = known[name]
     try:
         return reward, resolve_name(reward.options) if reward.options else Section
@@ -46,7 +43,7 @@ class RewardConfig(Section):
 
     @classmethod
     def variant(cls, given: Mapping[str, str]) -> type[Section]:
-        return _with_options(given.get("name", ""))
+        return with_options(RewardConfig, "rewards", given.get("name", ""))
 
     def load(self, context: Context) -> tuple[Reward, dict[str, Any]]:
         """The reward, and the keyword arguments of its function."""
@@ -63,27 +60,10 @@ class RewardConfig(Section):
         except InputError as error:
             yield Finding("name", str(error))
             return
-        options, problems = explain(schema, self.options, Node.of(self.options, Place("options")))
-        for problem in problems:
-            yield Finding(
-                dotted(("options", *problem.key)), problem.message.removeprefix(dotted(problem.key)).lstrip(": ")
-            )
-        for finding in options.check(context) if options else ():
-            yield Finding(f"options.{finding.key}", finding.message, finding.warning)
+        yield from check_options(schema, self.options, context)
 
     def fetch(self, context: Context) -> None:
         find_reward(self.name, context)[1].model_validate(self.options).fetch(context)
-
-
-@cache
-def _with_options(name: str) -> type[Section]:
-    """Lets the resolver type a registered reward's options, so that ``pattern: 010`` stays text."""
-    try:
-        schema = resolve_name(components("rewards")[name].options)
-    except Exception:  # it has no schema, or `check` will say what is wrong
-        return RewardConfig
-    options = (schema, setting({}, "The reward's own settings."))
-    return create_model("RewardConfig", __base__=RewardConfig, options=options)
 
 
 class ScoringConfig(Section):

@@ -3,35 +3,20 @@
 import math
 import os
 import signal
-import socket
-import subprocess
-import sys
 import time
 from collections import deque
 from contextlib import suppress
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 
 from tp.errors import InputError
+from tp.extend.child import START_SECONDS, spawn
 from tp.extend.reward import Completion
 from tp.rewards.worker import GRACE, Outcome, Spec
-
-_START_SECONDS = 600
-# A new interpreter: a fork would copy the trainer, and multiprocessing's spawn would import the main module again.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from tp.rewards.worker import serve; serve(int(sys.argv[1]))"
 
 
 class _Worker:
     def __init__(self, spec: Spec) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path)],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # what a reward prints must not mix with a command's JSON
-                start_new_session=True,
-            )
-        self.connection = Connection(ours.detach())
+        self.process, self.connection = spawn("tp.rewards.worker")
         self.connection.send(spec)
         self.ready = False
         self.started = time.monotonic()
@@ -39,7 +24,7 @@ class _Worker:
         """For each task that it holds."""
 
     def deadline(self) -> float:
-        return min(self.deadlines.values(), default=math.inf) if self.ready else self.started + _START_SECONDS
+        return min(self.deadlines.values(), default=math.inf) if self.ready else self.started + START_SECONDS
 
     def kill(self) -> int:
         """Ends it and whatever it started, and gives its exit status."""
@@ -58,7 +43,7 @@ class Pool:
         self._workers = [_Worker(spec)]
 
     def wait_until_loaded(self) -> None:
-        wait([self._workers[0].connection], _START_SECONDS)
+        wait([self._workers[0].connection], START_SECONDS)
         self._greet(self._workers[0])
 
     def close(self) -> None:
@@ -117,7 +102,7 @@ class Pool:
 
     def _greet(self, worker: _Worker) -> None:
         try:
-            greeting = worker.connection.recv() if worker.connection.poll() else f"it took over {_START_SECONDS} s"
+            greeting = worker.connection.recv() if worker.connection.poll() else f"it took over {START_SECONDS} s"
         except (EOFError, ConnectionError):
             greeting = "its process died"
         if isinstance(greeting, str):

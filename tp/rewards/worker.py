@@ -5,27 +5,18 @@ import faulthandler
 import inspect
 import math
 import os
-import re
-import signal
-import sys
 import threading
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from multiprocessing.connection import Connection
-from pathlib import Path
-from pkgutil import resolve_name
-from types import ModuleType
 from typing import Any
 
-from tp.errors import InputError
+from tp.extend.child import connect, describe, load
 from tp.extend.reward import Completion
 
 GRACE = 2.0
 """Seconds that an async reward has beyond its limit to cancel itself, before its process is killed."""
-_MACHINERY = r"^<|/importlib/|/pkgutil\.py$|/rewards/worker\.py$"
 Outcome = list[float] | str
 """A number for each completion of a task, or why there is none."""
 
@@ -50,16 +41,13 @@ class Spec:
 
 def serve(descriptor: int) -> None:
     """Says whether the reward is async, or why it cannot be loaded. Then answers each task under its number."""
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: None)  # Slurm warns every process, and the job still has a step to finish
-    os.set_inheritable(descriptor, False)
-    connection = Connection(descriptor)
+    connection = connect(descriptor)
     try:
         spec: Spec = connection.recv()
         try:
-            function = partial(_load(spec.function), **spec.options)
+            function = partial(load(spec.function), **spec.options)
         except (Exception, SystemExit) as error:
-            return connection.send(_describe(error))
+            return connection.send(describe(error))
         concurrent = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function.func).__call__)
         connection.send(concurrent)
         if concurrent:
@@ -68,19 +56,6 @@ def serve(descriptor: int) -> None:
             _serve_in_turn(connection, spec, function)
     except (EOFError, ConnectionError):
         pass  # the job has ended
-
-
-def _load(path: str) -> Any:
-    module, _, name = path.rpartition(":")
-    if not module.endswith(".py"):
-        return resolve_name(path)
-    # Inside a package of its own, a file named math.py or json.py hides nothing, and can import its neighbours.
-    file, package = Path(module), ModuleType("lab_rewards")
-    package.__path__ = [str(file.parent)]
-    sys.modules[package.__name__] = package
-    sys.path.append(str(file.parent))
-    sys.dont_write_bytecode = True
-    return getattr(import_module(f"{package.__name__}.{file.stem}"), name)
 
 
 def _arm(limit: float) -> None:
@@ -96,7 +71,7 @@ def _serve_in_turn(connection: Connection, spec: Spec, function: Callable[..., A
             result = function(spec.argument(completions))
             outcome = _numbers(asyncio.run(result) if inspect.iscoroutine(result) else result, spec, completions)
         except (Exception, SystemExit) as error:
-            outcome = _describe(error)
+            outcome = describe(error)
         faulthandler.cancel_dump_traceback_later()
         connection.send((task, outcome))
 
@@ -111,7 +86,7 @@ async def _serve_concurrently(connection: Connection, spec: Spec, function: Call
             async with asyncio.timeout(spec.limit(completions)) as limit:
                 outcome = _numbers(await function(spec.argument(completions)), spec, completions)
         except (Exception, SystemExit) as error:
-            outcome = spec.too_slow(completions) if limit.expired() else _describe(error)
+            outcome = spec.too_slow(completions) if limit.expired() else describe(error)
         connection.send((task, outcome))
 
     def receive() -> None:
@@ -139,14 +114,3 @@ def _numbers(result: Any, spec: Spec, completions: list[Completion]) -> Outcome:
         return numbers
     wanted = f"a list of {len(completions)} finite numbers" if spec.group else "a finite number"
     return f"returned {result!r:.80} instead of {wanted}"
-
-
-def _describe(error: BaseException) -> str:
-    """One line, with the last place in the reward's own file."""
-    message = " ".join(str(error).split())[:500]
-    if isinstance(error, InputError):
-        return message
-    frames = list(traceback.extract_tb(error.__traceback__))
-    frames = [f for f in frames if not re.search(_MACHINERY, f.filename)] or frames
-    last = [frame for frame in frames if frame.filename == frames[0].filename][-1]
-    return f"{type(error).__name__}: {message} ({Path(last.filename).name}:{last.lineno})"
