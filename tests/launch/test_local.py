@@ -135,3 +135,11 @@ def test_a_failing_setup_line_is_the_reason(toy, tp):
     toy.profile("mine", inherits="local", setup=["modul load cuda"])
     code, _, err = tp("submit", "toy", "--profile", "mine", "--wait")
     assert code == 1 and "before tp started" in err and "modul: command not found" in err
+
+
+def test_doctor_reports_its_job(toy, tp, monkeypatch):
+    monkeypatch.setattr("tp.launch.submit.SELFTEST", "toy_method:selftest")
+    found, verdict = tp("doctor", "--profile", "local:1", "--json").json()[-2:]
+    assert (found["name"], found["detail"], verdict["result"]) == ("ranks", "1", "ok")
+    code, out, _ = tp("doctor", "--profile", "local:2")
+    assert code == 1 and "the all-reduce is wrong" in out

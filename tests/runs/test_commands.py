@@ -69,6 +69,14 @@ def test_clean_shows_and_asks(toy, make_run, tp, monkeypatch):
     assert [run.id for run in toy.store.runs()] == ["good", "resumable"]
 
 
+def test_clean_leaves_what_may_not_be_a_run(toy, make_run, tp):
+    (make_run("foreign").dir / "run.json").write_text("{}")
+    (toy.root / "run.json").write_text("{}")
+    assert tp("job", "clean", "--state", "failed", "--yes").out == "Nothing to delete.\n"
+    assert [tp("job", "clean", name, "--yes").code for name in ("..", "./", "foreign")] == [2, 2, 0]
+    assert (toy.root / "run.json").exists() and not toy.store.runs()
+
+
 def test_clean_keeps_the_best_and_the_latest_checkpoint(make_run, tp):
     run = make_run("r")
     for step, accuracy in enumerate([0.1, 0.9, 0.2, 0.3], 1):

@@ -87,7 +87,7 @@ def show_status(name: str, as_json: bool) -> None:
 def logs(name: str, follow: bool, lines: int | None) -> None:
     """Print a run's log."""
     run = store().find(name)
-    if not follow and not run.log.exists():
+    if not run.log.exists():
         found = status(run)
         click.echo(plain(f"{run.id} has no log; it is {found.state}: {found.reason}"), err=True)
     tail = Tail(run.log, lines)

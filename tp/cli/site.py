@@ -110,11 +110,11 @@ def _try_nodes(profile: str, flags: dict[str, str]) -> list[Check]:
     except JobError as error:
         verdict = Check("job", "failed", str(error).replace("\n", "; "))
     # The job's verdict is the check; what it logged on the way shows how far it came.
-    return [*(Check(name, "ok", cell(value)) for name, value in run.progress().latest.items()), verdict]
+    return [*(Check(name, "note", cell(value)) for name, value in run.progress().latest.items()), verdict]
 
 
 def _print(checks: list[Check]) -> None:
-    colours = {"ok": "green", "warning": "yellow", "failed": "red"}
+    colours = {"ok": "green", "note": "cyan", "warning": "yellow", "failed": "red"}
     for check in checks:
         click.echo(
             f"{click.style(check.result.ljust(8), fg=colours[check.result])} {check.name:14} {cell(check.detail)}"

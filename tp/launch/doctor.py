@@ -23,7 +23,7 @@ _NODE_LOCAL = {"tmpfs", "ext2", "ext3", "ext4", "xfs", "btrfs", "overlay"}
 @dataclass(frozen=True)
 class Check:
     name: str
-    result: Literal["ok", "warning", "failed"]
+    result: Literal["ok", "note", "warning", "failed"]
     detail: str
 
 
@@ -49,7 +49,7 @@ def _slurm() -> Iterator[Check]:
         slurm.call("sacct", "-nX", "-j", "1", "-o", "JobID", timeout=15)
         yield Check("sacct", "ok", "Slurm remembers how jobs ended")
     except SlurmError:
-        yield Check("sacct", "warning", "no accounting, so the cause of a lost job is known only for a few minutes")
+        yield Check("sacct", "warning", "no accounting, so why an old job ended is read from its log")
 
 
 def _folder(runs: Path) -> Check:

@@ -82,10 +82,11 @@ class Rank:
             beat = pulse.stat().st_mtime if pulse.exists() else 0.0
             last_beat, silence = beat, silence + 0.25 if beat and beat == last_beat else 0.0
             if patience and silence > patience:
-                message = f"hung, with no sign of life for {patience} s; the log shows where each rank stood"
-                self._fail(
-                    f"{message}. If a step can take that long, raise hang_timeout in the profile", beat, hung=True
+                message = (
+                    f"hung, with no sign of life for {patience} s, perhaps waiting for another rank; the log shows "
+                    "where each stood. If a step can take that long, raise hang_timeout in the profile"
                 )
+                self._fail(message, beat, hung=True)
                 return self._abandon(worker, dump=True)
             if self._terminated:
                 # srun's word that another rank has failed, or Slurm's that the job is about to end.

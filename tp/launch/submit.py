@@ -20,6 +20,8 @@ from tp.runs.compare import flatten
 from tp.runs.records import ConfigRecord, EarlyStop, Origin, RunRecord, SweepRecord
 from tp.runs.run import Run
 
+SELFTEST = "tp.methods.selftest:run"
+
 
 @dataclass(frozen=True)
 class Started:
@@ -122,7 +124,7 @@ def plan_selftest(lab: Lab, profile: str, flags: dict[str, str]) -> Plan:
             launch = dispatch.launch().but(max_restarts=0)
             names = {"experiment": "doctor", "method": "tp/doctor", "project": lab.name, "objective": ""}
             record = RunRecord(created=time.time(), maximize=False, launches=(launch,), **names)
-            run.save(record.but(entry="tp.methods.selftest:run"))
+            run.save(record.but(entry=SELFTEST))
             dispatch.one(run, attached=attached)
         return Started([run])
 

@@ -25,15 +25,18 @@ def find_litter(
     store: RunStore, named: Sequence[Run] | None, states: Collection[str], *, only_checkpoints: bool = False
 ) -> list[Litter]:
     runs = store.runs() if named is None else named
+    if outside := [run.dir for run in runs if Path(os.path.abspath(run.dir)).parent.resolve() != store.dir.resolve()]:
+        raise InputError(f"{outside[0]} is not in {store.dir}, so nothing was deleted; check the path")
     found = dict(zip(runs, statuses(runs), strict=True))
     if named and not states:
         _refuse_active(named)
     chosen = [run for run in runs if not found[run].active and (not states or found[run].state in states)]
+    if named is None:  # a folder that cannot be read may be another program's, so it goes only by name
+        chosen = [run for run in chosen if not found[run].damaged]
     if only_checkpoints:
         return [_measure(path, "checkpoint", run) for run in chosen for path in _spare_checkpoints(run)]
     if named is None and not states:
-        chosen = [run for run in chosen if found[run].state != "completed" and not found[run].damaged]
-        chosen = [run for run in chosen if Checkpoints(run.dir).latest() is None]
+        chosen = [run for run in chosen if found[run].resumable and not any(run.dir.glob("checkpoints/step_*"))]
     doomed = {run.id for run in chosen}
     sweeps = [sweep for sweep in store.sweeps() if (sweep.dir / "sweep.json").exists()]
     emptied = [sweep for sweep in sweeps if (left := {run.id for run in sweep.runs()}) and left <= doomed]

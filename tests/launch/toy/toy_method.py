@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from tp import Recipe, Section, hookimpl, setting
-from tp.errors import Interrupted
+from tp.errors import Interrupted, JobError
 from tp.runs.checkpoints import Checkpoints
 
 
@@ -81,6 +81,12 @@ def run(job):
             checkpoints.publish(step, {"val/accuracy": weight}, {})
         if stop:
             raise Interrupted
+
+
+def selftest(job):
+    job.log(1, {"ranks": job.world_size})
+    if job.world_size > 1:
+        raise JobError("the all-reduce is wrong")
 
 
 def _misbehave(fault):
