@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import yaml
 
 from tp.config.common import with_common_keys
 from tp.config.schema import Section
+from tp.errors import InputError
+from tp.extend.registry import load
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,10 @@ class Recipe:
     runs_on: str = "tp (Megatron-core)"
     framework_versions: tuple[str, ...] = ()
     """The versions of `runs_on` that it works with, the default first."""
+    framework: str | None = None
+    """The distribution of `runs_on`. The node refuses to start with another version of it than the locked one."""
+    per_node: bool = False
+    """Whether one rank has all of a node's devices and cores, and starts the other processes itself."""
     objective: str = "val/loss"
     """The metric that ranks runs in a sweep."""
     maximize: bool = False
@@ -43,7 +48,10 @@ class Recipe:
     )
     """The key that each of ``--model``, ``--train-data`` and ``--validation-data`` sets."""
     folder: Path | None = None
-    """May hold ``template.yaml`` (the lowest config layer), ``config.yaml`` and ``README.md`` (for `tp new`)."""
+    """May hold ``template.yaml`` (the lowest config layer), ``job.sbatch.j2`` (its own sbatch template), and for
+    `tp new` ``config.yaml``, ``README.md`` and the `files`."""
+    files: tuple[str, ...] = ()
+    """More files that a new experiment starts with."""
 
     @classmethod
     def from_folder(cls, folder: Path) -> Recipe:
@@ -54,7 +62,10 @@ class Recipe:
 
     def load_schema(self) -> type[Section]:
         """The method's schema, with the keys that every method has."""
-        return with_common_keys(resolve_name(self.schema))
+        schema = load("recipes", self.name, self.schema)
+        if not (isinstance(schema, type) and issubclass(schema, Section)):
+            raise InputError(f"{self.schema}, the schema of {self.name}, must be a subclass of tp.Section")
+        return with_common_keys(schema)
 
     def file(self, name: str) -> Path | None:
         """One of the files that `folder` may hold."""
