@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
 
 from tp.data.example import Example
 from tp.data.order import row_at
@@ -11,6 +12,26 @@ from tp.device import world
 from tp.errors import InputError
 
 _T = TypeVar("_T")
+
+
+class Stream(Protocol[_T]):
+    """What a run needs of its data. Every rank makes the same calls."""
+
+    dropped: int
+
+    def steps(self, size: int) -> int:
+        """How many batches it holds, at most."""
+
+    def take(self, count: int) -> list[_T] | None:
+        """This rank's share of the next ``count`` rows, or of all that are left. None where no rank got any."""
+
+    def state(self) -> Any:
+        """Where it is now."""
+
+    def save(self, state: Any, checkpoint: Path) -> Mapping[str, Any]:
+        """An earlier `state` as JSON values. What is too large for that goes into the checkpoint's folder."""
+
+    def restore(self, saved: Mapping[str, Any], checkpoint: Path) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -37,8 +58,10 @@ class Feed(Generic[_T]):
     def exhausted(self) -> bool:
         return self.position >= self.epochs * len(self.rows)
 
+    def steps(self, size: int) -> int:
+        return -(-self.epochs * len(self.rows) // size)
+
     def take(self, count: int) -> list[Row[_T]] | None:
-        """This rank's share of the next ``count`` rows, or of all that are left. None where no rank got any."""
         mine, taken = [], 0
         while taken < count and not self.exhausted:
             numbers = range(self.position, min(self.position + count - taken, self.epochs * len(self.rows)))
@@ -62,14 +85,17 @@ class Feed(Generic[_T]):
     def state(self) -> dict[str, Any]:
         return {"position": self.position, "dropped": self.dropped, "rows": self.rows.fingerprint, "seed": self.seed}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def save(self, state: Mapping[str, Any], checkpoint: Path) -> Mapping[str, Any]:
+        return state
+
+    def restore(self, saved: Mapping[str, Any], checkpoint: Path) -> None:
         for key, what in (("rows", "training data"), ("seed", "seed or shuffling")):
-            if state[key] != self.state()[key]:
+            if saved[key] != self.state()[key]:
                 raise InputError(
                     f"the {what} has changed since the checkpoint, so the run cannot go on where it was; "
                     "restore it, or start a new run with --init-from"
                 )
-        self.position, self.dropped = state["position"], state["dropped"]
+        self.position, self.dropped = saved["position"], saved["dropped"]
 
     def _read(self, number: int) -> Row[_T] | None:
         epoch, index = divmod(number, len(self.rows))

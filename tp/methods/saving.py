@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import CheckpointException
 from tp.device import world
 from tp.errors import InputError, JobError
 from tp.methods.config import CheckpointingConfig
-from tp.methods.feed import Feed
+from tp.methods.feed import Stream
 from tp.runs.checkpoints import Checkpoint, Checkpoints
 from tp.trainer.stored import INITIAL, TENSORS
 from tp.trainer.trainer import Trainer
@@ -23,7 +23,7 @@ class Saver:
     checkpoints: Checkpoints
     config: CheckpointingConfig
     trainer: Trainer
-    feed: Feed[Any]
+    feed: Stream[Any]
     state: dict[str, Any]
     """The method's own."""
 
@@ -34,17 +34,18 @@ class Saver:
         saved, adapter = latest.state["trainer"], self.trainer.adapter
         if saved["adapter"] != (adapter and asdict(adapter) | {"modules": list(adapter.modules)}):
             raise InputError("policy.lora_cfg has changed since the checkpoint; restore it, or use --init-from")
-        self.feed.restore(latest.state["data"])
+        self.feed.restore(latest.state["data"], latest.path)
         self.trainer.restore(latest.path / TENSORS, saved)
         self.state.update(latest.state["method"])
         return latest
 
-    def save(self, step: int, metrics: Mapping[str, float], position: Mapping[str, Any]) -> None:
+    def save(self, step: int, metrics: Mapping[str, float], position: Any) -> None:
         tensors = self.checkpoints.draft(step) / TENSORS
         ranking = {"metric": self.config.metric_name, "higher_is_better": self.config.higher_is_better}
         try:
             _on_first_rank(lambda: tensors.mkdir(parents=True))
-            state = {"trainer": self.trainer.save(tensors), "data": position, "method": self.state}
+            data = self.feed.save(position, tensors.parent)
+            state = {"trainer": self.trainer.save(tensors), "data": data, "method": self.state}
             _on_first_rank(lambda: self.checkpoints.publish(step, metrics, state | {"ranking": ranking}))
         except (OSError, CheckpointException) as error:
             self.checkpoints.clear_drafts()
