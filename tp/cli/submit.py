@@ -24,36 +24,50 @@ _init_from = click.option(
 )
 
 
-def launching(command: Callable[..., Plan]) -> Callable[..., None]:
-    """Adds the options of every command that submits. The command takes ``queueing`` and returns its plan."""
+def queueing_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options of every command that submits. The command takes ``queueing``, ``dry_run`` and ``as_json``."""
 
-    @click.option("--time", metavar="LIMIT", help="The time limit, such as 90m or 12:00:00. The run requeues after it.")
+    @click.option(
+        "--time", metavar="LIMIT", help="The time limit, such as 90m or 12:00:00. Training requeues after it."
+    )
     @click.option("--partition", help="Slurm's partition, instead of the profile's.")
     @click.option("--account", help="Slurm's account, instead of the profile's.")
     @click.option("--after", metavar="RUN", help="Start only when this run has completed.")
     @click.option("--dry-run", is_flag=True, help="Print the script, and create nothing.")
-    @click.option("--wait", is_flag=True, help="Show progress until the end, and exit with 1 unless it completes.")
     @json_option
     @wraps(command)
-    def wrapper(after: str | None, dry_run: bool, wait: bool, as_json: bool, **rest: Any) -> None:
+    def wrapper(after: str | None, **rest: Any) -> None:
         flags = {name: value for name in ("time", "partition", "account") if (value := rest.pop(name)) is not None}
-        plan = command(queueing=Queueing(flags=flags, after=after), **rest)
-        warn(plan.warnings)
-        if dry_run:
-            _print_plan(plan, as_json)
-            return
-        started = plan.start(wait)
-        warn(started.notices)
-        _print_started(started, as_json, wait)
-        if wait and started.sweep:
-            wait_for_sweep(started.sweep, started.runs)
-        elif wait:
-            wait_for_run(started.runs[0])
+        command(queueing=Queueing(flags=flags, after=after), **rest)
 
     return wrapper
 
 
-def _print_plan(plan: Plan, as_json: bool) -> None:
+def launching(command: Callable[..., Plan]) -> Callable[..., None]:
+    """For a command that takes ``queueing`` and returns its plan."""
+
+    @click.option("--wait", is_flag=True, help="Show progress until the end, and exit with 1 unless it completes.")
+    @queueing_options
+    @wraps(command)
+    def wrapper(dry_run: bool, wait: bool, as_json: bool, **rest: Any) -> None:
+        plan = command(**rest)
+        warn(plan.warnings)
+        if dry_run:
+            print_plan(plan, as_json)
+            return
+        started = plan.start(wait)
+        warn(started.notices)
+        print_started(started, as_json, wait)
+        if wait and started.sweep:
+            wait_for_sweep(started.sweep, started.runs)
+        elif wait:
+            for run in started.runs:
+                wait_for_run(run)
+
+    return wrapper
+
+
+def print_plan(plan: Plan, as_json: bool) -> None:
     if as_json:
         print_json({"script": plan.script} | ({"variants": plan.variants} if plan.variants else {}))
         return
@@ -62,18 +76,21 @@ def _print_plan(plan: Plan, as_json: bool) -> None:
         click.echo(f"# {index}: {cell(' '.join(map('='.join, variant.items())))}")
 
 
-def _print_started(started: Started, as_json: bool, wait: bool) -> None:
+def print_started(started: Started, as_json: bool, wait: bool) -> None:
     run = started.runs[0]
     jobs = list(dict.fromkeys(each.launch.job.partition("_")[0] for each in started.runs if each.launch.job))
     if as_json and started.sweep:
         print_json({"sweep": started.sweep, "job": jobs[0], "jobs": jobs, "runs": [each.id for each in started.runs]})
     elif as_json:
-        print_json({"run": run.id, "job": run.launch.job, "dir": str(run.dir)})
+        then = {"then": [later.id for later in started.runs[1:]]} if started.runs[1:] else {}
+        print_json({"run": run.id, "job": run.launch.job, "dir": str(run.dir), **then})
     elif started.sweep:
         click.echo(f"Submitted {started.sweep}: {len(started.runs)} runs, as Slurm array {', '.join(jobs)}")
         click.echo(f"  tp job status {started.sweep}\n  tp compare {started.sweep}")
     else:
         click.echo(f"Submitted {run.id} as Slurm job {run.launch.job}" if jobs else f"Started {run.id} on this machine")
+        for later in started.runs[1:]:
+            click.echo(f"  then {later.id}, as Slurm job {later.launch.job}")
         if not wait:
             click.echo(f"  tp job status {run.id}\n  tp job logs -f {run.id}")
 
@@ -89,6 +106,9 @@ def _required(profile: str | None, experiment: Experiment) -> str:
 @experiment_options
 @_init_from
 @click.option("--no-validate", is_flag=True, help="Skip the checks on the login node.")
+@click.option(
+    "--then", multiple=True, type=click.Choice(["export", "eval"]), help="Queue this behind the run. May be repeated."
+)
 @launching
 def submit(
     experiment: Experiment,
@@ -96,12 +116,17 @@ def submit(
     overrides: tuple[str, ...],
     init_from: str | None,
     no_validate: bool,
+    then: tuple[str, ...],
     queueing: Queueing,
 ) -> Plan:
     """Check an experiment, and run it."""
-    return plan_run(
-        experiment, _required(profile, experiment), overrides, queueing, init_from, validate=not no_validate
-    )
+    profile = _required(profile, experiment)
+    plan = plan_run(experiment, profile, overrides, queueing, init_from, validate=not no_validate)
+    if not then:
+        return plan
+    from tp.results.planning import chained
+
+    return chained(plan, experiment, overrides, then, profile, queueing)
 
 
 @click.command()

@@ -120,10 +120,10 @@ def resolve(
     return _resolve(experiment, profile, overrides, strict=validate, checks=validate and checks)
 
 
-def resolve_on_node(snapshot: Path, inputs: Mapping[str, Any]) -> Resolved:
+def resolve_on_node(snapshot: Path, inputs: Mapping[str, Any], checks: bool = True) -> Resolved:
     """Resolves a snapshot with `Resolved.inputs`. References take their values here, and are never written down."""
     profile = _StoredProfile(**inputs["profile"]) if inputs["profile"] else None
-    return _resolve(Snapshot.read(snapshot).experiment(), profile, inputs["overrides"], on_node=True)
+    return _resolve(Snapshot.read(snapshot).experiment(), profile, inputs["overrides"], checks=checks, on_node=True)
 
 
 def _read(experiment: Experiment) -> tuple[list[Layer], Context]:

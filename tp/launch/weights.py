@@ -35,9 +35,12 @@ def adopt_weights(run: Run) -> None:
     origin, target = run.record.init_from, initial_weights(run)
     if origin is None or target is None or target.exists():
         return
-    source = Checkpoints(Path(origin.dir)).find(origin.step).path
+    source = Checkpoints(Path(origin.dir)).find(origin.step)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".init-") as scratch:
-        draft = shutil.copytree(source, Path(scratch, "init"), copy_function=_link)
+        draft = shutil.copytree(source.path, Path(scratch, "init"), copy_function=_link)
+        # An adapter means nothing without the weights under it.
+        if source.state.get("trainer", {}).get("adapter") and (under := initial_weights(Run(Path(origin.dir)))):
+            shutil.copytree(under, draft / "init", copy_function=_link)
         try:
             draft.rename(target)
         except OSError:

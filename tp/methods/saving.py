@@ -1,10 +1,7 @@
-"""Saves and restores a run as a whole: the trainer, the data position, and what it began with."""
+"""Saves and restores a run as a whole: the trainer, the data position, and the method's own state."""
 
-import os
-import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from torch.distributed.checkpoint import CheckpointException
@@ -14,7 +11,7 @@ from tp.errors import InputError, JobError
 from tp.methods.config import CheckpointingConfig
 from tp.methods.feed import Stream
 from tp.runs.checkpoints import Checkpoint, Checkpoints
-from tp.trainer.stored import INITIAL, TENSORS
+from tp.trainer.stored import TENSORS
 from tp.trainer.trainer import Trainer
 
 
@@ -45,8 +42,9 @@ class Saver:
         try:
             _on_first_rank(lambda: tensors.mkdir(parents=True))
             data = self.feed.save(position, tensors.parent)
-            state = {"trainer": self.trainer.save(tensors), "data": data, "method": self.state}
-            _on_first_rank(lambda: self.checkpoints.publish(step, metrics, state | {"ranking": ranking}))
+            state: dict[str, Any] = {"trainer": self.trainer.save(tensors), "data": data, "method": self.state}
+            state |= {"seed": self.seed, "ranking": ranking}
+            _on_first_rank(lambda: self.checkpoints.publish(step, metrics, state))
         except (OSError, CheckpointException) as error:
             self.checkpoints.clear_drafts()
             raise JobError(
@@ -55,31 +53,6 @@ class Saver:
             ) from None
         if (keep := self.config.keep_top_k) is not None:
             _on_first_rank(lambda: self.checkpoints.prune(keep))
-
-
-def pin(checkpoint: Path, run_dir: Path) -> None:
-    """Links the checkpoint that a run starts from into its directory, so that the other run may delete its own."""
-
-    def link(source: str, target: str) -> None:
-        try:
-            os.link(source, target)
-        except OSError:  # another file system, or another user's file
-            shutil.copy2(source, target)
-
-    def copy() -> None:
-        if not (run_dir / INITIAL).exists():
-            draft = run_dir / f".{INITIAL}"
-            shutil.rmtree(draft, ignore_errors=True)
-            shutil.copytree(checkpoint, draft, copy_function=link)
-            # An adapter means nothing without the weights under it.
-            if (
-                Checkpoint.read(checkpoint).state["trainer"]["adapter"]
-                and (under := checkpoint.parents[1] / INITIAL).exists()
-            ):
-                shutil.copytree(under, draft / INITIAL, copy_function=link)
-            draft.rename(run_dir / INITIAL)
-
-    _on_first_rank(copy)
 
 
 def _on_first_rank(action: Callable[[], object]) -> None:

@@ -12,7 +12,7 @@ from tp.device.turns import Turns
 from tp.errors import Interrupted
 from tp.methods.config import LoopConfig, SampledPolicyConfig
 from tp.methods.feed import Feed, Row
-from tp.methods.saving import Saver, pin
+from tp.methods.saving import Saver
 from tp.plan import hub
 from tp.plan.shapes import read_shape
 from tp.rollout.engine import Engine, EngineSetup
@@ -20,7 +20,7 @@ from tp.rollout.sampler import Sampler
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.job import Job
 from tp.trainer.optimizer import learning_rate
-from tp.trainer.stored import initial_weights
+from tp.trainer.stored import stored_weights
 from tp.trainer.trainer import Setup, Trainer
 
 _T = TypeVar("_T")
@@ -45,8 +45,6 @@ class Training:
         shape = read_shape(folder)
         self.tokenizer = ChatTokenizer(policy.tokenizer, policy.model_name, job.context)
         self._data = open_data(job.config.data, job.context, seed=loop.seed)
-        if job.init_from:
-            pin(job.init_from, job.dir)
         generation = policy.generation if isinstance(policy, SampledPolicyConfig) else None
         if generation:
             engine = Engine(
@@ -66,7 +64,7 @@ class Training:
             Setup(
                 policy=policy,
                 shape=shape,
-                weights=initial_weights(folder, job.dir),
+                weights=stored_weights(folder, job.init_from),
                 device=device,
                 seed=loop.seed,
                 temperature=generation.temperature if generation else 1.0,
@@ -88,7 +86,7 @@ class Training:
         job, loop, saving = self._job, self._loop, self._job.config.checkpointing
         shuffle = loop.seed if job.config.data.shuffle else None
         self.feed = feed = Feed(self._data.train, encode, loop.max_num_epochs, shuffle)
-        saver = Saver(Checkpoints(job.dir), saving, self.trainer, feed, self.state)
+        saver = Saver(Checkpoints(job.dir), saving, self.trainer, feed, loop.seed, self.state)
         resumed = saver.resume()
         self.step = resumed.step if resumed else 0
         total = min(loop.max_num_steps, -(-loop.max_num_epochs * len(feed.rows) // size))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from tp.runs.files import append_lines, read_lines
+from tp.runs.files import Record, append_lines, read_lines
 from tp.runs.records import Progress
 
 Row = dict[str, Any]
@@ -21,7 +21,27 @@ def read_metrics(run_dir: Path) -> list[Row]:
             steps = {step: row for step, row in steps.items() if step <= last}
         elif isinstance(line.get("step"), int):
             steps.setdefault(line["step"], {}).update(line)
+    for evaluation in read_evaluations(run_dir):
+        steps.setdefault(evaluation.step, {"step": evaluation.step}).update(evaluation.metrics)
     return [steps[step] for step in sorted(steps)]
+
+
+class EvaluationRecord(Record):
+    """``evals/ID.json``, written by the `tp eval` job of that id. So the metrics' own file keeps its one writer."""
+
+    step: int
+    metrics: dict[str, float | None]
+
+
+def read_evaluations(run_dir: Path) -> list[EvaluationRecord]:
+    """Oldest first."""
+    return [record for file in sorted(run_dir.glob("evals/*.json")) if (record := EvaluationRecord.read(file))]
+
+
+def write_evaluation(run_dir: Path, name: str, step: int, metrics: Mapping[str, float]) -> None:
+    (run_dir / "evals").mkdir(exist_ok=True)
+    numbers = {metric: _number(value) for metric, value in metrics.items()}
+    EvaluationRecord(step=step, metrics=numbers).write(run_dir / "evals" / f"{name}.json")
 
 
 def sample_steps(run_dir: Path) -> list[int]:

@@ -5,6 +5,7 @@ It needs neither Megatron nor other ranks.
 
 import json
 from collections.abc import Mapping
+from math import prod
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,8 +21,6 @@ from tp.plan.hub import WEIGHT_INDEX
 from tp.runs.checkpoints import Checkpoint
 
 TENSORS = "tensors"
-INITIAL = "initial"
-"""In a run's directory: the checkpoint that it was started from, if any."""
 
 
 class Stored(Protocol):
@@ -49,8 +48,11 @@ class Safetensors:
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
         view = self._files[name].get_slice(name)
-        tensor: Tensor = view[index if len(view.get_shape()) == 2 else index[:1]]
+        tensor: Tensor = view[(index if len(view.get_shape()) == 2 else index[:1]) or ...]
         return tensor
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self.read(name, (slice(1),) * bool(self._files[name].get_slice(name).get_shape())).dtype
 
 
 class Trained:
@@ -66,6 +68,8 @@ class Trained:
         stored = self._metadata.state_dict_metadata
         self.names = [key.removeprefix("weight.") for key in stored if key.startswith("weight.")]
         """What the checkpoint itself holds."""
+        if not self.adapter and (foreign := set(self.names).difference(self._shapes)):
+            raise InputError(f"this model has no {min(foreign)}; name the model that the checkpoint was trained from")
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return self._shapes
@@ -73,6 +77,10 @@ class Trained:
     def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
         if (tensor := self.own(name)) is None:
             tensor = self._base.read(name)
+        elif tensor.numel() != prod(self._shapes[name]):
+            raise InputError(
+                f"the checkpoint's {name} does not fit this model; name the model that it was trained from"
+            )
         if self.adapter and (down := self.own(peft_name(name, "A"))) is not None:
             tensor = tensor.float() + self.adapter.scale * (self.own(peft_name(name, "B")) @ down)
         tensor = tensor.view(self._shapes[name])
@@ -90,11 +98,12 @@ class Trained:
         return tensor
 
 
-def initial_weights(model_folder: Path, holder: Path) -> Stored:
-    """What a run began with: the model, under the checkpoints that ``holder``, its directory, has pinned."""
-    if not (pinned := holder / INITIAL).exists():
-        return Safetensors(model_folder)
-    return Trained(Checkpoint.read(pinned), initial_weights(model_folder, pinned))
+def stored_weights(model: Path, checkpoint: Path | None) -> Stored:
+    """A model, or a run's copy of a checkpoint of it. The copy of an adapter has in ``init`` what lay under that."""
+    if checkpoint is None:
+        return Safetensors(model)
+    under = checkpoint / "init"
+    return Trained(Checkpoint.read(checkpoint), stored_weights(model, under if under.exists() else None))
 
 
 def write_adapter(folder: Path, adapter: Adapter, tensors: Mapping[str, Tensor], base: str) -> None:
