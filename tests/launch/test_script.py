@@ -1,6 +1,7 @@
 import os
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -105,6 +106,12 @@ def test_downloads_come_before_the_queue_and_go_to_the_profiles_cache(toy, tp, m
     assert script(tp, "p")
     assert tp("submit", "toy", "--profile", "p").err == "cannot download to /scratch/cache\n"
     assert not toy.store.dir.exists()
+
+
+def test_a_full_disk_leaves_no_half_run(toy, tp, monkeypatch):
+    monkeypatch.setattr("tp.launch.submit.write_config", lambda *_: Path("/dev/full").write_text("x"))
+    code, _, err = tp("submit", "toy", "--profile", "local")
+    assert code == 1 and "runs is full" in err and not list(toy.store.dir.iterdir())
 
 
 def test_without_slurm(toy, tp, monkeypatch):

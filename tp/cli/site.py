@@ -11,7 +11,7 @@ from tp.errors import InputError, JobError
 from tp.lab.lab import Lab
 from tp.launch.detect import ask_sinfo, starter_profiles
 from tp.launch.doctor import Check, check_site
-from tp.plan.profiles import profile_names, read_site
+from tp.plan.profiles import find_profile, profile_names, read_site
 
 
 def _lab_if_any() -> Lab | None:
@@ -85,7 +85,8 @@ def doctor(profile: str | None, as_json: bool, **flags: str | None) -> None:
     if given and profile is None:
         raise InputError(f"--{next(iter(given))} is for the test job; add --profile")
     lab = _lab_if_any()
-    checks = list(check_site(lab.runs if lab else None))
+    local = profile is not None and find_profile(profile, Lab.find().root).local
+    checks = list(check_site(lab.runs if lab else None, with_slurm=not local))
     if not as_json:
         _print(checks)
     if profile is not None:

@@ -27,9 +27,10 @@ class Check:
     detail: str
 
 
-def check_site(runs: Path | None) -> Iterator[Check]:
+def check_site(runs: Path | None, *, with_slurm: bool = True) -> Iterator[Check]:
     yield Check("tp", "ok", f"{__version__}, on Python {sys.version.split()[0]} at {sys.executable}")
-    yield from _slurm()
+    if with_slurm:
+        yield from _slurm()
     yield _folder(runs) if runs else Check("runs", "warning", "this is not a lab; make one with `tp init`")
     yield from map(_engine, _ENGINES)
 

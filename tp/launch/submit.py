@@ -1,5 +1,6 @@
 """From an experiment to submitted runs. Planning checks everything and creates nothing; `Plan.start` acts."""
 
+import errno
 import json
 import shutil
 import time
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tp.config.node import dotted, printable
-from tp.errors import InputError
+from tp.errors import InputError, JobError
 from tp.lab import snapshot
 from tp.lab.lab import Experiment, Lab
 from tp.lab.resolve import Resolved, resolve
@@ -204,8 +205,10 @@ def _unless_submitted(runs: Sequence[Run], home: Path) -> Iterator[None]:
     """A submission that fails leaves nothing behind, unless a part of it is in the queue."""
     try:
         yield
-    except BaseException:
+    except BaseException as error:
         if not any((run.dir / "run.json").exists() and submitted(run) for run in runs):
             for folder in (*(run.dir for run in runs), home):
                 shutil.rmtree(folder, ignore_errors=True)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise JobError(f"{home.parent} is full; run `tp job clean`, or set TP_RUNS_DIR elsewhere") from None
         raise
