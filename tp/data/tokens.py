@@ -55,7 +55,10 @@ class ChatTokenizer:
 
     def prompt(self, example: Example) -> list[int]:
         """The ids that sampling starts from."""
-        return self.encode(self._render(example, example.prompt, ask=True))
+        return self.encode(self.prompt_text(example))
+
+    def prompt_text(self, example: Example) -> str:
+        return self._render(example, example.prompt, ask=True)
 
     def conversation(self, example: Example, last_only: bool = False) -> Tokens:
         """The whole conversation. The assistant's turns are trained, each with its end token."""

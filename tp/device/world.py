@@ -77,6 +77,18 @@ def exchange(outgoing: Mapping[int, _T]) -> dict[int, _T]:
     return incoming | ({rank(): outgoing[rank()]} if rank() in outgoing else {})
 
 
+def from_first(value: _T, count: int) -> _T:
+    """The value of the first in this rank's run of ``count`` ranks. The other runs take no part.
+
+    All ranks make the first call with each count.
+    """
+    if count == 1:
+        return value
+    box = [value]
+    dist.broadcast_object_list(box, rank() // count * count, _runs(count))
+    return box[0]
+
+
 def means(values: Mapping[str, Iterable[float]]) -> dict[str, float]:
     """The mean of each name's values over all ranks. A name with no values is left out."""
     return ratios({name: (sum(numbers := list(some)), len(numbers)) for name, some in values.items()})
@@ -91,6 +103,11 @@ def ratios(fractions: Mapping[str, tuple[float, float]]) -> dict[str, float]:
             sums[name] += total
             counts[name] += count
     return {name: sums[name] / count for name, count in counts.items() if count}
+
+
+@cache
+def _runs(count: int) -> Any:
+    return dist.new_subgroups(count, backend="gloo", timeout=_PATIENCE)[0]
 
 
 @cache
