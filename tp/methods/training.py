@@ -9,6 +9,7 @@ from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.device.clock import Clock, peak_memory_gib
 from tp.device.turns import Turns
+from tp.envs.tasks import blank_data
 from tp.errors import Interrupted
 from tp.methods.config import LoopConfig, SampledPolicyConfig
 from tp.methods.feed import Feed, Row
@@ -44,7 +45,8 @@ class Training:
         folder = hub.fetch_model(policy.model_name, job.context)
         shape = read_shape(folder)
         self.tokenizer = ChatTokenizer(policy.tokenizer, policy.model_name, job.context)
-        self._data = open_data(job.config.data, job.context, seed=loop.seed)
+        data = job.config.data
+        self._data = open_data(data, job.context, seed=loop.seed) if data else blank_data(loop.max_val_samples)
         generation = policy.generation if isinstance(policy, SampledPolicyConfig) else None
         if generation:
             engine = Engine(
@@ -84,7 +86,7 @@ class Training:
         ``encode`` turns a row into tokens, or into None where it is too long.
         """
         job, loop, saving = self._job, self._loop, self._job.config.checkpointing
-        shuffle = loop.seed if job.config.data.shuffle else None
+        shuffle = loop.seed if job.config.data and job.config.data.shuffle else None
         self.feed = feed = Feed(self._data.train, encode, loop.max_num_epochs, shuffle)
         saver = Saver(Checkpoints(job.dir), saving, self.trainer, feed, loop.seed, self.state)
         resumed = saver.resume()

@@ -1,7 +1,7 @@
 """The handle that a method samples through. Every rank makes the same calls, each with the prompts that it has."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from tp.data.tokens import ChatTokenizer
@@ -15,6 +15,8 @@ from tp.rollout.engine import Engine, Policy, peers
 class Request:
     ids: list[int]
     seed: int
+    max_tokens: int | None = None
+    """A limit of its own, besides those of the config."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,14 @@ class Response:
     """Of each id: after temperature, before top-p and top-k."""
     text: str
     truncated: bool
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What changes in an engine's batch before its next step. A key may be used again once its request has ended."""
+
+    adds: dict[int, Request] = field(default_factory=dict)
+    aborts: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -46,20 +56,51 @@ class Sampler:
             core, finished = self.engine.core, {}
             for rank in sorted(theirs):
                 for i, request in enumerate(theirs[rank]):
-                    prompt = {"type": "token", "prompt_token_ids": request.ids}
-                    options = self._options(request, validation)
-                    core.add_request(f"{rank}.{i}", prompt, options, lora_request=self.engine.lora)
+                    self._add(f"{rank}.{i}", request, validation)
             while core.has_unfinished_requests():
                 self.clock.beat()
                 finished |= {output.request_id: output.outputs[0] for output in core.step() if output.finished}
             return [self._response(finished[f"{world.rank()}.{i}"]) for i in range(len(requests))]
 
+    @property
+    def leader(self) -> int:
+        """The rank that decides for this rank's engine."""
+        return peers(self.config.vllm_cfg.tensor_parallel_size)[0]
+
+    def serve(self, advance: Callable[[Mapping[int, Response]], Orders | None], *, validation: bool = False) -> None:
+        """Keeps a batch going. Before each step, ``advance`` gets what has finished and gives orders, or None to end.
+
+        Only the leader calls it, and the engine's other ranks follow. So they schedule alike, whatever it waits for.
+        """
+        with self.clock.phase("weights"):
+            self.engine.ready(self.policy)
+        with self.clock.phase("sample"):
+            core, leads, size = self.engine.core, world.rank() == self.leader, self.config.vllm_cfg.tensor_parallel_size
+            finished: dict[int, Response] = {}
+            while orders := world.from_first(advance(finished) if leads else None, size):
+                self.clock.beat()
+                if orders.aborts:
+                    core.abort_request([str(key) for key in orders.aborts])
+                for key, request in orders.adds.items():
+                    self._add(str(key), request, validation)
+                outputs = core.step() if core.has_unfinished_requests() else []
+                finished = {int(o.request_id): self._response(o.outputs[0]) for o in outputs if leads and o.finished}
+
+    def room(self, request: Request) -> int:
+        """The most tokens that its response can have."""
+        limits = (self.config.max_new_tokens, request.max_tokens)
+        return min([self.length - len(request.ids), *filter(None, limits)])
+
+    def _add(self, name: str, request: Request, validation: bool) -> None:
+        prompt = {"type": "token", "prompt_token_ids": request.ids}
+        self.engine.core.add_request(name, prompt, self._options(request, validation), lora_request=self.engine.lora)
+
     def _options(self, request: Request, validation: bool) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        config, room = self.config, self.length - len(request.ids)
+        config = self.config
         return SamplingParams(
-            max_tokens=min(config.max_new_tokens or room, room),
+            max_tokens=self.room(request),
             temperature=config.val_temperature / config.temperature if validation else 1.0,  # see Engine._temper
             top_p=config.top_p,
             top_k=config.top_k or 0,

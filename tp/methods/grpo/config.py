@@ -1,10 +1,12 @@
 """GRPO's settings, under NeMo-RL's key names."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Literal
 
-from tp.config.schema import Context, Finding, Section, setting
+from tp.config.schema import Context, Finding, NotKnownYet, Section, setting
 from tp.data.config import PromptData
+from tp.envs.config import EnvironmentConfig
 from tp.methods.config import CheckpointingConfig, LoopConfig, SampledPolicyConfig
 from tp.rewards.config import RewardConfig, ScoringConfig
 
@@ -59,14 +61,37 @@ class GRPOConfig(Section):
     grpo: GRPOLoopConfig = GRPOLoopConfig()
     loss_fn: LossConfig = LossConfig()
     policy: GRPOPolicyConfig
-    data: PromptData
+    data: PromptData | None = setting(None, "The prompts. Only a run with an environment can do without.")
+    environment: EnvironmentConfig | None = setting(None, "Makes each sample an episode of several turns.")
     rewards: list[RewardConfig] = setting(
-        [RewardConfig(name="math")], "The rewards, which add up by weight.", min_length=1, often=True
+        [RewardConfig(name="math")], "The rewards, which add up by weight.", often=True
     )
     scoring: ScoringConfig = ScoringConfig()
     checkpointing: CheckpointingConfig = CheckpointingConfig()
 
     def check(self, context: Context) -> Iterable[Finding]:
+        for check in (self._check_sources, self._check_batch):
+            with suppress(NotKnownYet):
+                yield from check(context)
+
+    def _check_sources(self, context: Context) -> Iterable[Finding]:
+        if not self.environment:
+            if not self.data:
+                yield Finding(
+                    "data.train.data_path", "is required without an environment; set it, or pass --train-data"
+                )
+            if not self.rewards:
+                yield Finding("rewards", "the list is empty; add a reward, or an environment")
+            return
+        yield from self.environment.check_single_player(context, has_data=self.data is not None)
+        if self.data:
+            return
+        for name in {reward.name for reward in self.rewards} & {"math", "exact_match"}:
+            yield Finding("rewards", f"{name} needs a data set's answers; for the environment's reward alone, write []")
+        if "max_num_steps" not in self.grpo.model_fields_set:
+            yield Finding("grpo.max_num_steps", "is not set, and without a data set the tasks never run out", True)
+
+    def _check_batch(self, context: Context) -> Iterable[Finding]:
         prompts, samples = self.grpo.num_prompts_per_step, self.grpo.num_generations_per_prompt
         rollout, batch = prompts * samples, self.policy.train_global_batch_size
         if batch is None or batch == rollout:

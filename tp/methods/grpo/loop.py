@@ -1,16 +1,17 @@
-"""GRPO: sample a group of responses for each prompt, and move towards those that beat their group."""
+"""GRPO: sample a group of episodes for each prompt, and move towards those that beat their group."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
-from tp.data.example import Example
 from tp.device import world
 from tp.methods.grpo.config import GRPOConfig
 from tp.methods.grpo.loss import advantages, policy_loss
 from tp.methods.grpo.rollouts import Group, Prompt, Rollouts, places
 from tp.methods.training import Training
 from tp.rewards.scorer import Scorer
+from tp.rollout.arena import Arena
 from tp.runs.job import Job
 from tp.trainer.batch import Loss, Sample, with_extra
 from tp.trainer.trainer import Trainer
@@ -18,13 +19,10 @@ from tp.trainer.trainer import Trainer
 
 def run(job: Job) -> None:
     config: GRPOConfig = job.config
-    with Scorer(config.rewards, config.scoring, job.context) as scorer:
+    environment = Arena(config.environment, job.context) if config.environment else nullcontext()
+    with Scorer(config.rewards, config.scoring, job.context) as scorer, environment as arena:
         training = Training(job, config.grpo, reference=config.loss_fn.reference_policy_kl_penalty > 0)
-        rollouts = Rollouts(job, training, scorer)
-
-        def encode(example: Example) -> list[int] | None:
-            ids = training.tokenizer.prompt(example)
-            return ids if len(ids) < config.policy.max_total_sequence_length else None
+        rollouts = Rollouts(job, training, scorer, arena)
 
         def step(prompts: list[Prompt]) -> dict[str, float]:
             groups = sampled = rollouts.sample(prompts)
@@ -35,14 +33,14 @@ def run(job: Job) -> None:
         def validate(prompts: list[Prompt]) -> dict[str, float]:
             return rollouts.report(rollouts.sample(prompts, validation=True), "validation")
 
-        training.run(config.grpo.num_prompts_per_step, encode, step, validate)
+        training.run(config.grpo.num_prompts_per_step, rollouts.encode, step, validate)
 
 
 def learn(config: GRPOConfig, trainer: Trainer, groups: list[Group]) -> dict[str, float]:
     """One update, or one for each train batch of the rollout."""
     size, (numbers, count) = config.grpo.num_generations_per_prompt, places(groups)
     batch = config.policy.train_global_batch_size or size * count
-    samples = [_samples(config, group) for group in groups]
+    samples = [_samples(config, group, n * size) for n, group in zip(numbers, groups, strict=True)]
     if not any(world.gather(any(not sample.skip for group in samples for sample in group))):
         # Nothing is to be learned. One group is computed all the same, so that every step has its log-prob gap.
         samples = [[replace(one, skip=n > 0) for one in group] for n, group in zip(numbers, samples, strict=True)]
@@ -50,10 +48,7 @@ def learn(config: GRPOConfig, trainer: Trainer, groups: list[Group]) -> dict[str
         samples = with_extra(samples, "reference", trainer.logprobs(samples, reference=True))
 
     def part(start: int) -> list[list[Sample]]:
-        return [
-            [sample for i, sample in enumerate(group, n * size) if start <= i < start + batch]
-            for n, group in zip(numbers, samples, strict=True)
-        ]
+        return [[one for one in group if one.extras["episode"] in range(start, start + batch)] for group in samples]
 
     # The first update is on-policy. Only the later ones need the log-probs from before it.
     first, *later = map(part, range(0, size * count, batch))
@@ -64,12 +59,15 @@ def learn(config: GRPOConfig, trainer: Trainer, groups: list[Group]) -> dict[str
     return {name: fmean(result[name] for result in results if name in result) for name in names}
 
 
-def _samples(config: GRPOConfig, group: Group) -> list[Sample]:
-    prompt, samples = group.prompt.tokens, []
-    for response, advantage in zip(group.responses, advantages(group.rewards, config.grpo), strict=True):
-        counted = not (config.grpo.overlong_filtering and response.truncated)
-        trained = [False] * len(prompt) + [counted] * len(response.ids)
+def _samples(config: GRPOConfig, group: Group, first: int) -> list[Sample]:
+    """Every sequence of an episode has its advantage. ``first`` numbers the group's first episode in the rollout."""
+    samples = []
+    for i, advantage in zip(group.rewards, advantages([*group.rewards.values()], config.grpo), strict=True):
+        episode = group.episodes[i]
+        counted = not (config.grpo.overlong_filtering and episode.truncated)
         skip = advantage == 0 and not config.loss_fn.reference_policy_kl_penalty
-        extras: dict[str, float | list[float]] = {"advantage": advantage, "sampled": response.logprobs}
-        samples.append(Sample(prompt + response.ids, trained, extras, skip))
+        for trace in episode.traces[0]:
+            trained = trace.sampled if counted else [False] * len(trace.ids)
+            extras: dict[str, float | list[float]] = {"advantage": advantage, "sampled": trace.logprobs}
+            samples.append(Sample(trace.ids, trained, extras | {"episode": first + i}, skip))
     return samples

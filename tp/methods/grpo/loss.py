@@ -11,7 +11,7 @@ from tp.trainer.batch import Batch
 
 
 def advantages(rewards: Sequence[float], config: GRPOLoopConfig) -> list[float]:
-    if min(rewards) == max(rewards):
+    if len(set(rewards)) <= 1:
         return [0.0] * len(rewards)
     # A reward's distance from the mean of the others is n / (n - 1) times that from the mean of all.
     scale = len(rewards) / (len(rewards) - 1) if config.use_leave_one_out_baseline else 1

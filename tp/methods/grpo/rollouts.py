@@ -1,19 +1,25 @@
-"""Groups of scored responses: how they are sampled, and what is logged of them."""
+"""Groups of scored episodes: how they are sampled, and what is logged of them.
+
+Without an environment, an episode is one response to a prompt.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from tp.data.example import Example
 from tp.data.order import draw
 from tp.device import world
-from tp.extend.reward import Completion
+from tp.envs.tasks import task_of
 from tp.methods.feed import Row
 from tp.methods.grpo.config import GRPOConfig
 from tp.methods.grpo.loss import overlong_penalty
 from tp.methods.training import Training
 from tp.rewards.scorer import Score, Scorer
-from tp.rollout.sampler import Request, Response
+from tp.rollout.arena import Arena, Entry
+from tp.rollout.episode import Episode, score_episodes
+from tp.rollout.sampler import Request
 from tp.runs.job import Job
 
 Prompt = Row[list[int]]
@@ -22,14 +28,14 @@ Prompt = Row[list[int]]
 @dataclass(frozen=True)
 class Group:
     prompt: Prompt
-    responses: list[Response]
+    episodes: list[Episode]
     scores: list[Score]
-    rewards: list[float]
-    """The scores' totals, after shaping."""
+    rewards: dict[int, float]
+    """The scores' totals after shaping, by episode. One in which the environment failed has none."""
 
     @property
     def all_equal(self) -> bool:
-        return min(self.rewards) == max(self.rewards)
+        return len(set(self.rewards.values())) <= 1
 
 
 @dataclass(frozen=True)
@@ -37,27 +43,48 @@ class Rollouts:
     job: Job
     training: Training
     scorer: Scorer
+    arena: Arena | None = None
+
+    def encode(self, example: Example) -> list[int] | None:
+        ids = self.training.tokenizer.prompt(example) if example.messages else []
+        return ids if len(ids) < self.job.config.policy.max_total_sequence_length else None
 
     def sample(self, prompts: Sequence[Prompt], *, validation: bool = False) -> list[Group]:
         config: GRPOConfig = self.job.config
-        size = 1 if validation else config.grpo.num_generations_per_prompt
-        requests = [
-            Request(prompt.tokens, draw(config.grpo.seed, self.training.step, validation, prompt.number, i))
-            for prompt in prompts
+        size, seed = 1 if validation else config.grpo.num_generations_per_prompt, config.grpo.seed
+        tasks = [task_of(prompt.example, seed, validation, prompt.number) for prompt in prompts]
+        entries = [
+            Entry(task, draw(seed, self.training.step, validation, prompt.number, i))
+            for prompt, task in zip(prompts, tasks, strict=True)
             for i in range(size)
         ]
-        flat = iter(self.training.sampler.generate(requests, validation=validation))
-        sampled = [(prompt, list(islice(flat, size))) for prompt in prompts]
+        if self.arena:
+            flat = iter(self.arena.play(self.training.sampler, entries, validation=validation))
+        else:
+            flat = iter(self._respond(entries, [prompt.tokens for prompt in prompts for _ in range(size)], validation))
+        played = [list(islice(flat, size)) for _ in prompts]
         with self.training.clock.phase("score"):
-            scored = self.scorer.score([[_completion(prompt, one) for one in some] for prompt, some in sampled])
-        limit = config.policy.generation.max_new_tokens or config.policy.max_total_sequence_length
-        groups = []
-        for (prompt, responses), scores in zip(sampled, scored, strict=True):
-            room = min(limit, config.policy.max_total_sequence_length - len(prompt.tokens))
-            penalties = [overlong_penalty(len(one.ids), room, config.grpo.reward_shaping) for one in responses]
-            rewards = [score.total + penalty for score, penalty in zip(scores, penalties, strict=True)]
-            groups.append(Group(prompt, responses, scores, rewards))
-        return groups
+            scored = score_episodes(self.scorer if config.rewards else None, tasks, played)
+        return [self._group(*parts) for parts in zip(prompts, played, scored, strict=True)]
+
+    def _respond(self, entries: list[Entry], prompts: list[list[int]], validation: bool) -> list[Episode]:
+        sampler = self.training.sampler
+        requests = [Request(ids, entry.seed) for ids, entry in zip(prompts, entries, strict=True)]
+        return [
+            Episode.of_reply(entry.task.prompt, request.ids, response, sampler.room(request))
+            for entry, request, response in zip(
+                entries, requests, sampler.generate(requests, validation=validation), strict=True
+            )
+        ]
+
+    def _group(self, prompt: Prompt, episodes: list[Episode], scores: list[Score]) -> Group:
+        shaping = self.job.config.grpo.reward_shaping
+        rewards = {
+            i: score.total + min(overlong_penalty(turn.tokens, turn.room, shaping) for turn in episode.turns)
+            for i, (episode, score) in enumerate(zip(episodes, scores, strict=True))
+            if episode.end != "error"
+        }
+        return Group(prompt, episodes, scores, rewards)
 
     def fill(self, groups: list[Group]) -> tuple[list[Group], list[Group]]:
         """Dynamic sampling. Returns the groups to train on, and all that were sampled."""
@@ -72,29 +99,38 @@ class Rollouts:
         return [group for group in groups if group.prompt.number in kept], groups
 
     def report(self, groups: Sequence[Group], split: str) -> dict[str, float]:
-        """Keeps the first few completions, and returns the means over all ranks."""
+        """Keeps the first few episodes, and returns the means over all ranks."""
         values: dict[str, list[float]] = defaultdict(list)
         shown, most = [], self.job.config.grpo.samples_to_log
         for group in groups:
-            example = group.prompt.example
-            for response, score, reward in zip(group.responses, group.scores, group.rewards, strict=True):
-                numbers = {"reward": reward, "response_length": len(response.ids), "truncated": response.truncated}
-                numbers |= {"reward_errors": score.error is not None}
-                for name, value in (numbers | {f"reward/{name}": part for name, part in score.parts.items()}).items():
+            for i in range(len(group.episodes)):
+                for name, value in self._metrics(group, i, split).items():
                     values[name].append(value)
-                if split == "validation":
-                    values["accuracy"].append(score.total)
                 if len(shown) < most:
-                    prompt = self.training.tokenizer.decode(group.prompt.tokens)
-                    texts = {"prompt": prompt, "completion": response.text, "answer": example.answer}
-                    shown.append(
-                        (group.prompt.number, {"split": split, **texts, "reward": reward, "error": score.error})
-                    )
+                    shown.append((group.prompt.number, {"split": split, **self._texts(group, i)}))
             if split == "train":
                 values["all_equal_groups"].append(group.all_equal)
         everyones = sorted((entry for theirs in world.gather(shown) for entry in theirs), key=lambda entry: entry[0])
         self.job.log_samples(self.training.step, [sample for _, sample in everyones[:most]])
         return world.means(values)
+
+    def _metrics(self, group: Group, i: int, split: str) -> dict[str, float]:
+        episode, score = group.episodes[i], group.scores[i]
+        numbers = episode.numbers() if self.arena else {}
+        if i in group.rewards:
+            numbers |= {"reward": group.rewards[i], "response_length": episode.tokens, "truncated": episode.truncated}
+            numbers |= {"reward_errors": score.error is not None}
+            numbers |= {f"reward/{name}": part for name, part in score.parts.items()}
+            numbers |= {"accuracy": score.total} if split == "validation" else {}
+        return numbers
+
+    def _texts(self, group: Group, i: int) -> dict[str, object]:
+        episode = group.episodes[i]
+        texts = episode.transcript()
+        if not self.arena:
+            texts = {"prompt": self.training.tokenizer.decode(group.prompt.tokens), "completion": episode.turns[0].text}
+        marks = {"answer": group.prompt.example.answer, "reward": group.rewards.get(i), "error": group.scores[i].error}
+        return texts | marks
 
 
 def _numbers(groups: Sequence[Group]) -> list[int]:
@@ -106,10 +142,3 @@ def places(groups: Sequence[Group]) -> tuple[list[int], int]:
     """Each group's place among all ranks' groups, and how many those are."""
     order = {number: place for place, number in enumerate(_numbers(groups))}
     return [order[group.prompt.number] for group in groups], len(order)
-
-
-def _completion(prompt: Prompt, response: Response) -> Completion:
-    example = prompt.example
-    return Completion(
-        response.text, example.prompt, example.answer, example.extra, len(response.ids), response.truncated
-    )

@@ -1,0 +1,86 @@
+"""Which environment is played, and an episode's limits."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import model_validator
+
+from tp.config.schema import Context, Finding, Section, setting
+from tp.envs.local import FOLDER, read_local
+from tp.errors import InputError
+from tp.extend.environment import Environment
+from tp.extend.local import is_local, suggest_component
+from tp.extend.options import check_options, with_options
+from tp.extend.registry import components, load, missing
+
+
+def find_environment(name: str, context: Context) -> tuple[Environment, type[Section]]:
+    """An environment and the schema of its options."""
+    if is_local(name):
+        return read_local(name, context)
+    known: dict[str, Environment] = components("environments")
+    if name not in known:
+        raise missing("environments", name, f"unknown environment {name}; {_suggest(name, [*known], context)}")
+    environment = known[name]
+    return environment, load("environments", name, environment.options) if environment.options else Section
+
+
+def _suggest(name: str, known: list[str], context: Context) -> str:
+    if "-v0" in name and not any("-v0" in other for other in known):
+        return "for TextArena's games, install the plugin tp-textarena"
+    hint = suggest_component(name, known, FOLDER, context)
+    return hint if len(hint) < 300 else f"`tp plugin ls` shows the {len(known)} that are installed"
+
+
+class EnvironmentConfig(Section):
+    name: str = setting(..., "A registered environment, or a class of the lab: common/environments/FILE.py:CLASS.")
+    options: dict[str, Any] = setting({}, "The environment's own settings.")
+    max_turns: int = setting(64, "Most replies in an episode.", ge=1, also=["grpo.max_rollout_turns"])
+    max_tokens: int | None = setting(None, "Most tokens sampled in an episode; null sets no limit of its own.", ge=1)
+    unfinished_reward: float = setting(0.0, "The final reward of an episode that runs out of turns or tokens.")
+    timeout_seconds: float = setting(3600, "Time for an episode, sampling included.", gt=0, le=1e6)
+    step_timeout_seconds: float = setting(60, "Time for one call of the environment.", gt=0, le=1e5)
+    concurrency: int = setting(256, "Episodes in flight in each vLLM engine, each with a process.", ge=1, le=4096)
+    reproducible: bool = setting(False, "Sample only while no environment is busy, so that a run repeats exactly.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @classmethod
+    def variant(cls, given: Mapping[str, str]) -> type[Section]:
+        return with_options(EnvironmentConfig, "environments", given.get("name", ""))
+
+    def load(self, context: Context) -> tuple[Environment, dict[str, Any]]:
+        """The environment, and the keyword arguments of its factory."""
+        for finding in self.check(context):
+            if not finding.warning:
+                raise InputError(f"environment {self.name}: {finding.key}: {finding.message}")
+        environment, schema = find_environment(self.name, context)
+        options = schema.model_validate(self.options)
+        given = options.model_dump(exclude_unset=True) if is_local(self.name) else dict(options)
+        return environment, {**environment.arguments, **given}
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        try:
+            _, schema = find_environment(self.name, context)
+        except InputError as error:
+            yield Finding("name", str(error))
+            return
+        yield from check_options(schema, self.options, context)
+
+    def check_single_player(self, context: Context, *, has_data: bool) -> Iterable[Finding]:
+        """For the section that holds this one as ``environment``."""
+        try:
+            environment, _ = find_environment(self.name, context)
+        except InputError:
+            return  # its own check says why
+        if 1 not in environment.players:
+            count = min(environment.players, default=0)
+            yield Finding("environment.name", f"{self.name} needs {count} players; choose a single-player environment")
+        if environment.needs_data and not has_data:
+            yield Finding("environment.name", f"{self.name} takes its tasks from a data set; give one")
+
+    def fetch(self, context: Context) -> None:
+        find_environment(self.name, context)[1].model_validate(self.options).fetch(context)

@@ -1,0 +1,74 @@
+"""One player's side of an episode, as token ids. What was sampled stays as it was sampled."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tp.data.example import Example, Message
+from tp.data.tokens import ChatTokenizer
+from tp.envs.tools import read_calls, spelled_out
+from tp.extend.environment import Action, Observation
+from tp.rollout.sampler import Response
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A token sequence that ends with a reply. Each reply in it was sampled from exactly the ids before it."""
+
+    ids: list[int]
+    sampled: list[bool]
+    logprobs: list[float]
+    """Of the sampled ids."""
+
+    def then(self, given: list[int], response: Response) -> Self:
+        sampled = self.sampled + [False] * len(given) + [True] * len(response.ids)
+        return type(self)(self.ids + given + response.ids, sampled, self.logprobs + response.logprobs)
+
+
+EMPTY = Trace([], [], [])
+
+
+class Conversation:
+    """Call `ask` and `reply` in turn."""
+
+    def __init__(self, tokenizer: ChatTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.messages: list[Message] = []
+        self.traces: list[Trace] = []
+        self._tools: list[dict[str, Any]] = []
+        self._knows_tools = True
+        self._text = ""
+        """What the ids so far stand for."""
+        self._before, self._given = EMPTY, list[int]()
+
+    def ask(self, observation: Observation) -> list[int]:
+        """The ids to sample from. They go on from the last sequence wherever the template's text does."""
+        assert isinstance(observation.messages, list)
+        self.messages = observation.messages if observation.fresh else self.messages + observation.messages
+        if observation.tools is not None and observation.tools != self._tools:
+            self._tools = observation.tools
+            self._knows_tools = not self._tools or self._render(self.messages, self._tools) != self._render(
+                self.messages
+            )
+        if self._knows_tools:
+            text = self._render(self.messages, self._tools)
+        else:
+            text = self._render(spelled_out(self.messages, self._tools))
+        # A template may rewrite earlier turns, as by dropping their thinking. Those are then mere context.
+        goes_on = bool(self.traces) and text.startswith(self._text)
+        self._before = self.traces[-1] if goes_on else EMPTY
+        self._given = self._tokenizer.encode(text[len(self._text) :] if goes_on else text)
+        self._text = text
+        return self._before.ids + self._given
+
+    def reply(self, response: Response) -> Action:
+        if self._before is not EMPTY:
+            self.traces.pop()
+        self.traces.append(self._before.then(self._given, response))
+        self._text += self._tokenizer.decode(response.ids, keep_end=True)
+        # Calls stay in the text: written out again by the template, they would seldom be what was sampled.
+        self.messages = [*self.messages, {"role": "assistant", "content": response.text}]
+        calls = read_calls(response.text, self._tools) if self._tools else []
+        return Action(response.text, tool_calls=calls, truncated=response.truncated)
+
+    def _render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
+        return self._tokenizer.prompt_text(Example(messages, tools=tools or None, origin="an observation"))

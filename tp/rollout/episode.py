@@ -1,0 +1,155 @@
+"""An episode: the record of a finished one, and the rules and limits of one in play."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Literal, Self
+
+from tp.data.example import Message
+from tp.data.order import draw
+from tp.envs.config import EnvironmentConfig
+from tp.envs.pool import Answer
+from tp.errors import InputError
+from tp.extend.environment import Action, Outcome, Task
+from tp.extend.reward import Completion
+from tp.rewards.scorer import Score, Scorer
+from tp.rollout.conversation import EMPTY, Conversation, Trace
+from tp.rollout.sampler import Request, Response, Sampler
+
+End = Literal["outcome", "turns", "tokens", "error"]
+
+
+@dataclass(frozen=True)
+class Turn:
+    seat: int
+    shown: list[Message]
+    """What was new to the player."""
+    text: str
+    tokens: int
+    room: int
+    """The most tokens that it could have had."""
+    truncated: bool
+    reward: float = 0.0
+    invalid: bool = False
+
+
+@dataclass(frozen=True)
+class Episode:
+    turns: list[Turn]
+    traces: list[list[Trace]]
+    """Of each seat."""
+    rewards: list[float]
+    """Of each seat, with those of its turns."""
+    asked: list[Message]
+    """The conversation that the last reply answered."""
+    end: End = "outcome"
+    reason: str = ""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of_reply(cls, messages: list[Message], ids: list[int], response: Response, room: int) -> Self:
+        """A prompt and its response, with no environment."""
+        turn = Turn(0, messages, response.text, len(response.ids), room, response.truncated)
+        return cls([turn], [[EMPTY.then(ids, response)]], [0.0], messages)
+
+    @property
+    def tokens(self) -> int:
+        return sum(turn.tokens for turn in self.turns)
+
+    @property
+    def truncated(self) -> bool:
+        return self.end in ("turns", "tokens") or any(turn.truncated for turn in self.turns)
+
+    def completion(self, task: Task) -> Completion:
+        """The last reply, for rewards."""
+        last = self.turns[-1]
+        return Completion(last.text, self.asked, task.answer, task.extra, self.tokens, last.truncated)
+
+    def numbers(self) -> dict[str, float]:
+        """What is logged of an episode in an environment."""
+        numbers = {"episode_errors": float(self.end == "error")}
+        if self.end == "error":
+            return numbers
+        numbers |= {"turns": len(self.turns), "sequences": sum(map(len, self.traces))}
+        numbers["reward/environment"] = fmean(self.rewards)
+        numbers |= {"unfinished": self.end != "outcome", "invalid_moves": fmean(turn.invalid for turn in self.turns)}
+        return numbers | {f"env/{name}": value for name, value in self.metrics.items()}
+
+    def transcript(self) -> dict[str, object]:
+        """For `tp job samples`: the first observation, and all that followed."""
+        messages = [
+            message | ({"seat": turn.seat} if len(self.rewards) > 1 else {})
+            for turn in self.turns
+            for message in (*turn.shown, {"role": "assistant", "content": turn.text})
+        ]
+        first = len(self.turns[0].shown) if self.turns else 0
+        outcome = self.reason if self.end != "error" else None
+        return {"prompt": messages[:first], "completion": messages[first:], "outcome": outcome or None}
+
+
+def score_episodes(
+    scorer: Scorer | None, tasks: Sequence[Task], groups: Sequence[Sequence[Episode]]
+) -> list[list[Score]]:
+    """A single player's reward from the environment, plus the run's rewards for the reply that brought the outcome."""
+    ended = [
+        [episode.completion(task) for episode in group if episode.end == "outcome"]
+        for task, group in zip(tasks, groups, strict=True)
+    ]
+    scores = (score for group in (scorer.score(ended) if scorer else ()) for score in group)
+
+    def total(episode: Episode) -> Score:
+        if episode.end == "error":
+            return Score(0.0, {}, episode.reason)
+        score = next(scores) if scorer and episode.end == "outcome" else Score(0.0, {})
+        return replace(score, total=score.total + episode.rewards[0])
+
+    return [[total(episode) for episode in group] for group in groups]
+
+
+class Play:
+    """An episode in play. Call `observe` and `reply` in turn, until the first gives the finished episode."""
+
+    def __init__(self, task: Task, seed: int, config: EnvironmentConfig, sampler: Sampler) -> None:
+        self._seed, self._config, self._sampler = seed, config, sampler
+        self._seats = [Conversation(sampler.tokenizer) for _ in range(task.players)]
+        self._turns: list[Turn] = []
+        self._asked: list[Message] = []
+
+    def observe(self, answer: Answer) -> Request | Episode:
+        if isinstance(answer, str):
+            return self._finish("error", answer)
+        if isinstance(answer, Outcome):
+            self._turns[-1] = replace(self._turns[-1], invalid=answer.invalid)
+            assert isinstance(answer.reward, tuple)
+            return replace(self._finish("outcome", answer.reason, answer.reward), metrics=answer.metrics)
+        if self._turns:
+            self._turns[-1] = replace(self._turns[-1], reward=answer.reward, invalid=answer.invalid)
+        config, length = self._config, self._sampler.length
+        left = config.max_tokens - sum(turn.tokens for turn in self._turns) if config.max_tokens else None
+        if len(self._turns) >= config.max_turns:
+            return self._finish("turns", f"reached environment.max_turns ({config.max_turns})")
+        if left == 0:
+            return self._finish("tokens", f"reached environment.max_tokens ({config.max_tokens})")
+        try:
+            ids = self._seats[answer.seat].ask(answer)
+        except InputError as error:
+            return self._finish("error", str(error))
+        if len(ids) >= length:
+            reason = f"{len(ids)} tokens leave no room for a reply in policy.max_total_sequence_length ({length})"
+            return self._finish("tokens" if self._turns else "error", reason)
+        self._observation = answer
+        self._request = Request(ids, draw(self._seed, len(self._turns)), left)
+        return self._request
+
+    def reply(self, response: Response) -> Action:
+        seat, shown, room = self._observation.seat, self._observation.messages, self._sampler.room(self._request)
+        assert isinstance(shown, list)
+        self._turns.append(Turn(seat, shown, response.text, len(response.ids), room, response.truncated))
+        self._asked = self._seats[seat].messages
+        return self._seats[seat].reply(response)
+
+    def _finish(self, end: End, reason: str, final: tuple[float, ...] = ()) -> Episode:
+        rewards = list(final or [self._config.unfinished_reward] * len(self._seats))
+        for turn in self._turns:
+            rewards[turn.seat] += turn.reward
+        return Episode(self._turns, [seat.traces for seat in self._seats], rewards, self._asked, end, reason)
