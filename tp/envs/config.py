@@ -35,7 +35,7 @@ def _suggest(name: str, known: list[str], context: Context) -> str:
 class EnvironmentConfig(Section):
     name: str = setting(..., "A registered environment, or a class of the lab: common/environments/FILE.py:CLASS.")
     options: dict[str, Any] = setting({}, "The environment's own settings.")
-    max_turns: int = setting(64, "Most replies in an episode.", ge=1, also=["grpo.max_rollout_turns"])
+    max_turns: int = setting(64, "Most replies in an episode.", ge=1)
     max_tokens: int | None = setting(None, "Most tokens sampled in an episode; null sets no limit of its own.", ge=1)
     unfinished_reward: float = setting(0.0, "The final reward of an episode that runs out of turns or tokens.")
     timeout_seconds: float = setting(3600, "Time for an episode, sampling included.", gt=0, le=1e6)

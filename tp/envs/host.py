@@ -36,7 +36,8 @@ def serve(descriptor: int) -> None:
         try:
             factory = partial(load(path), **options)
         except (Exception, SystemExit) as error:
-            return control.send(describe(error))
+            control.send(describe(error))
+            return
         control.send(None)
         gc.freeze()  # or each episode's first collection would copy all pages
         while True:
