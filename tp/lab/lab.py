@@ -15,6 +15,7 @@ from tp.errors import InputError, suggest
 from tp.extend.recipe import Recipe
 from tp.extend.registry import components, find_recipe
 from tp.lab.lock import LOCK_FILE, Lock
+from tp.lab.plugins import PluginLock
 
 SNAPSHOT_FILE = "snapshot.json"
 
@@ -93,7 +94,16 @@ class Experiment:
             fix = f"Install its plugin, or run `tp lock {shlex.quote(self.name)} --method ID`"
             raise InputError(f"{Place(self.folder / LOCK_FILE)}: {printable(str(error))} ({fix})") from None
 
+    @cached_property
+    def plugins(self) -> PluginLock:
+        """Checked against what is installed, once. A snapshot brings the code itself."""
+        lock = PluginLock(self.folder)
+        if not (self.lab.root / SNAPSHOT_FILE).exists():
+            lock.check()
+        return lock
+
     def check_lock(self) -> None:
+        self.plugins.read()
         if conflict := self.lock.conflict(self.recipe):
             fix = f"review the config, then run `tp lock {shlex.quote(self.name)}`"
             raise InputError(f"{Place(self.folder / LOCK_FILE)}: {conflict}; {fix}")
