@@ -14,6 +14,7 @@ from tp.config.node import Place, printable
 from tp.errors import InputError
 from tp.lab.lab import SNAPSHOT_FILE, Experiment, Lab
 from tp.lab.lock import LOCK_FILE
+from tp.lab.plugins import use_locked_plugins
 
 _FORMAT = 1
 _LARGE = 2**30
@@ -40,6 +41,8 @@ class Snapshot:
         return cls(root, Path(record.pop("lab")), **record)
 
     def experiment(self) -> Experiment:
+        """From here on this process takes the snapshot's plugins, whatever has been installed or removed since."""
+        use_locked_plugins(self.root)
         return Experiment(Lab(self.root), self.name)
 
     def original(self) -> Experiment:
@@ -64,7 +67,7 @@ class Snapshot:
 
 
 def take(experiment: Experiment, destination: Path) -> Snapshot:
-    """Copies the experiment, configs/, common/, and every file that the experiment's ``defaults`` lead to."""
+    """Copies the experiment, configs/, common/, the locked plugins, and every file that ``defaults`` lead to."""
     from tp.lab.selection import holds_secret, select  # pathspec is slow to import, and validation has no use for it
 
     lab = experiment.lab
@@ -86,7 +89,8 @@ def take(experiment: Experiment, destination: Path) -> Snapshot:
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
         copy.chmod(file.stat().st_mode & 0o777 | 0o600)
-    (snapshot.experiment().folder / LOCK_FILE).write_text(experiment.lock.text())
+    snapshot.copy_of(experiment.folder / LOCK_FILE).write_text(experiment.lock.text())
+    experiment.plugins.copy(destination)
     record = {"format": _FORMAT, **vars(snapshot), "lab": str(lab.root)}
     del record["root"]
     (destination / SNAPSHOT_FILE).write_text(json.dumps(record, indent=2) + "\n")
