@@ -43,6 +43,7 @@ def new_experiment(
 ) -> Experiment:
     """``written`` has files that take the place of the recipe's own."""
     texts = {"config.yaml": _text(recipe, "config.yaml"), "README.md": _text(recipe, "README.md"), **(written or {})}
+    texts = {file: _text(recipe, file) for file in recipe.files} | texts
     texts["config.yaml"] = f"{cheat_sheet(recipe)}\n{texts['config.yaml']}"
     texts["README.md"] = _readme(name, recipe, texts["README.md"])
     return _create(lab, name, {file: text.encode() for file, text in (texts | {LOCK_FILE: lock.text()}).items()})
