@@ -1,7 +1,7 @@
 """An experiment's four layers (recipe template, config.yaml, profile, --set) as one validated config."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -186,10 +186,16 @@ def _for_method(layer: Node, schema: type[Section]) -> Node:
         for end in range(1, len(key) + 1):
             if key[end - 1] != OVERRIDE and not _knows(schema, dotted(key[:end])):
                 name = dotted([part for part in key if part != OVERRIDE])
-                if any(_knows(other.load_schema(), name) for other in components("recipes").values()):
+                if any(_knows(other, name) for other in _schemas()):
                     layer = layer.without(key[:end])
                 break
     return layer
+
+
+def _schemas() -> Iterator[type[Section]]:
+    for recipe in components("recipes").values():
+        with suppress(InputError):  # a broken plugin is no concern of this experiment
+            yield recipe.load_schema()
 
 
 def _knows(schema: type[Section], name: str) -> bool:
