@@ -1,7 +1,6 @@
 """Which rewards score a completion, and how they are run."""
 
 from collections.abc import Iterable, Mapping
-from pkgutil import resolve_name
 from typing import Any
 
 from pydantic import model_validator
@@ -10,7 +9,7 @@ from tp.config.schema import Context, Finding, Section, setting
 from tp.errors import InputError
 from tp.extend.local import is_local, suggest_component
 from tp.extend.options import check_options, with_options
-from tp.extend.registry import components
+from tp.extend.registry import components, load, missing
 from tp.extend.reward import Reward
 from tp.rewards.local import FOLDER, read_local
 
@@ -21,12 +20,9 @@ def find_reward(name: str, context: Context) -> tuple[Reward, type[Section]]:
         return read_local(name, context)
     known: dict[str, Reward] = components("rewards")
     if name not in known:
-        raise InputError(f"unknown reward {name}; {suggest_component(name, [*known], FOLDER, context)}")
+        raise missing("rewards", name, f"unknown reward {name}; {suggest_component(name, [*known], FOLDER, context)}")
     reward = known[name]
-    try:
-        return reward, resolve_name(reward.options) if reward.options else Section
-    except Exception as error:  # a plugin's module can raise anything
-        raise InputError(f"the options of the reward {name} cannot be imported: {error!r}") from None
+    return reward, load("rewards", name, reward.options) if reward.options else Section
 
 
 class RewardConfig(Section):
