@@ -9,7 +9,7 @@ from tp.cli.options import warn
 from tp.cli.terminal import json_option, print_json, print_table
 from tp.config.node import Place, printable
 from tp.errors import InputError
-from tp.extend.registry import components, find_recipe
+from tp.extend.registry import components, faults, find_recipe, plugins
 from tp.lab import catalogue, scaffold
 from tp.lab.lab import Experiment, Lab
 from tp.lab.lock import LOCK_FILE, Lock
@@ -121,6 +121,7 @@ def methods(method: str | None, as_json: bool) -> None:
     """List the methods, or every key of one."""
     recipes = [find_recipe(method)] if method else sorted(components("recipes").values(), key=lambda r: r.name)
     keys = catalogue.keys(recipes[0]) if method else []
+    warn(f"warning: the plugin {one.name}: {fault}" for one in plugins() for fault in faults(one) if not method)
     if as_json:
         summaries = [catalogue.summary(recipe) for recipe in recipes]
         print_json(summaries[0] | {"keys": keys} if method else summaries)
