@@ -17,6 +17,8 @@ class Launch(Part):
     device: Literal["cuda", "cpu"]
     nodes: int
     devices_per_node: int
+    per_node: bool = False
+    """Whether a node has one rank, with all its devices."""
     device_memory_gib: float | None = None
     hang_timeout: int | None = None
     warning: int = 300
@@ -37,6 +39,10 @@ class Launch(Part):
     @property
     def devices(self) -> int:
         return self.nodes * self.devices_per_node
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes if self.per_node else self.devices
 
 
 class Origin(Part):
