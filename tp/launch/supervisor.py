@@ -93,9 +93,10 @@ class Supervisor:
         launch = self._run.launch
         address = slurm.first_address(self._attempt.nodes) if launch.nodes > 1 else "127.0.0.1"
         env = {**os.environ, "TP_ATTEMPT": str(len(self._earlier)), "MASTER_ADDR": address}
+        env["TP_RANKS_PER_NODE"] = str(launch.ranks // launch.nodes)
         if self._through_srun:
             return [process.spawn(self._command, env, orphaned=signal.SIGTERM)]
-        each = (env | {"TP_LOCAL_RANK": str(rank)} for rank in range(launch.devices))
+        each = (env | {"TP_LOCAL_RANK": str(rank)} for rank in range(launch.ranks))
         return [process.spawn(self._command, own, orphaned=signal.SIGHUP) for own in each]
 
     def _watch(self, ranks: Sequence[subprocess.Popen[bytes]]) -> bool:
