@@ -27,11 +27,12 @@ class Placement:
     def here(cls, env: Mapping[str, str]) -> "Placement":
         """The supervisor sets TP_LOCAL_RANK where it starts the ranks itself; otherwise srun did."""
         own = env.get("TP_LOCAL_RANK")
+        each = int(env.get("TP_RANKS_PER_NODE") or env["TUNEPLANE_CLUSTER_GPUS_PER_NODE"])
         return cls(
             rank=int(own or env["SLURM_PROCID"]),
             local_rank=int(own or env["SLURM_LOCALID"]),
-            world_size=int(env["TUNEPLANE_CLUSTER_NUM_NODES"]) * int(env["TUNEPLANE_CLUSTER_GPUS_PER_NODE"]),
-            local_world_size=int(env["TUNEPLANE_CLUSTER_GPUS_PER_NODE"]),
+            world_size=int(env["TUNEPLANE_CLUSTER_NUM_NODES"]) * each,
+            local_world_size=each,
             node=env.get("SLURMD_NODENAME") or socket.gethostname(),
             master=env["MASTER_ADDR"],
         )
@@ -44,7 +45,9 @@ class Placement:
         """This rank's share of the ``cores`` in its affinity mask, which is its own only where srun bound it."""
         bound = "TP_LOCAL_RANK" not in env and len(set(env.get("SLURM_CPU_BIND_LIST", "").split(","))) > 1
         sharers = 1 if bound else self.world_size if self.one_machine else self.local_world_size
-        return max(1, min(cores // sharers, int(env.get("SLURM_CPUS_PER_TASK") or cores)))
+        # A rank that has several devices will start a process for each, and these inherit the count.
+        devices = int(env.get("TUNEPLANE_CLUSTER_GPUS_PER_NODE", 0)) // self.local_world_size or 1
+        return max(1, min(cores // sharers, int(env.get("SLURM_CPUS_PER_TASK") or cores)) // devices)
 
     def environment(self, port: int, scratch: Path, env: Mapping[str, str]) -> dict[str, str]:
         """What the user or the profile has set wins, except for the topology."""
