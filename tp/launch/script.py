@@ -9,6 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from tp.errors import InputError
+from tp.extend.recipe import Recipe
 from tp.plan.durations import for_slurm, parse_duration, warning_lead
 from tp.plan.profiles import Profile
 from tp.plan.site import mebibytes
@@ -32,6 +33,7 @@ class Script:
     runs: Path
     array: Array | None = None
     dependency: str | None = None
+    recipe: Recipe | None = None
 
     def render(self) -> str:
         import jinja2
@@ -51,8 +53,11 @@ class Script:
         )
         templates.filters |= {"quote": shlex.quote, "command": shlex.join}
         name = site.template or _TEMPLATE
+        # A recipe's own template adds what it needs to the variables, and then includes the site's as ``base``.
+        own = self.recipe and self.recipe.file(_TEMPLATE)
         try:
-            return templates.get_template(name).render(self._variables())
+            template = templates.from_string(own.read_text("utf-8")) if own else templates.get_template(name)
+            return template.render(self._variables(), base=name)
         except jinja2.TemplateNotFound as error:
             raise InputError(
                 f"{self.profile.path}: there is no template {error.name}; put it in {folders[0]}"
@@ -80,6 +85,16 @@ class Script:
             "profile": profile,
         }
 
+    @property
+    def _ranks_per_node(self) -> int:
+        return 1 if self.recipe and self.recipe.per_node else self.profile.devices_per_node
+
+    @property
+    def _cpus_per_rank(self) -> int | None:
+        cpus = self.profile.site.cpus_per_device
+        devices = self.profile.devices_per_node // self._ranks_per_node
+        return (cpus or 1) * devices if cpus or devices > 1 else None
+
     def options(self) -> list[str]:
         """For sbatch, unquoted."""
         profile, site = self.profile, self.profile.site
@@ -92,9 +107,9 @@ class Script:
         values = {
             "job-name": self.name,
             "nodes": profile.nodes,
-            "ntasks-per-node": profile.devices_per_node,
+            "ntasks-per-node": self._ranks_per_node,
             site.gpu_option: profile.device == "cuda" and gpus,
-            "cpus-per-task": site.cpus_per_device,
+            "cpus-per-task": self._cpus_per_rank,
             "mem": memory,
             "time": limit and for_slurm(limit),
             "partition": site.partition,
@@ -121,10 +136,11 @@ class Script:
         # --export: a site's SBATCH_EXPORT=NONE would otherwise keep the script's variables from the ranks.
         command = ["srun", "--kill-on-bad-exit=1", "--export=ALL"]
         if profile.allocated:
-            shape = {"nodes": profile.nodes, "ntasks": profile.devices, "ntasks-per-node": profile.devices_per_node}
+            each = self._ranks_per_node
+            shape = {"nodes": profile.nodes, "ntasks": profile.nodes * each, "ntasks-per-node": each}
             command += ["--overlap", *(f"--{name}={count}" for name, count in shape.items())]
-        elif site.cpus_per_device:
-            command.append(f"--cpus-per-task={site.cpus_per_device}")  # Slurm 22.05 to 23.11 does not pass it on
+        elif self._cpus_per_rank:
+            command.append(f"--cpus-per-task={self._cpus_per_rank}")  # Slurm 22.05 to 23.11 does not pass it on
         if site.container and site.container.runtime == "pyxis":
             mounts = ",".join(self._mounts())
             command += [f"--container-image={site.container.image}", f"--container-mounts={mounts}"]
