@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tp.errors import InputError
+from tp.extend.recipe import Recipe
 from tp.lab.lab import Lab
 from tp.launch import process
 from tp.launch.script import Array, Script
@@ -37,7 +38,9 @@ class Queueing:
     """``time``, ``partition`` and ``account``, where given."""
     after: str | None = None
 
-    def dispatch(self, lab: Lab, profile: Profile, max_parallel: int | None = None) -> "Dispatch":
+    def dispatch(
+        self, lab: Lab, profile: Profile, max_parallel: int | None = None, recipe: Recipe | None = None
+    ) -> "Dispatch":
         # What is downloaded here must land where the nodes will look.
         os.environ.update({name: profile.env[name] for name in _CACHES if name in profile.env})
         store = RunStore(lab.runs)
@@ -48,6 +51,7 @@ class Queueing:
             flags=self.flags,
             dependency=self._dependency(store, profile),
             max_parallel=max_parallel,
+            recipe=recipe,
         )
 
     def _dependency(self, store: RunStore, profile: Profile) -> str | None:
@@ -72,6 +76,7 @@ class Dispatch:
     flags: dict[str, str]
     dependency: str | None = None
     max_parallel: int | None = None
+    recipe: Recipe | None = None
 
     def require_scheduler(self) -> None:
         if not self.profile.local and not (shutil.which("sbatch") and shutil.which("srun")):
@@ -93,6 +98,7 @@ class Dispatch:
             device=profile.device,
             nodes=profile.nodes,
             devices_per_node=profile.devices_per_node,
+            per_node=bool(self.recipe and self.recipe.per_node),
             device_memory_gib=site.device_memory_gib,
             hang_timeout=parse_duration(site.hang_timeout) if site.hang_timeout else None,
             warning=parse_duration(site.warning),
@@ -112,6 +118,7 @@ class Dispatch:
             runs=self.store.dir,
             array=Array(size, self.max_parallel) if size else None,
             dependency=dependency or self.dependency,
+            recipe=self.recipe,
         ).render()
 
     def array_script(self, home: Path, size: int) -> str:
