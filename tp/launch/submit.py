@@ -50,7 +50,7 @@ def plan_run(
     *,
     validate: bool = True,
 ) -> Plan:
-    dispatch = queueing.dispatch(experiment.lab, find_profile(profile, experiment.lab.root))
+    dispatch = queueing.dispatch(experiment.lab, find_profile(profile, experiment.lab.root), None, experiment.recipe)
     resolved = resolve(experiment, dispatch.profile, overrides, validate)
     origin = find_origin(dispatch.store, init_from, queueing.after)
 
@@ -81,7 +81,9 @@ def plan_sweep(
     max_parallel: int | None = None,
     early_stop: EarlyStop | None = None,
 ) -> Plan:
-    dispatch = queueing.dispatch(experiment.lab, find_profile(profile, experiment.lab.root), max_parallel)
+    dispatch = queueing.dispatch(
+        experiment.lab, find_profile(profile, experiment.lab.root), max_parallel, experiment.recipe
+    )
     dispatch.require_arrays()
     settings = [(variant, [*overrides, *map("=".join, variant.items())]) for variant in variants]
     every = resolve_all(settings, lambda own: resolve(experiment, dispatch.profile, own))
