@@ -25,10 +25,11 @@ def plan_resume(
     hardware = find_profile(profile or last.profile, lab.root)
     if hardware.name == last.profile.partition(":")[0] and not hardware.local:
         queueing = replace(queueing, flags=last.site | queueing.flags)
-    dispatch = queueing.dispatch(lab, hardware, found.record().max_parallel if isinstance(found, Sweep) else None)
+    experiment = Snapshot.read(runs[0].home / "snapshot").experiment()
+    max_parallel = found.record().max_parallel if isinstance(found, Sweep) else None
+    dispatch = queueing.dispatch(lab, hardware, max_parallel, experiment.recipe)
     if isinstance(found, Sweep):
         dispatch.require_arrays()
-    experiment = Snapshot.read(runs[0].home / "snapshot").experiment()
     variants = [(run.record.varied, [*run.launch.inputs["overrides"], *overrides]) for run in runs]
     every = resolve_all(variants, lambda settings: resolve(experiment, dispatch.profile, settings))
 
