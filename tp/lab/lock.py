@@ -1,12 +1,14 @@
 """recipe.lock.json: the method that an experiment was written for."""
 
 import json
+import sys
 from dataclasses import asdict, dataclass, replace
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from tp.config.node import Place, printable
 from tp.config.reader import read_text
-from tp.errors import InputError
+from tp.errors import InputError, JobError
 from tp.extend.recipe import Recipe
 
 LOCK_FILE = "recipe.lock.json"
@@ -44,6 +46,22 @@ class Lock:
 
     def text(self) -> str:
         return json.dumps({"format": _FORMAT, **asdict(self)}, indent=2) + "\n"
+
+    def check_framework(self, recipe: Recipe) -> None:
+        """On the node, whose Python may be another than the login node's."""
+        if not (recipe.framework and self.framework_version):
+            return
+        try:
+            found = version(recipe.framework).partition("+")[0]
+        except PackageNotFoundError:
+            found = None
+        if found != self.framework_version:
+            wanted = f"{recipe.framework}=={self.framework_version}"
+            has = f"{recipe.framework} {found}" if found else f"no {recipe.framework}"
+            raise JobError(
+                f"the experiment is locked to {wanted}, but {sys.executable} has {has}; "
+                f"run `pip install {wanted}` there, or name another python in the profile"
+            )
 
     def conflict(self, recipe: Recipe) -> str | None:
         """Why the installed recipe is not the one that was pinned."""
