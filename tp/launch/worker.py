@@ -58,6 +58,7 @@ def _prepare(run: Run, attempt: AttemptFolder, place: Placement) -> tuple[Callab
         entry, config, context = run.record.entry, None, Context(run.dir, run.dir)
     else:
         resolved = resolve_on_node(run.home / "snapshot", run.launch.inputs)
+        resolved.experiment.lock.check_framework(resolved.recipe)
         entry, config, context = resolved.recipe.run, resolved.config, resolved.context
         os.environ.update({name: value for name, value in resolved.env.items() if name not in run.launch.exported})
     rule = Sweep(run.home).record().early_stop if run.record.sweep else None
