@@ -1,6 +1,7 @@
 """tp post-trains language models on Slurm clusters.
 
 The names in ``__all__`` are the public Python API. Every other module is private and may change.
+``__init__.pyi`` names them again for type checkers.
 """
 
 from importlib import import_module
@@ -13,8 +14,21 @@ _PUBLIC = {
     "InputError": "tp.errors",
     "Section": "tp.config.schema",
     "setting": "tp.config.schema",
+    "Finding": "tp.config.schema",
+    "Context": "tp.config.schema",
+    "check_plugin": "tp.extend.contract",
     "hookimpl": "tp.extend.hooks",
     "Recipe": "tp.extend.recipe",
+    "Job": "tp.runs.job",
+    "LoopConfig": "tp.methods.config",
+    "BatchedPolicyConfig": "tp.methods.config",
+    "CheckpointingConfig": "tp.methods.config",
+    "DataConfig": "tp.data.config",
+    "Example": "tp.data.example",
+    "Training": "tp.methods.training",
+    "Sample": "tp.trainer.batch",
+    "Batch": "tp.trainer.batch",
+    "Loss": "tp.trainer.batch",
     "Reward": "tp.extend.reward",
     "Completion": "tp.extend.reward",
     "Environment": "tp.extend.environment",
@@ -24,10 +38,12 @@ _PUBLIC = {
     "Action": "tp.extend.environment",
     "Outcome": "tp.extend.environment",
 }
-__all__ = list(_PUBLIC)
+__all__ = [*_PUBLIC, "report"]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "report":
+        return import_module("tp.report")
     if name not in _PUBLIC:
         raise AttributeError(f"module 'tp' has no attribute {name!r}")
     return getattr(import_module(_PUBLIC[name]), name)

@@ -1,0 +1,29 @@
+from tp import report as report
+from tp.config.schema import Context as Context
+from tp.config.schema import Finding as Finding
+from tp.config.schema import Section as Section
+from tp.config.schema import setting as setting
+from tp.data.config import DataConfig as DataConfig
+from tp.data.example import Example as Example
+from tp.errors import InputError as InputError
+from tp.extend.contract import check_plugin as check_plugin
+from tp.extend.environment import Action as Action
+from tp.extend.environment import Env as Env
+from tp.extend.environment import Environment as Environment
+from tp.extend.environment import Observation as Observation
+from tp.extend.environment import Outcome as Outcome
+from tp.extend.environment import Task as Task
+from tp.extend.hooks import hookimpl as hookimpl
+from tp.extend.recipe import Recipe as Recipe
+from tp.extend.reward import Completion as Completion
+from tp.extend.reward import Reward as Reward
+from tp.methods.config import BatchedPolicyConfig as BatchedPolicyConfig
+from tp.methods.config import CheckpointingConfig as CheckpointingConfig
+from tp.methods.config import LoopConfig as LoopConfig
+from tp.methods.training import Training as Training
+from tp.runs.job import Job as Job
+from tp.trainer.batch import Batch as Batch
+from tp.trainer.batch import Loss as Loss
+from tp.trainer.batch import Sample as Sample
+
+__version__: str

@@ -1,0 +1,1 @@
+"""A job that runs the experiment's own train.sh on each node. It imports no framework."""
