@@ -150,8 +150,11 @@ def _nested_limits(annotation: Any) -> Iterator[Any]:
 
 @cache
 def declared(schema: type[BaseModel]) -> dict[str, Declared]:
-    """Every key that takes a value, by its dotted name, in the schema's order."""
-    return {key.name: key for key in _walk(schema, (), ())}
+    """Every key that takes a value, by its dotted name, in the schema's order. In a union, the first member wins."""
+    keys: dict[str, Declared] = {}
+    for key in _walk(schema, (), ()):
+        keys.setdefault(key.name, key)
+    return keys
 
 
 def _walk(schema: type[BaseModel], prefix: Key, parents: tuple[type, ...]) -> Iterator[Declared]:

@@ -31,7 +31,7 @@ def to_example(
         messages = reply if messages and reply[: len(messages)] == messages else messages + reply
     if chosen and need in ("prompts", "conversations"):
         messages, chosen, rejected = messages + chosen, None, None
-    _check(messages + (chosen or []) + (rejected or []), need)
+    check_turns(messages + (chosen or []) + (rejected or []), need)
     return Example(
         messages=framed(messages, template, as_text(cells["system"]) if "system" in cells else system),
         answer=_answer(cells, reply if chosen else messages),
@@ -105,11 +105,11 @@ def _answer(cells: dict[str, Any], turns: list[Message]) -> str | None:
     return content if content and isinstance(content, str) else None
 
 
-def _check(messages: list[Message], need: Need | None) -> None:
+def check_turns(messages: list[Message], need: Need | None, media: bool = False) -> None:
     if not any(turn["role"] in ("user", "system") and not is_empty(turn["content"]) for turn in messages):
         raise BadRow("has no prompt; add a user message")
-    if need and not all(isinstance(turn["content"], str) for turn in messages):
-        raise BadRow("has an image or another part that is not text, and this method reads only text")
+    if need and not media and not all(isinstance(turn["content"], str) for turn in messages):
+        raise BadRow("has an image or another part that is not text; SFT trains on images after tp data --to-energon")
     replies = (turn for turn in messages if turn["role"] == "assistant" and turn.get("weight") != 0)
     if need == "conversations" and all(is_empty(turn["content"]) and "tool_calls" not in turn for turn in replies):
         raise BadRow("has no reply of the assistant to learn; add one, or name its column with output_key")

@@ -3,11 +3,13 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from json import loads
+from hashlib import sha256
+from json import dumps, loads
 
 from tp.config.schema import Context
 from tp.data.config import TokenizerConfig
 from tp.data.example import Example, Message
+from tp.data.turns import as_parts
 from tp.errors import InputError
 from tp.plan import hub
 
@@ -31,6 +33,9 @@ class Tokens:
 class ChatTokenizer:
     """The ids are those of the template's rendering, as a server makes them: the tokenizer adds no start token."""
 
+    shows_images = False
+    """Set by a processor that replaces the token which the template writes for an image."""
+
     def __init__(self, config: TokenizerConfig, model_name: str, context: Context) -> None:
         name = config.name or model_name
         self.folder = hub.fetch_tokenizer(name, context)
@@ -45,9 +50,13 @@ class ChatTokenizer:
             self._tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the tokenizer of {name}: {' '.join(str(error).split())}") from None
+        if not self._tokenizer.chat_template and (file := self.folder / "chat_template.json").exists():
+            self._tokenizer.chat_template = loads(file.read_bytes())["chat_template"]  # a processor's
         if not (self.template or self._tokenizer.chat_template):
             raise InputError(f"{name} has no chat template; set policy.tokenizer.chat_template to one, or to plain")
         self._size = max(self._tokenizer.get_vocab().values()) + 1
+        self._typed = False  # the templates of some vision models render only typed parts
+        self._typed = _MARK not in self._render(_PROBE, [{"role": "user", "content": _MARK}])
         asked, silent = (self._render(_PROBE, _PROBE.messages, ask=ask) for ask in (True, False))
         self._header = asked[_shared(asked, silent) :]
         self.end_ids = self._find_end_ids()
@@ -85,9 +94,15 @@ class ChatTokenizer:
         known = [i for i in ids if 0 <= i < self._size]
         return str(self._tokenizer.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
+    def fingerprint(self) -> str:
+        made_of = [self._tokenizer.get_vocab(), self.template or self._tokenizer.chat_template, self._arguments]
+        return sha256(dumps(made_of, sort_keys=True).encode()).hexdigest()[:16]
+
     def _render(self, example: Example, messages: list[Message], *, ask: bool = False) -> str:
-        if any(not isinstance(message["content"], str) for message in messages):
+        if not self.shows_images and any(not isinstance(message["content"], str) for message in messages):
             raise InputError(f"{example.origin}: has images or other media, and this tokenizer reads only text")
+        if self._typed:
+            messages = [message | {"content": as_parts(message["content"])} for message in messages]
         arguments = {"tools": example.tools, "chat_template": self.template, "add_generation_prompt": ask}
         try:
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **self._arguments | arguments))

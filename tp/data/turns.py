@@ -63,6 +63,10 @@ def read_tools(value: Any, column: str) -> list[dict[str, Any]] | None:
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
+def as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def _turn(given: Any, what: str) -> Message:
     if isinstance(given, str) and given.startswith("{"):  # how `datasets` stores messages of unlike shapes
         given = nested(given, what)

@@ -48,6 +48,10 @@ class ModelShape:
     """What the names of the decoder's tensors start with."""
     language_model: str | None = None
     """vLLM's architecture for the decoder alone, where the model has other parts too."""
+    vision: str | None = None
+    """For a model with a vision tower, its ``data.energon.model_family``."""
+    rope_axes: tuple[int, ...] = ()
+    """Where an image's tokens have positions in time (0), height (1) and width (2): each rotated pair's axis."""
     qkv_bias: bool = False
     qk_norm: bool = False
     gated_attention: bool = False

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
+    from tp.extend.energon import Cooker, TaskEncoder
     from tp.extend.environment import Environment
     from tp.extend.family import ModelFamily
     from tp.extend.recipe import Recipe
@@ -31,6 +32,18 @@ def tp_rewards() -> list[Reward]:
 @_hookspec
 def tp_environments() -> list[Environment]:
     """The environments that a plugin provides."""
+    return []
+
+
+@_hookspec
+def tp_cookers() -> list[Cooker]:
+    """The readers of Energon samples that a plugin provides."""
+    return []
+
+
+@_hookspec
+def tp_task_encoders() -> list[TaskEncoder]:
+    """The encoders of Energon samples that a plugin provides."""
     return []
 
 

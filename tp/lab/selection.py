@@ -71,6 +71,8 @@ def _reason(path: Path, name: str, rules: _Rules, seen: set[Path]) -> str | None
         return "leads back into the lab"
     if _OUTPUTS.match_file(name) and not any(path.glob("*.py")):
         return "output"
+    if (path / ".nv-meta").is_dir():
+        return "Energon shards, which are read in place"
     return "a model, which is read in place" if any(path.glob("*.safetensors")) else None
 
 

@@ -8,6 +8,18 @@ import torch
 from torch import Tensor
 
 
+@dataclass(frozen=True, eq=False)
+class Media:
+    """What a vision tower made of a sample's images."""
+
+    places: Tensor
+    """[image tokens]: where they are among the sample's ids."""
+    features: Tensor
+    """[levels, image tokens, hidden]. Level 0 replaces their embeddings, and level n is added after n layers."""
+    coordinates: Tensor | None = None
+    """[ids, 3]: each token's rotary position in time, height and width, if the model has those."""
+
+
 @dataclass(frozen=True)
 class Sample:
     """One token sequence. Samples that begin alike go in one group, and that beginning is computed once."""
@@ -19,6 +31,7 @@ class Sample:
     """Values for the loss: one for the sample, or one for each trained token."""
     skip: bool = False
     """Its loss is known to be 0, so it counts in the divisor and is not computed."""
+    media: Media | None = None
 
     @property
     def targets(self) -> int:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tp.extend.family import ModelShape
 from tp.plan.layout import Layout
+from tp.trainer.batch import Media
 from tp.trainer.config import MegatronConfig
 from tp.trainer.layers import Attention, DeltaNet, Experts, Norm, RecomputedLayer, Row
 from tp.trainer.logprobs import Vocabulary
@@ -85,13 +86,21 @@ class Model(GPTModel):
         )
         self.token_ids = range(shape.vocab)[parallel_state.get_tensor_model_parallel_rank() * share :][:share]
         self.frequencies, self.magnitude = _rotary(shape)
+        self.axes = list(shape.rope_axes)
+        for layer in self.decoder.layers if shape.vision else ():
+            layer.register_forward_hook(self._after_layer, with_kwargs=True)
         self.to(torch.cuda.current_device())  # Megatron makes the router on the host
 
     def forward(self, pack: Pack, temperature: float, chunk: int) -> Any:
         """Activations for the next stage or, on the last, the log-probs and entropies of the pack's targets."""
-        angles = pack.positions[:, None, None] * self.frequencies.to(pack.ids.device)
+        positions = pack.positions[:, None]
+        if self.axes and pack.media and pack.media.coordinates is not None:
+            positions = pack.media.coordinates[:, self.axes]
+        angles = positions[:, None] * self.frequencies.to(pack.ids.device)
         cos, sin = ((wave * self.magnitude).to(self.config.params_dtype) for wave in (angles.cos(), angles.sin()))
         hidden = self.embedding(pack.ids[None], None) if self.pre_process else None
+        if hidden is not None and pack.media:
+            hidden = self._with_images(hidden, pack.media, 0)
         hidden = self.decoder(hidden, attention_mask=Row(pack, cos, sin))
         if not self.post_process:
             return hidden
@@ -104,6 +113,20 @@ class Model(GPTModel):
         return Vocabulary(self.token_ids, self.pg_collection.tp, temperature, chunk).logprobs(
             hidden, weight, pack.targets
         )
+
+    def _after_layer(self, layer: Any, _: Any, inputs: dict[str, Any], output: tuple[Tensor, Any]) -> Any:
+        media = inputs["attention_mask"].pack.media
+        if media and layer.layer_number < len(media.features):
+            return self._with_images(output[0], media, layer.layer_number), output[1]
+        return output
+
+    def _with_images(self, hidden: Tensor, media: Media, level: int) -> Tensor:
+        places, features = media.places, media.features[level, :, None].to(hidden.dtype)
+        if self.config.sequence_parallel:  # this rank has one stretch of the row
+            places = places - self.pg_collection.tp.rank() * len(hidden)
+            mine = (places >= 0) & (places < len(hidden))
+            places, features = places[mine], features[mine]
+        return hidden.index_add(0, places, features) if level else hidden.index_copy(0, places, features)
 
 
 def _layer(shape: ModelShape, number: int, recompute: bool) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tp.device.attention import Attend, Tree, attention_over
-from tp.trainer.batch import Sample
+from tp.trainer.batch import Media, Sample
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,14 @@ class Pack:
     predictors: Tensor
     """[targets]: the token before each trained one, as an index into `ids`."""
     targets: Tensor
+    media: Media | None = None
+    """All the samples' images, as if the row were one sample."""
 
 
 def bundles(group: Sequence[Sample], number: int, budget: float, share: bool) -> Iterator[Bundle]:
     """Cuts a group into bundles of at most ``budget`` tokens. One sample may be longer, and is then alone."""
     live = [(i, sample) for i, sample in enumerate(group) if sample.targets and not sample.skip]
+    share = share and not any(sample.media for sample in group)  # equal ids can stand for different images
     columns = zip(*(sample.ids[: _inputs(sample)] for _, sample in live), strict=False)
     shared = sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, columns)) if share else 0
     runs: list[list[tuple[int, Sample]]] = []
@@ -92,6 +95,7 @@ def pack(contents: Sequence[Bundle], multiple: int, device: torch.device) -> Pac
     predictors: list[int] = []
     targets: list[int] = []
     trees = []
+    pictured: list[tuple[int, int, Media]] = []
     for bundle in contents:
         shared = bundle.shared if len(bundle.samples) > 1 else 0
         trunk = len(ids)
@@ -99,6 +103,8 @@ def pack(contents: Sequence[Bundle], multiple: int, device: torch.device) -> Pac
         positions += range(shared)
         for sample in bundle.samples:
             branch, inputs = len(ids) - shared, _inputs(sample)
+            if sample.media:
+                pictured.append((branch, inputs, sample.media))
             ids += sample.ids[shared:inputs]
             positions += range(shared, inputs)
             for at in range(inputs):
@@ -117,7 +123,21 @@ def pack(contents: Sequence[Bundle], multiple: int, device: torch.device) -> Pac
 
     samples = [sample for bundle in contents for sample in bundle.samples]
     attend = attention_over(trees, device)
-    return Pack(samples, moved(ids), moved(positions), trees, attend, moved(predictors), moved(targets))
+    media = _joined(pictured, positions, device) if pictured else None
+    return Pack(samples, moved(ids), moved(positions), trees, attend, moved(predictors), moved(targets), media)
+
+
+def _joined(pictured: list[tuple[int, int, Media]], positions: list[int], device: torch.device) -> Media:
+    """``pictured`` has the start in the row, and the length there, of each sample with images."""
+    places, features = [], []
+    coordinates = torch.tensor(positions)[:, None].repeat(1, 3)
+    for start, length, media in pictured:
+        read = media.places < length
+        places.append(start + media.places[read])
+        features.append(media.features[:, read])
+        if media.coordinates is not None:
+            coordinates[start : start + length] = media.coordinates[:length]
+    return Media(torch.cat(places).to(device), torch.cat(features, 1).to(device), coordinates.to(device))
 
 
 def _inputs(sample: Sample) -> int:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from tp.extend.family import DeltaNetShape, ModelFamily, ModelShape, Source, Weight
-from tp.trainer.families import llama
+from tp.trainer.families import llama, qwen_vl
 
 
 def shape(config: Mapping[str, Any]) -> ModelShape:
@@ -20,7 +20,7 @@ def shape(config: Mapping[str, Any]) -> ModelShape:
         kernel=text["linear_conv_kernel_dim"],
     )
     return replace(
-        llama.shape({**text, **config}),
+        qwen_vl.language_model(config, [11, 11, 10], interleaved=True),
         prefix="model.language_model.",
         language_model="Qwen3_5ForCausalLM",
         qk_norm=True,
