@@ -1,8 +1,11 @@
 """The frame around a method: its engines, and the rhythm of steps, validation, checkpoints and stopping."""
 
+import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
+from tp.data.energon.config import EnergonData
 from tp.data.example import Example
 from tp.data.splits import open_data
 from tp.data.tokens import ChatTokenizer
@@ -12,7 +15,7 @@ from tp.device.turns import Turns
 from tp.envs.tasks import blank_data
 from tp.errors import Interrupted
 from tp.methods.config import LoopConfig, SampledPolicyConfig
-from tp.methods.feed import Feed, Row
+from tp.methods.feed import Feed, Row, Stream
 from tp.methods.saving import Saver
 from tp.plan import hub
 from tp.plan.shapes import read_shape
@@ -25,14 +28,15 @@ from tp.trainer.stored import stored_weights
 from tp.trainer.trainer import Setup, Trainer
 
 _T = TypeVar("_T")
-_Work = Callable[[list[Row[_T]]], Mapping[str, float]]
+_Work = Callable[[list[_T]], Mapping[str, float]]
+_Opener = Callable[[], Stream[_T]]
 
 
 class Training:
     """It reads the config's ``policy``, ``data`` and ``checkpointing``. A policy with ``generation`` gets a sampler."""
 
     sampler: Sampler
-    feed: Feed[Any]
+    feed: Stream[Any]
 
     def __init__(self, job: Job, loop: LoopConfig, *, reference: bool = False) -> None:
         self._job, self._loop, policy = job, loop, job.config.policy
@@ -46,7 +50,8 @@ class Training:
         shape = read_shape(folder)
         self.tokenizer = ChatTokenizer(policy.tokenizer, policy.model_name, job.context)
         data = job.config.data
-        self._data = open_data(data, job.context, seed=loop.seed) if data else blank_data(loop.max_val_samples)
+        if not isinstance(data, EnergonData):  # shards are streamed, and come in through `run_on`
+            self._data = open_data(data, job.context, seed=loop.seed) if data else blank_data(loop.max_val_samples)
         generation = policy.generation if isinstance(policy, SampledPolicyConfig) else None
         if generation:
             engine = Engine(
@@ -80,22 +85,32 @@ class Training:
             length = policy.max_total_sequence_length
             self.sampler = Sampler(engine, self.trainer, self.tokenizer, generation, length, self.clock)
 
-    def run(self, size: int, encode: Callable[[Example], _T | None], step: _Work[_T], validate: _Work[_T]) -> None:
+    def run(
+        self, size: int, encode: Callable[[Example], _T | None], step: _Work[Row[_T]], validate: _Work[Row[_T]]
+    ) -> None:
         """Calls ``step`` with this rank's share of each ``size`` rows, and logs what it returns under ``train/``.
 
         ``encode`` turns a row into tokens, or into None where it is too long.
         """
+        data, loop = self._job.config.data, self._loop
+        feed = Feed(self._data.train, encode, loop.max_num_epochs, loop.seed if data and data.shuffle else None)
+        held_out = None if self._data.validation is None else partial(Feed, self._data.validation, encode)
+        self.run_on(feed, held_out, size, step, validate)
+
+    def run_on(
+        self, feed: Stream[_T], held_out: _Opener[_T] | None, size: int, step: _Work[_T], validate: _Work[_T]
+    ) -> None:
+        """As `run`, on rows from elsewhere. ``held_out`` opens the validation rows, anew for each validation."""
         job, loop, saving = self._job, self._loop, self._job.config.checkpointing
-        shuffle = loop.seed if job.config.data and job.config.data.shuffle else None
-        self.feed = feed = Feed(self._data.train, encode, loop.max_num_epochs, shuffle)
+        self.feed = feed
         saver = Saver(Checkpoints(job.dir), saving, self.trainer, feed, loop.seed, self.state)
         resumed = saver.resume()
         self.step = resumed.step if resumed else 0
-        total = min(loop.max_num_steps, -(-loop.max_num_epochs * len(feed.rows) // size))
+        total = min(loop.max_num_steps, feed.steps(size))
         job.rewind(resumed.step if resumed else -1)
         job.plan_steps(total)
         if not resumed and loop.val_at_start:
-            job.log(0, self._validate(encode, validate))
+            job.log(0, self._validate(held_out, validate))
         rows = feed.take(size) if self.step < loop.max_num_steps else None
         while rows is not None:
             self.step += 1
@@ -105,7 +120,7 @@ class Training:
             position = feed.state()
             rows = feed.take(size) if self.step < loop.max_num_steps else None
             if (loop.val_period and self.step % loop.val_period == 0) or (rows is None and loop.val_at_end):
-                metrics |= self._validate(encode, validate)
+                metrics |= self._validate(held_out, validate)
             job.log(self.step, metrics)
             stop = any(world.gather(job.stop_requested())) and rows is not None
             if saving.enabled and (stop or rows is None or self.step % saving.save_period == 0):
@@ -117,18 +132,18 @@ class Training:
         if feed.dropped and job.rank == 0:
             print(f"{feed.dropped} rows were dropped: they are longer than policy.max_total_sequence_length allows")
 
-    def _step(self, rows: list[Row[_T]], step: _Work[_T]) -> dict[str, float]:
+    def _step(self, rows: list[_T], step: _Work[_T]) -> dict[str, float]:
         with self.clock.phase("step"):
             metrics = {**step(rows), "lr": self.trainer.learning_rate, "dropped_rows": self.feed.dropped}
         perf = self.clock.read() | {"perf/peak_memory_gib": peak_memory_gib()}
         perf["perf/tokens_per_s_per_device"] = perf.get("perf/tokens", 0) / perf["perf/step_s"] / world.size()
         return {f"train/{name}": value for name, value in metrics.items()} | perf
 
-    def _validate(self, encode: Callable[[Example], _T | None], validate: _Work[_T]) -> dict[str, float]:
-        if self._data.validation is None:
+    def _validate(self, held_out: _Opener[_T] | None, validate: _Work[_T]) -> dict[str, float]:
+        if held_out is None:
             return {}
-        feed = Feed(self._data.validation, encode)
+        feed = held_out()
         with self.clock.phase("validation"):
-            metrics = {**validate(feed.take(self._loop.max_val_samples or len(feed.rows)) or [])}
+            metrics = {**validate(feed.take(self._loop.max_val_samples or sys.maxsize) or [])}
         seconds = {"perf/validation_s": self.clock.read()["perf/validation_s"]}
         return {f"val/{name}": value for name, value in (metrics | {"dropped_rows": feed.dropped}).items()} | seconds
