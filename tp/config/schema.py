@@ -77,6 +77,10 @@ class Section(BaseModel):
     def fetch(self, context: Context) -> None:
         """Downloads what the job will read. It runs on the login node, since compute nodes may be offline."""
 
+    def miniature(self) -> dict[str, Any]:
+        """Other values for this section's own keys, which make `tp rehearse` small and quick."""
+        return {}
+
 
 def setting(default: Any, description: str, *, also: Iterable[str] = (), often: bool = False, **limits: Any) -> Any:
     """Declares a key. A default of ``...`` makes it required.

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from tp.extend.family import ModelShape
+from tp.plan.memory import cpu_cache_bytes
 
-_CPU_CACHE_BYTES = 1 << 30
 _VISION_MODULES = [
     "transformers.models.qwen2_vl.image_processing_qwen2_vl",
     "transformers.models.qwen2_vl.video_processing_qwen2_vl",
@@ -40,9 +40,7 @@ def engine_options(kind: str, folder: Path, shape: ModelShape, length: int) -> d
     options: dict[str, Any] = {"max_model_len": length, "hf_overrides": {"architectures": names} if names else {}}
     if kind == "cuda":
         return options
-    sequence = 8 * shape.layers * shape.kv_heads * shape.head_dim * (length + 32)
-    if net := shape.delta_net:  # vLLM makes every page as large as one layer's state
-        sequence += 16 * shape.layers * net.value_heads * net.key_dim * net.value_dim
+    if shape.delta_net:
         options["enable_prefix_caching"] = False  # copying a state between pages takes a Triton kernel
     return options | {
         "enforce_eager": True,
@@ -50,7 +48,7 @@ def engine_options(kind: str, folder: Path, shape: ModelShape, length: int) -> d
         "compilation_config": {"custom_ops": ["none"]},
         "block_size": 32,
         # Without a size the CPU worker reserves most of the machine's memory.
-        "kv_cache_memory_bytes": max(2 * sequence, min(128 * sequence, _CPU_CACHE_BYTES)),
+        "kv_cache_memory_bytes": cpu_cache_bytes(shape, length),
     }
 
 

@@ -1,12 +1,17 @@
 """Settings that the methods on tp's trainer share."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
 from pydantic import field_validator
 
 from tp.config.schema import Context, Finding, Section, setting
 from tp.errors import InputError
+from tp.extend.family import ModelShape
+from tp.plan.choice import settle
 from tp.plan.shapes import known_shape
+from tp.plan.workload import Demand, Workload
 from tp.rollout.config import GenerationConfig
 from tp.trainer.config import PolicyConfig
 
@@ -22,6 +27,11 @@ class LoopConfig(Section):
     max_val_samples: int | None = setting(256, "Most rows to validate on; null is all.", ge=1)
     seed: int = setting(42, "Every random draw derives from it.", ge=0, lt=2**32)
 
+    def miniature(self) -> dict[str, Any]:
+        """Enough epochs for two steps on a single row."""
+        length = {"max_num_steps": 2, "max_num_epochs": 16}
+        return length | {"val_period": 0, "val_at_start": False, "val_at_end": True, "max_val_samples": 4}
+
 
 class CheckpointingConfig(Section):
     enabled: bool = setting(True, "Without checkpoints a run leaves no weights, and restarts from step 1.")
@@ -35,11 +45,17 @@ class CheckpointingConfig(Section):
     def _accept_colon(cls, name: str | None) -> str | None:
         return name and name.replace(":", "/", 1)  # NeMo-RL writes val:accuracy
 
+    def miniature(self) -> dict[str, Any]:
+        return {"enabled": True, "keep_top_k": None}
+
 
 class BatchedPolicyConfig(PolicyConfig):
     """A policy that trains on rows as they are read."""
 
     train_global_batch_size: int = setting(32, "Rows in one step.", ge=1, often=True)
+
+    def miniature(self) -> dict[str, Any]:
+        return super().miniature() | {"train_global_batch_size": min(2, self.train_global_batch_size)}
 
 
 class SampledPolicyConfig(PolicyConfig):
@@ -47,9 +63,13 @@ class SampledPolicyConfig(PolicyConfig):
 
     generation: GenerationConfig = GenerationConfig()
 
+    def workload(self, shape: ModelShape, demand: Demand) -> Workload:
+        longest = min(self.generation.max_new_tokens or self.max_total_sequence_length, self.max_total_sequence_length)
+        return replace(super().workload(shape, demand), new_tokens=longest)
+
     def check(self, context: Context) -> Iterable[Finding]:
         yield from super().check(context)
-        size, key = self.generation.vllm_cfg.tensor_parallel_size, "generation.vllm_cfg.tensor_parallel_size"
+        size, key = settle(self.generation.vllm_cfg).tensor_parallel_size, "generation.vllm_cfg.tensor_parallel_size"
         if context.devices is not None and context.devices % size:
             yield Finding(key, f"{size} does not divide the profile's {context.devices} devices; lower it")
         try:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,9 +17,11 @@ from tp.envs.tasks import blank_data
 from tp.errors import Interrupted
 from tp.methods.config import LoopConfig, SampledPolicyConfig
 from tp.methods.feed import Feed, Row, Stream
+from tp.methods.placing import place
 from tp.methods.saving import Saver
 from tp.plan import hub
 from tp.plan.shapes import read_shape
+from tp.plan.workload import demand_of
 from tp.rollout.engine import Engine, EngineSetup
 from tp.rollout.sampler import Sampler
 from tp.runs.checkpoints import Checkpoints
@@ -48,6 +51,7 @@ class Training:
         self.clock, turns, device = Clock(job.beat), Turns(), world.start(job.device)
         folder = hub.fetch_model(policy.model_name, job.context)
         shape = read_shape(folder)
+        policy, self._predicted = place(policy, shape, replace(demand_of(job.config), reference=reference), device)
         self.tokenizer = ChatTokenizer(policy.tokenizer, policy.model_name, job.context)
         data = job.config.data
         if not isinstance(data, EnergonData):  # shards are streamed, and come in through `run_on`
@@ -135,7 +139,10 @@ class Training:
     def _step(self, rows: list[_T], step: _Work[_T]) -> dict[str, float]:
         with self.clock.phase("step"):
             metrics = {**step(rows), "lr": self.trainer.learning_rate, "dropped_rows": self.feed.dropped}
-        perf = self.clock.read() | {"perf/peak_memory_gib": peak_memory_gib()}
+        perf = self.clock.read() | {
+            "perf/peak_memory_gib": peak_memory_gib(),
+            "perf/predicted_memory_gib": self._predicted,
+        }
         perf["perf/tokens_per_s_per_device"] = perf.get("perf/tokens", 0) / perf["perf/step_s"] / world.size()
         return {f"train/{name}": value for name, value in metrics.items()} | perf
 

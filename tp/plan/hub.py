@@ -50,6 +50,11 @@ def fetch_tokenizer(name: str, context: Context) -> Path:
     return folder
 
 
+def fetch_config(name: str, context: Context) -> Path:
+    """The folder with config.json, which is all that planning needs."""
+    return cached_folder(name, context) or _fetch(name, "config.json").parent
+
+
 def fetch_model(name: str, context: Context) -> Path:
     """The folder with config.json and the safetensors."""
     if folder := local_folder(name, context):

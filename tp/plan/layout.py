@@ -13,6 +13,11 @@ class Layout:
     first_stage_layers: int | None = None
     last_stage_layers: int | None = None
 
+    def cuts(self, layers: int) -> bool:
+        """Whether every layer has a stage, and every stage a layer."""
+        stages = self.stage_layers(layers)
+        return len(stages) == self.pp and min(stages) >= 1 and sum(stages) == layers
+
     def stage_layers(self, layers: int) -> list[int]:
         """Layers on each pipeline stage. The last, which also computes logits, is the first to get fewer."""
         first, last = ([count] if count else [] for count in (self.first_stage_layers, self.last_stage_layers))

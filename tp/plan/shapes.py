@@ -1,11 +1,17 @@
 """Reads a model's dimensions from its config.json."""
 
 import json
+import re
+from functools import cache
+from importlib.resources import files
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from tp.config.schema import Context
 from tp.errors import InputError
-from tp.extend.family import ModelShape
+from tp.extend.family import DeltaNetShape, ExpertShape, ModelShape
 from tp.extend.registry import components
 from tp.plan import hub
 
@@ -33,4 +39,24 @@ def read_shape(folder: Path) -> ModelShape:
 def known_shape(name: str, context: Context) -> ModelShape | None:
     """The shape, if it can be had without the network."""
     folder = hub.cached_folder(name, context)
-    return read_shape(folder) if folder else None
+    return read_shape(folder) if folder else shipped_shape(name)
+
+
+def shipped_shape(name: str) -> ModelShape | None:
+    """Enough to count and to plan by, and not to build a model from."""
+    if (given := _shipped().get(re.sub("-(Instruct|Base)$", "", name))) is None:
+        return None
+    fields = {"norm_eps": 0.0, "rope": {}, **given}
+    if experts := given.get("experts"):
+        fields["experts"] = ExpertShape(**experts)
+    if net := dict(given.get("delta_net", {})):
+        period = net.pop("period")
+        layers = frozenset(layer for layer in range(given["layers"]) if (layer + 1) % period)
+        fields["delta_net"] = DeltaNetShape(layers=layers, **net)
+    return ModelShape(**fields)
+
+
+@cache
+def _shipped() -> dict[str, Any]:
+    text = (files("tp.recipes") / "shapes.yaml").read_text(encoding="utf-8")
+    return dict(yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))

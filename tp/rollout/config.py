@@ -1,15 +1,16 @@
 """The sampler's settings, under NeMo-RL's key names."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from tp.config.schema import Section, setting
+from tp.plan.choice import AUTO, AutoCount, AutoFlag, AutoShare
 
 
 class VllmConfig(Section):
-    tensor_parallel_size: int = setting(1, "Ranks that share one copy of the model in vLLM.", ge=1)
-    gpu_memory_utilization: float = setting(0.6, "Share of each GPU that vLLM holds while it samples.", gt=0, le=1)
+    tensor_parallel_size: AutoCount = setting(AUTO, "Ranks that share one copy of the model in vLLM.")
+    gpu_memory_utilization: AutoShare = setting(AUTO, "Share of each GPU that vLLM holds while it samples.")
     enforce_eager: bool = setting(False, "Turn off vLLM's CUDA graphs, which start slowly and sample faster.")
 
 
@@ -27,5 +28,8 @@ class GenerationConfig(Section):
     stop_token_ids: list[Annotated[int, Field(ge=0)]] | None = setting(
         None, "Tokens that end a response, besides the model's own end tokens."
     )
-    offload_optimizer: bool = setting(False, "Keep the optimizer's state in host memory while vLLM samples.")
+    offload_optimizer: AutoFlag = setting(AUTO, "Keep the optimizer's state in host memory while vLLM samples.")
     vllm_cfg: VllmConfig = VllmConfig()
+
+    def miniature(self) -> dict[str, Any]:
+        return {"max_new_tokens": min(16, self.max_new_tokens or 16)}

@@ -35,6 +35,8 @@ class Job:
     device: Literal["cuda", "cpu"] = "cpu"
     init_from: Path | None = None
     """A checkpoint whose weights replace the model's, when the run has no checkpoint of its own yet."""
+    rehearsal: bool = False
+    """Whether this is `tp rehearse`, whose model is random and whose results nobody keeps."""
     attempt: AttemptFolder | None = None
     pulse: Path | None = None
     listeners: Sequence[Listener] = ()

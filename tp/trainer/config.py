@@ -1,7 +1,7 @@
 """The trainer's settings, under NeMo-RL's key names."""
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -11,8 +11,10 @@ from tp.errors import InputError
 from tp.extend.family import ModelShape
 from tp.plan import hub
 from tp.plan.adapters import Adapter, adaptable
+from tp.plan.choice import AUTO, AutoCount, AutoFlag, pins, settle
 from tp.plan.layout import Layout
 from tp.plan.shapes import known_shape
+from tp.plan.workload import Demand, Workload
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 _Module = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -41,15 +43,15 @@ class ScheduleConfig(Section):
 
 
 class MegatronConfig(Section):
-    tensor_model_parallel_size: int = setting(1, "Ranks that share each layer (TP).", ge=1)
-    pipeline_model_parallel_size: int = setting(1, "Stages that the layers are cut into (PP).", ge=1)
-    expert_model_parallel_size: int = setting(1, "Ranks of a stage that divide the experts among them (EP).", ge=1)
+    tensor_model_parallel_size: AutoCount = setting(AUTO, "Ranks that share each layer (TP).")
+    pipeline_model_parallel_size: AutoCount = setting(AUTO, "Stages that the layers are cut into (PP).")
+    expert_model_parallel_size: AutoCount = setting(AUTO, "Ranks of a stage that divide the experts among them (EP).")
     num_layers_in_first_pipeline_stage: int | None = setting(None, "Layers on the first stage; null is even.", ge=1)
     num_layers_in_last_pipeline_stage: int | None = setting(None, "Layers on the last stage; null is even.", ge=1)
-    sequence_parallel: bool = setting(
-        False, "Split the tokens over the TP ranks between layers, to save memory. A model with experts always does."
+    sequence_parallel: AutoFlag = setting(
+        AUTO, "Split the tokens over the TP ranks between layers, to save memory. A model with experts always does."
     )
-    activation_checkpointing: bool = setting(False, "Recompute each layer in the backward pass, to save memory.")
+    activation_checkpointing: AutoFlag = setting(AUTO, "Recompute each layer in the backward pass, to save memory.")
     scheduler: ScheduleConfig = ScheduleConfig()
 
     def layout(self, devices: int) -> Layout:
@@ -58,8 +60,8 @@ class MegatronConfig(Section):
         return Layout(tp, pp, devices // (tp * pp), self.expert_model_parallel_size, *stages)
 
     def faults(self, model: ModelShape | None, devices: int | None) -> Iterator[tuple[str, str]]:
-        """Why this layout is impossible, as (key, message), as far as the model and the devices are known."""
-        layout = self.layout(devices or 1)
+        """Why the sizes that are set are impossible, as (key, message), as far as model and devices are known."""
+        layout = settle(self).layout(devices or 1)
         tp, pp, ep = layout.tp, layout.pp, layout.ep
         tp_key, pp_key, ep_key = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
         for key, name, size in ((tp_key if tp > 1 else pp_key, "TP", tp), (ep_key, "EP", ep)):
@@ -74,17 +76,17 @@ class MegatronConfig(Section):
         if (experts := model.experts.count if model.experts else 1) % ep:
             has = f"{experts} experts" if model.experts else "no experts"
             yield ep_key, f"EP {ep} does not suit a model with {has}; choose a divisor of {experts}"
-        stages = layout.stage_layers(model.layers)
         if pp > model.layers:
             yield pp_key, f"PP {pp} is more than this model's {model.layers} layers; lower it"
-        elif len(stages) != pp or min(stages) < 1 or sum(stages) != model.layers:
+        elif not layout.cuts(model.layers):
             key = f"num_layers_in_{'first' if layout.first_stage_layers else 'last'}_pipeline_stage"
-            yield key, f"does not cut this model's {model.layers} layers into {pp} stages; change it, or set it to null"
+            fix = "change it" if "pp" in dict(pins(self)) else f"set {pp_key} too"
+            yield key, f"does not cut this model's {model.layers} layers into {pp} stages; {fix}, or set it to null"
 
 
 class PackingConfig(Section):
-    train_mb_tokens: int = setting(
-        4096, "Tokens in one micro-batch. A longer sequence has a micro-batch to itself.", ge=1
+    train_mb_tokens: AutoCount = setting(
+        AUTO, "Tokens in one micro-batch. A longer sequence has a micro-batch to itself."
     )
 
 
@@ -136,6 +138,22 @@ class PolicyConfig(Section):
                 "lora_cfg.target_modules",
                 f"{', '.join(sorted(absent))} cannot take an adapter here; choose from {', '.join(adaptable(model))}",
             )
+
+    def workload(self, shape: ModelShape, demand: Demand) -> Workload:
+        parallel = self.megatron_cfg
+        return Workload(
+            shape=shape,
+            length=self.max_total_sequence_length,
+            demand=demand,
+            precision=self.precision,
+            chunk=self.logprob_chunk_size,
+            adapter=self.lora_cfg.adapter(shape),
+            pins=dict(pins(self)),
+            stage_layers=(parallel.num_layers_in_first_pipeline_stage, parallel.num_layers_in_last_pipeline_stage),
+        )
+
+    def miniature(self) -> dict[str, Any]:
+        return {"precision": "auto", "logprob_chunk_size": 128}
 
     def fetch(self, context: Context) -> None:
         hub.fetch_model(self.model_name, context)

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from tp.device.clock import Clock
 from tp.device.turns import Turns
 from tp.errors import JobError
 from tp.extend.family import ModelShape
+from tp.plan.choice import settle
 from tp.plan.shards import weight_map
 from tp.trainer.batch import Batch, Loss, Sample
 from tp.trainer.config import PolicyConfig
@@ -50,7 +51,8 @@ class Setup:
 
 class Trainer:
     def __init__(self, setup: Setup) -> None:
-        self._setup, policy, shape = setup, setup.policy, setup.shape
+        self._setup = setup = replace(setup, policy=settle(setup.policy))
+        policy, shape = setup.policy, setup.shape
         self._layout = layout = policy.megatron_cfg.layout(world.size())
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(

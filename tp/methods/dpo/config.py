@@ -3,6 +3,7 @@
 from tp.config.schema import Section, setting
 from tp.data.config import PairData
 from tp.methods.config import BatchedPolicyConfig, CheckpointingConfig, LoopConfig
+from tp.plan.workload import Demand
 
 
 class DPOLoopConfig(LoopConfig):
@@ -20,3 +21,7 @@ class DPOConfig(Section):
     policy: BatchedPolicyConfig
     data: PairData
     checkpointing: CheckpointingConfig = CheckpointingConfig()
+
+    def demand(self) -> Demand:
+        pairs = self.policy.train_global_batch_size
+        return Demand(samples=2 * pairs, together=2, reference=True, steps=self.dpo.max_num_steps)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
 from tp.config.schema import Context, Finding, NotKnownYet, Section, setting
 from tp.data.config import PromptData
 from tp.envs.config import EnvironmentConfig
 from tp.methods.config import CheckpointingConfig, LoopConfig, SampledPolicyConfig
+from tp.plan.workload import Demand
 from tp.rewards.config import RewardConfig, ScoringConfig
 
 
@@ -30,6 +31,11 @@ class GRPOLoopConfig(LoopConfig):
     overlong_filtering: bool = setting(False, "Leave responses that the length limit cut out of the loss.")
     samples_to_log: int = setting(8, "Completions to keep from each step and each validation.", ge=0)
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
+
+    def miniature(self) -> dict[str, Any]:
+        """A random model never ends its response, so a filter on length would leave nothing to train."""
+        sizes = {"num_prompts_per_step": 2, "num_generations_per_prompt": 2, "dynamic_sampling_max_gen_batches": 2}
+        return super().miniature() | sizes | {"overlong_filtering": False}
 
 
 class LossConfig(Section):
@@ -56,6 +62,9 @@ class GRPOPolicyConfig(SampledPolicyConfig):
         None, "Samples in one optimizer update; null is the whole rollout.", ge=1
     )
 
+    def miniature(self) -> dict[str, Any]:
+        return super().miniature() | {"train_global_batch_size": self.train_global_batch_size and 2}
+
 
 class GRPOConfig(Section):
     grpo: GRPOLoopConfig = GRPOLoopConfig()
@@ -73,6 +82,11 @@ class GRPOConfig(Section):
         for check in (self._check_sources, self._check_batch):
             with suppress(NotKnownYet):
                 yield from check(context)
+
+    def demand(self) -> Demand:
+        samples = self.grpo.num_prompts_per_step * self.grpo.num_generations_per_prompt
+        reference = self.loss_fn.reference_policy_kl_penalty > 0
+        return Demand(samples=samples, reference=reference, steps=self.grpo.max_num_steps)
 
     def _check_sources(self, context: Context) -> Iterable[Finding]:
         if not self.environment:

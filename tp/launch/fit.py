@@ -1,0 +1,161 @@
+"""Whether an experiment fits a profile: its plan, and the refusals and warnings that follow from that."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tp.config.node import printable
+from tp.config.schema import NotKnownYet
+from tp.errors import InputError
+from tp.lab.resolve import Resolved
+from tp.plan import hub
+from tp.plan.choice import KEYS
+from tp.plan.gpus import visible_gpus
+from tp.plan.profiles import Profile
+from tp.plan.search import Plan, fewest_devices, plan
+from tp.plan.shapes import known_shape
+from tp.plan.site import mebibytes
+from tp.plan.summary import checkpoint_bytes, in_words, kept
+from tp.plan.workload import GIB, Hardware, Workload, demand_of
+from tp.trainer.config import PolicyConfig
+
+_plans: dict[str, Plan | None] = {}  # the variants of a sweep mostly share theirs
+
+
+@dataclass(frozen=True)
+class Fit:
+    resolved: Resolved
+    profile: Profile
+    plan: Plan | None
+    """None where too little is known here. The ranks then plan for themselves."""
+    unknown: str = ""
+
+    @property
+    def record(self) -> dict[str, Any] | None:
+        return self.plan and kept(self.plan)
+
+    def check(self) -> list[str]:
+        """Returns the warnings. A lack of RAM on a CPU is one of them, since not every site enforces the limit."""
+        if self.plan is None:
+            return []
+        lines = list(self._waste(self.plan)) if self.profile.device == "cuda" else []
+        if self.plan.verdict != "fits":
+            lines.append(self._shortfall(self.plan))
+        if self.plan.verdict == "too large" and self.profile.device == "cuda":
+            raise InputError(printable(f"--profile {self.profile.spec}: {lines[-1]}"))
+        return [printable(f"--profile {self.profile.spec}: warning: {line}") for line in lines]
+
+    def disk_bytes(self) -> int:
+        """Of the checkpoints that exist at one time: the best, the latest, and the one being written."""
+        with suppress(AttributeError):  # NotKnownYet is one
+            saving = self.resolved.config.checkpointing
+            if self.plan and saving.enabled:
+                saves = -(-self.plan.books.work.demand.steps // saving.save_period)
+                return checkpoint_bytes(self.plan) * min(
+                    saves, 10 if saving.keep_top_k is None else saving.keep_top_k + 2
+                )
+        return 0
+
+    def _shortfall(self, found: Plan) -> str:
+        hardware, best, name = found.books.hardware, found.best, self.resolved.config.policy.model_name
+        need = f"{name} needs about {best.peak / GIB:,.0f} GiB on each {'GPU' if hardware.gpu else 'rank'}"
+        have = f"{(hardware.memory or 0) / GIB:.0f} GiB"
+        if not hardware.gpu:
+            return f"{need}, and the profile gives {have}; raise its memory_per_device, or choose a smaller model"
+        problem = f"{need} of {have}, a close call" if found.verdict == "close" else f"{need}, which has {have}"
+        return f"{best.obstacle or problem}; {self._remedy(found)}"
+
+    def _remedy(self, found: Plan) -> str:
+        work, hardware, name = found.books.work, found.books.hardware, self.profile.name
+        node = hardware.per_node if self.profile.local else self.profile.site.devices_per_node
+        fixes = []
+        if count := fewest_devices(work, hardware, node):
+            fixes.append(
+                f"it takes {count} such GPUs" if self.profile.local else f"the smallest that fits is {name}:{count}"
+            )
+        if loosened := _loosened(work, hardware):
+            fixes.append(f"it fits here with {loosened} at auto")
+        elif not count and work.pins and (count := fewest_devices(_unpinned(work), hardware, node)):
+            fixes.append(f"with {_keys(work.pins)} at auto it fits {name}:{count}")
+        return (
+            ", or ".join(fixes)
+            or "no number of them is enough, so lower policy.max_total_sequence_length or the model's size"
+        )
+
+    def _waste(self, found: Plan) -> Iterator[str]:
+        work, choice, layout, node = (
+            found.books.work,
+            found.best.choice,
+            found.best.layout,
+            self.profile.devices_per_node,
+        )
+        for field in ("tp", "vllm_tp"):
+            if node % (size := getattr(choice, field)):
+                yield f"policy.{KEYS[field]} {size} spans nodes of {node} GPUs, which is slow; set it to auto"
+        if (rows := work.demand.samples // work.demand.together) < layout.dp:
+            idle = f"a batch of {rows} leaves some replicas of {in_words(vars(layout))} with no work"
+            yield f"{idle}; raise the batch size, or take fewer GPUs"
+
+
+def fit(resolved: Resolved, profile: Profile, *, fetch: bool = False) -> Fit:
+    """With ``fetch`` the model's config.json is downloaded where it is not on disk."""
+    try:
+        if not isinstance(policy := vars(resolved.config).get("policy"), PolicyConfig):
+            return Fit(resolved, profile, None, f"{resolved.recipe.name} does not say what it needs of tp's trainer")
+        if fetch:
+            hub.fetch_config(policy.model_name, resolved.context)
+        if (shape := known_shape(policy.model_name, resolved.context)) is None:
+            return Fit(resolved, profile, None, f"the model {policy.model_name} is not on this machine")
+        work = policy.workload(shape, demand_of(resolved.config))
+    except NotKnownYet as error:
+        return Fit(resolved, profile, None, f"the value of {error} is known only on the node; give it with -s")
+    hardware = _hardware(profile)
+    if hardware.gpu and hardware.memory is None:
+        return Fit(
+            resolved, profile, None, f"the size of the GPUs is not known; set device_memory_gib in {profile.path}"
+        )
+    if (key := repr((work, hardware))) not in _plans:
+        _plans[key] = plan(work, hardware)
+    return Fit(resolved, profile, _plans[key], "no layout suits both the model and the parallel sizes that are set")
+
+
+def disk_warnings(fits: list[Fit], folder: Path) -> list[str]:
+    need = sum(one.disk_bytes() for one in fits)
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    sizes = f"checkpoints may take {need / GIB:,.0f} GiB, and {printable(str(folder))} has {free / GIB:,.0f} GiB free"
+    return [f"warning: {sizes}; set TP_RUNS_DIR to a larger disk, or lower checkpointing.keep_top_k"] * (need > free)
+
+
+def _hardware(profile: Profile) -> Hardware:
+    site = profile.site
+    host = mebibytes(site.memory_per_device) * 2**20 if site.memory_per_device else None
+    cards = [gpu.memory_gib for gpu in visible_gpus()] if profile.local and not profile.allocated else []
+    card = (site.device_memory_gib or min(cards, default=0)) * GIB or None
+    memory = card if profile.device == "cuda" else host
+    return Hardware(
+        device=profile.device,
+        devices=profile.devices,
+        per_node=profile.devices_per_node,
+        memory=memory,
+        host_memory=host,
+    )
+
+
+def _loosened(work: Workload, hardware: Hardware) -> str | None:
+    """The one pin that is in the way or, failing that, all of them."""
+    tries = {_keys([pin]): replace(work, pins={k: v for k, v in work.pins.items() if k != pin}) for pin in work.pins}
+    tries |= {_keys(work.pins): _unpinned(work)} if work.pins else {}
+    return next(
+        (keys for keys, freer in tries.items() if (new := plan(freer, hardware)) and new.verdict == "fits"), None
+    )
+
+
+def _unpinned(work: Workload) -> Workload:
+    return replace(work, pins={}, stage_layers=(None, None))
+
+
+def _keys(fields: Any) -> str:
+    return " and ".join(f"policy.{KEYS[field]}" for field in fields)

@@ -1,0 +1,77 @@
+"""Bytes for each token that one layer keeps for the backward pass. It follows tp/trainer/layers.py tensor by tensor."""
+
+from dataclasses import dataclass
+
+from tp.extend.family import ExpertShape, ModelShape
+from tp.plan.choice import Choice
+
+
+def crowding(experts: ExpertShape, ep: int) -> float:
+    """An allowance for the busiest rank's tokens over the mean, which grows as each rank has fewer experts."""
+    return float(1 + 0.5 * ((ep - 1) / experts.count) ** 0.5)
+
+
+@dataclass(frozen=True)
+class Activations:
+    shape: ModelShape
+    choice: Choice
+    width: int
+    gpu: bool
+
+    @property
+    def between(self) -> float:
+        """What passes from layer to layer, which is all that a recomputed layer keeps."""
+        return self.shape.hidden * self.width / self._token_sharers
+
+    def layer(self, recurrent: bool) -> float:
+        norms = 2 * self._norm(self.shape.hidden / self._token_sharers)
+        mixer = self._delta_net() if recurrent else self._attention()
+        return norms + 2 * self.between + mixer + (self._experts() if self.shape.experts else self._feed_forward())
+
+    @property
+    def backward(self) -> float:
+        """The gradients that exist beside those while the widest part of a layer goes backward."""
+        model = self.shape
+        if model.experts:
+            return model.experts.active * (model.hidden + 2 * model.experts.ffn) * self.width / self._token_sharers
+        return (2 * model.ffn / self.choice.tp + model.hidden) * self.width
+
+    @property
+    def _token_sharers(self) -> int:
+        return self.choice.tp if self.choice.sequence_parallel or self.shape.experts else 1
+
+    def _norm(self, size: float) -> float:
+        """A GPU's fused kernel keeps its input. A CPU also keeps the normalised values, and both in float32."""
+        return size * ((4 if self.shape.zero_centred_norms else self.width) if self.gpu else 8)
+
+    def _attention(self) -> float:
+        model, tp = self.shape, self.choice.tp
+        query, key = model.heads * model.head_dim / tp, max(1, model.kv_heads / tp) * model.head_dim
+        # The values are a view, which keeps the whole projection. Ranks that share a head have gathered all of it.
+        heads = model.heads * (1 + model.gated_attention) + 2 * model.kv_heads
+        projected = heads * model.head_dim / (tp if tp <= model.kv_heads else 1)
+        outputs = query * (1 + (not self.gpu) + 2 * model.gated_attention)
+        return (projected + query + key + outputs) * self.width + self._norm(query + key) * model.qk_norm
+
+    def _delta_net(self) -> float:
+        net, tp = self.shape.delta_net, self.choice.tp
+        assert net is not None
+        values, repeated = net.value_heads * net.value_dim / tp, net.value_heads * net.key_dim / tp
+        mixed = 2 * net.key_heads * net.key_dim / tp + values
+        convolution = (mixed + values) * self.width + (net.kernel - 1) * mixed * self.width + 4 * mixed
+        chunks = 64 * net.value_heads / tp
+        if self.gpu:
+            rule = (mixed + 2 * repeated + chunks) * self.width
+        else:  # transformers' reference, in float32, with a state for each chunk of 64 tokens
+            rule = 4 * (8 * repeated + 4 * values + 6 * chunks + values * net.key_dim / 64)
+        return convolution + rule + values * (8 + 2 * self.width) + self._norm(values)
+
+    def _feed_forward(self) -> float:
+        """Gate and up, the activation, Megatron's shifted copy of up, and the product."""
+        return 5 * self.shape.ffn / self.choice.tp * self.width
+
+    def _experts(self) -> float:
+        model, experts = self.shape, self.shape.experts
+        assert experts is not None
+        each = (model.hidden + 5 * experts.ffn) * self.width * crowding(experts, self.choice.ep)
+        return (experts.active * each + 8 * experts.count) / self._token_sharers

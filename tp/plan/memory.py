@@ -1,0 +1,143 @@
+"""The memory of one rank in each phase of a step, in bytes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil
+
+from tp.extend.family import ModelShape
+from tp.plan.activations import Activations
+from tp.plan.census import Census, Stage
+from tp.plan.choice import Choice
+from tp.plan.layout import Layout
+from tp.plan.workload import GIB, Hardware, Workload
+
+PARTS = (
+    *("weights", "gradients", "optimizer", "reference", "activations", "logits"),
+    *("vllm_weights", "kv_cache", "workspace", "runtime"),
+)
+Parts = Mapping[str, float]
+
+# Allowances, not measurements: the CUDA context with NCCL's buffers, and the CUDA graphs that vLLM keeps asleep.
+_GPU_RUNTIME, _GPU_GRAPHS = 3 * GIB, 2 * GIB
+_CPU_RUNTIME, _CPU_CACHE = 0.8 * GIB, 1 << 30
+_VLLM_TOKENS, _VLLM_SEQUENCES = 16384, 1024  # in one step of its scheduler, by default on these cards
+
+
+def cpu_cache_bytes(shape: ModelShape, length: int) -> int:
+    """The KV cache that vLLM is given on a CPU."""
+    sequence = 8 * shape.layers * shape.kv_heads * shape.head_dim * (length + 32)
+    if net := shape.delta_net:  # vLLM makes every page as large as one layer's state
+        sequence += 16 * shape.layers * net.value_heads * net.key_dim * net.value_dim
+    return max(2 * sequence, min(128 * sequence, _CPU_CACHE))
+
+
+@dataclass(frozen=True)
+class Accountant:
+    work: Workload
+    hardware: Hardware
+    census: Census
+
+    @cached_property
+    def width(self) -> int:
+        return self.hardware.width(self.work.precision)
+
+    @cached_property
+    def pushed(self) -> float:
+        """On its way to vLLM a weight is gathered from its shards, joined, and kept until its layer is complete."""
+        return 3.0 * self.census.largest * self.width
+
+    def phases(self, choice: Choice, layout: Layout, stage: Stage) -> dict[str, Parts]:
+        """``load`` is the start, when Megatron copies the trained weights into its buffer."""
+        held = self.held(choice, layout, stage)
+        copy = {"workspace": stage.trained.total * self.width, "optimizer": 0.0, "reference": 0.0}
+        phases: dict[str, Parts] = {"load": held | copy}
+        if self.work.new_tokens is not None:
+            idle = self.idle(choice, held) | {"vllm_weights": self.vllm_weights(choice)}
+            phases["push"] = idle | {"workspace": self.pushed}
+            phases["sample"] = idle | {"kv_cache": self.kv_cache(choice), "workspace": self.vllm_workspace(choice)}
+        return phases | {"train": held | self.passing(choice, layout, stage)}
+
+    def held(self, choice: Choice, layout: Layout, stage: Stage) -> dict[str, float]:
+        """What stays while the trainer has its turn."""
+        work, trained, weights = self.work, stage.trained, stage.model.total * self.width
+        owned = trained.dense / layout.dp + trained.experts * layout.ep / (layout.dp * layout.tp)
+        samples = work.new_tokens is not None
+        parts = {
+            "weights": weights + (trained.total * self.width if work.adapter else 0),
+            "gradients": 4.0 * trained.total,
+            "optimizer": owned * (8 if self.width == 4 else 12),  # in float32 the model is its own master copy
+            "reference": weights if work.demand.reference and not work.adapter else 0,
+            "runtime": _GPU_RUNTIME + _GPU_GRAPHS * samples if self.hardware.gpu else _CPU_RUNTIME,
+        }
+        if samples and not self.hardware.gpu:  # there vLLM cannot sleep
+            parts |= {"vllm_weights": self.vllm_weights(choice), "kv_cache": self.kv_cache(choice)}
+        return parts
+
+    def idle(self, choice: Choice, held: Parts) -> dict[str, float]:
+        """What of that stays while vLLM has its turn."""
+        return {**held, "gradients": 0.0} | ({"optimizer": 0.0} if choice.offload and self.hardware.gpu else {})
+
+    def passing(self, choice: Choice, layout: Layout, stage: Stage) -> dict[str, float]:
+        """What micro-batches add, when they are full and every token is trained."""
+        work, tokens = self.work, self.tokens(choice, layout)
+        each = Activations(work.shape, choice, self.width, self.hardware.gpu)
+        full, recurrent = each.layer(False), each.layer(True) if stage.recurrent else 0
+        in_flight = min(layout.pp - stage.number, self._groups(layout))
+        if choice.recompute:
+            kept = in_flight * stage.layers * each.between + max(full, recurrent)
+        else:
+            kept = in_flight * ((stage.layers - stage.recurrent) * full + stage.recurrent * recurrent)
+        vocabulary = work.shape.vocab / layout.tp
+        # The embedding's gradient is whole before it is added up. A tied one waits there for the output layer's.
+        table = 0 if work.adapter else vocabulary * work.shape.hidden * self.width
+        activations, logits = tokens * (kept + each.backward), 0.0
+        if stage.number == layout.pp - 1:
+            activations += tokens * (2 * each.between + work.shape.hidden * self.width)
+            chunk = min(work.chunk, tokens) * vocabulary
+            # The next chunk is made while the last one's logits and odds still exist.
+            forward = chunk * (8 if tokens <= work.chunk else 12 if self.width == 4 else 14)
+            logits = max(forward, table + 8 * chunk, 3 * table * (work.shape.tied and layout.pp == 1) - activations)
+        elif stage.number == 0:
+            activations = max(activations, tokens * kept * (in_flight - 1) / in_flight + table)
+        return {"activations": activations, "logits": logits}
+
+    def tokens(self, choice: Choice, layout: Layout) -> int:
+        """In the largest micro-batch: the budget, but no more than a replica has and no less than one sequence."""
+        least = self.work.demand.together * self.work.length
+        return max(least, min(choice.tokens, least * self._groups(layout)))
+
+    def _groups(self, layout: Layout) -> int:
+        return ceil(self.work.demand.samples / self.work.demand.together / layout.dp)
+
+    def vllm_weights(self, choice: Choice) -> float:
+        """Each engine holds every expert."""
+        model, size = self.work.shape, choice.vllm_tp
+        repeated = 2 * model.layers * model.hidden * model.head_dim * max(0, size - model.kv_heads)
+        adapter = self.census.trained if self.work.adapter else 0
+        return (self.census.parameters + repeated + adapter) * self.width / size
+
+    def vllm_workspace(self, choice: Choice) -> float:
+        """A step's activations, and the logits with the copies that top-p sorts."""
+        model = self.work.shape
+        inner = model.experts.active * (model.experts.ffn * 3 + model.hidden) if model.experts else 3 * model.ffn
+        activations = _VLLM_TOKENS * (inner / choice.vllm_tp + 4 * model.hidden) * self.width
+        return activations + _VLLM_SEQUENCES * model.vocab * 24 if self.hardware.gpu else 0
+
+    def sequence_cache(self, choice: Choice) -> float:
+        """The cache of one sequence of the full length."""
+        model, net = self.work.shape, self.work.shape.delta_net
+        recurrent = len(net.layers) if net else 0
+        token = 2 * max(1, model.kv_heads / choice.vllm_tp) * model.head_dim * self.width
+        state = 8 * net.value_heads * net.key_dim * net.value_dim / choice.vllm_tp if net else 0
+        return (model.layers - recurrent) * token * self.work.length + recurrent * state
+
+    def kv_cache(self, choice: Choice) -> float:
+        """What the share leaves for it, or the one sequence without which vLLM does not start."""
+        if not self.hardware.gpu:
+            return cpu_cache_bytes(self.work.shape, self.work.length)
+        return max(self.sequence_cache(choice), self.vllm_room(choice))
+
+    def vllm_room(self, choice: Choice) -> float:
+        share = choice.vllm_share * (self.hardware.memory or 0)
+        return share - self.vllm_weights(choice) - self.vllm_workspace(choice)

@@ -1,0 +1,93 @@
+"""A plan as plain data: what `tp plan --json` prints, and what a run keeps."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from tp.plan.choice import KEYS
+from tp.plan.layout import Layout
+from tp.plan.memory import PARTS, Parts
+from tp.plan.search import COMFORTABLE, Option, Plan, judge
+from tp.plan.workload import GIB
+
+_RUNNERS_UP = 6
+
+
+def summarise(plan: Plan) -> dict[str, Any]:
+    """In ``memory_gib`` each part has its largest size in any phase, and ``total`` is the fullest phase."""
+    books, (stage, phases) = plan.books, plan.fullest
+    samples = books.work.new_tokens is not None
+    largest = {part: max(parts.get(part, 0) for parts in phases.values()) for part in PARTS}
+    keys = {field: key for field, key in KEYS.items() if samples or not key.startswith("generation.")}
+    return {
+        "parameters": books.census.parameters,
+        "trained_parameters": books.census.trained,
+        "verdict": plan.verdict,
+        "layout": _sizes(plan.best.layout),
+        "settings": {f"policy.{key}": getattr(plan.best.choice, field) for field, key in keys.items()},
+        "pinned": [f"policy.{key}" for field, key in keys.items() if field in books.work.pins],
+        "device_memory_gib": books.hardware.memory and _gib(books.hardware.memory),
+        "memory_gib": _in_gib(largest) | {"total": _gib(plan.best.peak)},
+        "stage": stage,
+        "phases": {name: _in_gib(parts) for name, parts in phases.items()},
+        "checkpoint_gib": _gib(checkpoint_bytes(plan)),
+        "runners_up": [
+            {"layout": _sizes(other.layout), "memory_gib": _gib(other.peak), "reason": _why_not(other, plan)}
+            for other in _runners_up(plan)
+        ],
+    }
+
+
+def kept(plan: Plan) -> dict[str, Any]:
+    """The part that goes into a run's record."""
+    return {"choice": asdict(plan.best.choice), "layout": _sizes(plan.best.layout), "memory_gib": _gib(plan.best.peak)}
+
+
+def checkpoint_bytes(plan: Plan) -> int:
+    """Master weights and Adam's two moments, in float32."""
+    return 12 * plan.books.census.trained
+
+
+def in_words(layout: Mapping[str, int]) -> str:
+    grid = " × ".join(f"{name.upper()} {layout[name]}" for name in ("tp", "pp", "dp"))
+    return grid + f", EP {layout['ep']}" * (layout["ep"] > 1)
+
+
+def _runners_up(plan: Plan) -> list[Option]:
+    """The next best, and the nearest that do not fit."""
+    hardware = plan.books.hardware
+    misfits = [one for one in plan.others if judge(one, hardware) != "fits"][:2]
+    return [one for one in plan.others if one not in misfits][: _RUNNERS_UP - len(misfits)] + misfits
+
+
+def _why_not(other: Option, plan: Plan) -> str:
+    verdict, best = judge(other, plan.books.hardware), plan.best
+    if verdict == "too large":
+        return other.obstacle or "does not fit"
+    if verdict == "close":
+        return f"leaves less than {1 - COMFORTABLE:.0%} free"
+    ours, theirs = best.choice, other.choice
+    causes = {
+        "it must recompute": theirs.recompute > ours.recompute,
+        "smaller micro-batches": theirs.tokens < ours.tokens and theirs.pp <= ours.pp,
+        "more traffic inside layers": theirs.tp > ours.tp,
+        "a longer pipeline": theirs.pp > ours.pp,
+        "more traffic between experts": theirs.ep > ours.ep,
+        "more gradients to add up and exchange": theirs.tp * theirs.pp < ours.tp * ours.pp or theirs.ep < ours.ep,
+        "it must offload the optimizer": theirs.offload > ours.offload,
+    }
+    named = ", ".join(cause for cause, holds in causes.items() if holds)
+    return f"about {max(0.01, other.seconds / best.seconds - 1):.0%} slower" + f": {named}" * bool(named)
+
+
+def _sizes(layout: Layout) -> dict[str, int]:
+    return {name: getattr(layout, name) for name in ("tp", "pp", "dp", "ep")}
+
+
+def _in_gib(parts: Parts) -> dict[str, float]:
+    return {part: _gib(parts.get(part, 0)) for part in PARTS} | {"total": _gib(sum(parts.values()))}
+
+
+def _gib(size: float) -> float:
+    """Six figures, which a tiny model needs too."""
+    return float(f"{size / GIB:.6g}")

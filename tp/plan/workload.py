@@ -1,0 +1,69 @@
+"""What the planner is asked: a job's needs, and the hardware that it has."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tp.extend.family import ModelShape
+from tp.plan.adapters import Adapter
+from tp.plan.choice import Choice
+from tp.plan.layout import Layout
+
+GIB = 2**30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    """What a method asks of the engines. A method's config tells it through a method ``demand()``."""
+
+    samples: int = 512
+    """Sequences that are trained in one step."""
+    together: int = 1
+    """Sequences that must share a micro-batch, as the two of a preference pair do."""
+    reference: bool = False
+    """Whether the initial model's log-probs are needed."""
+    steps: int = 1_000_000
+    """The most that the run can take."""
+
+
+def demand_of(config: Any) -> Demand:
+    return config.demand() if hasattr(type(config), "demand") else Demand()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    shape: ModelShape
+    length: int
+    demand: Demand = field(default_factory=Demand)
+    new_tokens: int | None = None
+    """The longest response, or None where nothing is sampled."""
+    precision: str = "auto"
+    chunk: int = 1024
+    """Tokens whose logits exist at one time."""
+    adapter: Adapter | None = None
+    pins: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of `Choice` that are given."""
+    stage_layers: tuple[int | None, int | None] = (None, None)
+    """Layers on the first and on the last stage, where given."""
+
+    def layout(self, choice: Choice, devices: int) -> Layout:
+        return Layout(choice.tp, choice.pp, devices // (choice.tp * choice.pp), choice.ep, *self.stage_layers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    device: Literal["cuda", "cpu"]
+    devices: int
+    per_node: int
+    memory: float | None
+    """Bytes for each rank. Only on a CPU may it be unknown."""
+    host_memory: float | None = None
+    """Bytes of RAM for each GPU, where known."""
+
+    @property
+    def gpu(self) -> bool:
+        return self.device == "cuda"
+
+    def width(self, precision: str) -> int:
+        """Bytes of a weight or an activation."""
+        return 2 if precision == "bfloat16" or (precision == "auto" and self.gpu) else 4
