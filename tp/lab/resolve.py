@@ -16,6 +16,7 @@ from tp.config.schema import Context, NotKnownYet, Section
 from tp.config.secrets import find_secrets
 from tp.config.validation import Validated, run_checks, sections, validate_node
 from tp.config.values import typed, with_defaults
+from tp.errors import InputError
 from tp.extend.recipe import Recipe
 from tp.extend.registry import components
 from tp.lab.lab import SNAPSHOT_FILE, Experiment
