@@ -49,7 +49,8 @@ def ls(as_json: bool) -> None:
     """List the installed plugins, what each provides, and what is wrong with it."""
     found = [_describe(one) for one in sorted(registry.plugins(), key=lambda one: (-one.precedence, one.name))]
     if as_json:
-        return print_json(found)
+        print_json(found)
+        return
     rows = []
     for one in found:
         lines = [(kind, _abridged(names)) for kind, names in one["provides"].items()]

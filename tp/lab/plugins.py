@@ -50,7 +50,8 @@ class PluginLock:
 
     def write(self, pins: dict[str, Pin]) -> None:
         if not pins:
-            return self.file.unlink(missing_ok=True)
+            self.file.unlink(missing_ok=True)
+            return
         draft = self.file.with_name(f".{PLUGINS_LOCK}.new")
         content = {"format": _FORMAT, "plugins": [asdict(pins[name]) for name in sorted(pins)]}
         draft.write_text(json.dumps(content, indent=2) + "\n")

@@ -1,0 +1,34 @@
+"""SimPO's registration and keys. The login node imports this module, so it imports no torch."""
+
+from pathlib import Path
+
+import tp
+
+
+class SimPO(tp.LoopConfig):
+    beta: float = tp.setting(2.0, "Scales a response's mean log-prob into its reward.", gt=0, often=True)
+    gamma: float = tp.setting(1.0, "The margin by which the chosen response should win.", ge=0, often=True)
+
+
+class Pairs(tp.DataConfig):
+    need = "pairs"
+
+
+class Config(tp.Section):
+    simpo: SimPO = SimPO()
+    policy: tp.BatchedPolicyConfig
+    data: Pairs
+    checkpointing: tp.CheckpointingConfig = tp.CheckpointingConfig()
+
+
+@tp.hookimpl
+def tp_recipes() -> list[tp.Recipe]:
+    return [
+        tp.Recipe(
+            name="simpo/simpo",
+            summary="Preference optimization without a reference model",
+            schema="tp_simpo:Config",
+            run="tp_simpo.loop:run",
+            folder=Path(__file__).parent,
+        )
+    ]
