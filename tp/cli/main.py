@@ -23,8 +23,12 @@ _COMMANDS = {
     "sweep": "submit:sweep",
     "job": "job:job",
     "compare": "compare:compare",
+    "export": "results:export",
+    "eval": "results:evaluate",
+    "serve": "results:serve",
     "data": "data:data",
     "score": "score:score",
+    "plugin": "plugin:plugin",
     "completion": "completion:completion",
 }
 

@@ -58,7 +58,7 @@ def plan_run(
         dispatch.require_scheduler()
         resolved.fetch()
         run = Run(dispatch.store.create(experiment.name))
-        with _unless_submitted([run], run.dir):
+        with unless_submitted([run], run.dir):
             taken = snapshot.take(experiment, run.dir / "snapshot")
             _write_run(run, resolved, dispatch, origin, taken.commit)
             if dispatch.dependency is None:
@@ -99,7 +99,7 @@ def plan_sweep(
         home = dispatch.store.create(experiment.name, sweep=True)
         digits = len(str(len(every) - 1))
         runs = [Run(dispatch.store.dir / f"{home.name}-{index:0{digits}}") for index in range(len(every))]
-        with _unless_submitted(runs, home):
+        with unless_submitted(runs, home):
             taken = snapshot.take(experiment, home / "snapshot")
             record = SweepRecord(runs=tuple(run.id for run in runs), max_parallel=max_parallel, early_stop=early_stop)
             record.write(home / "sweep.json")
@@ -123,7 +123,7 @@ def plan_selftest(lab: Lab, profile: str, flags: dict[str, str]) -> Plan:
     def start(attached: bool) -> Started:
         dispatch.require_scheduler()
         run = Run(dispatch.store.create("doctor"))
-        with _unless_submitted([run], run.dir):
+        with unless_submitted([run], run.dir):
             launch = dispatch.launch().but(max_restarts=0)
             names = {"experiment": "doctor", "method": "tp/doctor", "project": lab.name, "objective": ""}
             record = RunRecord(created=time.time(), maximize=False, launches=(launch,), **names)
@@ -203,7 +203,7 @@ def _write_run(
 
 
 @contextmanager
-def _unless_submitted(runs: Sequence[Run], home: Path) -> Iterator[None]:
+def unless_submitted(runs: Sequence[Run], home: Path) -> Iterator[None]:
     """A submission that fails leaves nothing behind, unless a part of it is in the queue."""
     try:
         yield

@@ -21,6 +21,7 @@ class Saver:
     config: CheckpointingConfig
     trainer: Trainer
     feed: Stream[Any]
+    seed: int
     state: dict[str, Any]
     """The method's own."""
 

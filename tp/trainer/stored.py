@@ -102,6 +102,8 @@ def stored_weights(model: Path, checkpoint: Path | None) -> Stored:
     """A model, or a run's copy of a checkpoint of it. The copy of an adapter has in ``init`` what lay under that."""
     if checkpoint is None:
         return Safetensors(model)
+    if "trainer" not in Checkpoint.read(checkpoint).state:  # another framework's, which is a model's folder
+        return Safetensors(checkpoint)
     under = checkpoint / "init"
     return Trained(Checkpoint.read(checkpoint), stored_weights(model, under if under.exists() else None))
 

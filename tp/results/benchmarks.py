@@ -1,0 +1,90 @@
+"""The job of `tp eval --tasks`: standard benchmarks, through lm-eval's own vLLM backend."""
+
+import os
+import shutil
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from tp.device import vllm as platform
+from tp.device import world
+from tp.errors import InputError
+from tp.results.evaluation import report
+from tp.results.export import write_model
+from tp.results.tasks import Benchmarks
+from tp.results.weights import FrozenPolicy, Weights
+from tp.runs.job import Job
+
+_LENGTH = 4096
+
+
+def fetch_tasks(names: tuple[str, ...]) -> Any:
+    """Downloads the tasks' data, and returns their index. A name is one of lm-eval's own, or a task's YAML file."""
+    from lm_eval.tasks import TaskManager
+
+    # Indexing lm-eval's thousands of tasks takes a while.
+    manager = TaskManager(include_defaults=not all(Path(name).is_file() for name in names))
+    for name in names:
+        if not Path(name).is_file() and name not in manager.all_tasks:
+            close = get_close_matches(name, manager.all_tasks, n=1)
+            raise InputError(
+                f"lm-eval has no task {name}; " + (f"try {close[0]}" if close else "see `lm-eval ls tasks`")
+            )
+        try:
+            manager.load(name)
+        except Exception as error:  # a task is a program, and downloads its data
+            raise InputError(f"lm-eval cannot load the task {name}: {' '.join(str(error).split())}") from None
+    return manager
+
+
+def run(job: Job) -> None:
+    task, device = Benchmarks.of(job.dir), world.start(job.device)
+    manager, names = fetch_tasks(task.tasks), list(task.tasks)
+    weights = Weights.of(task.subject)
+    folder = job.dir / "model" if weights.checkpoint else weights.folder
+    if weights.checkpoint and job.rank == 0:
+        folder.mkdir(exist_ok=True)
+        write_model(weights, folder, dtype="float32" if job.device == "cpu" else None)
+    world.barrier()
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    length = task.length or min(_LENGTH, weights.shape.max_positions)
+    options = platform.engine_options(job.device, folder, weights.shape, length)
+    from lm_eval import simple_evaluate
+    from lm_eval.models.vllm_causallms import VLLM
+
+    # The ranks make up one engine, and each runs the same evaluation on it.
+    model = VLLM(
+        str(folder),
+        dtype=world.precision("auto", device),
+        tensor_parallel_size=job.world_size,
+        distributed_executor_backend="external_launcher",
+        **options,
+    )
+    step, metrics = weights.checkpoint.step if weights.checkpoint else 0, {}
+    job.rewind(-1)
+    for split in ("eval", "eval/base")[: 1 + task.base]:
+        if split == "eval/base":
+            base = FrozenPolicy(weights.base(), weights.shape, 0).weights()
+            model.model.collective_rpc("reload_weights", kwargs={"weights_iterator": base})
+            model.model.reset_prefix_cache()
+        results = simple_evaluate(model, tasks=names, task_manager=manager, limit=task.limit, log_samples=True)
+        if results is None:  # lm-eval answers on the first rank only
+            continue
+        for name, scores in results["results"].items():
+            numbers = {key: value for key, value in scores.items() if isinstance(value, float)}
+            metrics |= {f"{split}/{name}/{key.removesuffix(',none')}": value for key, value in numbers.items()}
+        for name, samples in results["samples"].items():
+            job.log_samples(step, (_sample(f"{split}/{name}", sample) for sample in samples))
+    report(job, task.subject.run, step, metrics)
+    world.barrier()
+    if weights.checkpoint and job.rank == 0:
+        shutil.rmtree(folder)
+
+
+def _sample(split: str, sample: dict[str, Any]) -> dict[str, Any]:
+    texts = {
+        "prompt": sample["arguments"][0][0],
+        "completion": str(sample["filtered_resps"]),
+        "answer": sample["target"],
+    }
+    return {"split": split, **texts, **{name: sample[name] for name in sample["metrics"]}}

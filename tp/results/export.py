@@ -1,0 +1,129 @@
+"""Writes a checkpoint as a Hugging Face folder, one shard in memory at a time."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+import yaml
+from safetensors.torch import save_file
+from torch import Tensor
+
+from tp import __version__
+from tp.data.tokens import ChatTokenizer
+from tp.errors import InputError
+from tp.plan.hub import WEIGHT_INDEX
+from tp.results.tasks import Export
+from tp.results.weights import Weights
+from tp.runs.job import Job
+from tp.runs.run import Run
+from tp.trainer.stored import Safetensors, Trained, write_adapter
+
+SHARD_BYTES = 2 << 30
+_COMPANIONS = ("*token*.json", "*.model", "vocab.*", "merges.txt", "chat_template.*", "*processor_config.json")
+
+
+def run(job: Job) -> None:
+    if job.rank == 0:
+        export(task := Export.of(job.dir))
+        print(f"exported to {task.to}")
+
+
+def export(task: Export) -> None:
+    """The folder appears when it is complete."""
+    task.check()
+    assert task.subject.run is not None
+    weights, target = Weights.of(task.subject), Path(task.to)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}-") as scratch:
+        (draft := Path(scratch, "model")).mkdir()
+        adapter = write_model(weights, draft, merge=task.merge, dtype=task.dtype)
+        (draft / "README.md").write_text(_card(Run(Path(task.subject.run)), weights, adapter))
+        for file in draft.glob("*.safetensors"):  # safetensors makes its files private
+            shutil.copymode(draft / "README.md", file)
+        draft.rename(target)
+
+
+def write_model(weights: Weights, folder: Path, *, merge: bool = True, dtype: str | None = None) -> bool:
+    """Returns whether it wrote an adapter. Without ``dtype`` each tensor has the type that it had in the base."""
+    stored, original = weights.trained(), Safetensors(weights.folder)
+    chosen = getattr(torch, dtype) if dtype else None
+    _write_tokenizer(weights, folder)
+    if isinstance(stored, Trained) and stored.adapter and not merge:
+        if weights.began_with:
+            raise InputError("this adapter sits on another run's weights, which peft cannot find; add --merge")
+        tensors = {name: stored.own(name).to(chosen or torch.float32) for name in stored.names}
+        write_adapter(folder, stored.adapter, tensors, weights.model_name)
+        return True
+    # Some tied models store their embedding twice.
+    copies = {"lm_head.weight": f"{weights.shape.prefix}embed_tokens.weight"} if weights.shape.tied else {}
+
+    def read(name: str) -> Tensor:
+        was = original.dtype(name)
+        return stored.read(copies.get(name, name)).to(chosen if chosen and was.is_floating_point else was, copy=True)
+
+    _write_shards(folder, list(original.shapes()), read)
+    config = json.loads((weights.folder / "config.json").read_bytes())
+    for section in (config, config.get("text_config", {})) if dtype else ():
+        section.pop("torch_dtype", None)
+        section["dtype"] = dtype
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    return False
+
+
+def _write_shards(folder: Path, names: list[str], read: Callable[[str], Tensor]) -> None:
+    def shards() -> Iterator[dict[str, Tensor]]:
+        shard: dict[str, Tensor] = {}
+        size = 0
+        for name in names:
+            tensor = read(name)
+            if shard and size + tensor.nbytes > SHARD_BYTES:
+                yield shard
+                shard.clear()
+                size = 0
+            shard[name] = tensor
+            size += tensor.nbytes
+        yield shard
+
+    contents, total = [], 0
+    for number, shard in enumerate(shards()):
+        save_file(shard, folder / str(number), {"format": "pt"})
+        contents.append(list(shard))
+        total += sum(tensor.nbytes for tensor in shard.values())
+    if len(contents) == 1:
+        (folder / "0").rename(folder / "model.safetensors")
+        return
+    files = {}
+    for number, held in enumerate(contents):
+        file = (folder / str(number)).rename(folder / f"model-{number + 1:05}-of-{len(contents):05}.safetensors")
+        files |= dict.fromkeys(held, file.name)
+    (folder / WEIGHT_INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))
+
+
+def _write_tokenizer(weights: Weights, folder: Path) -> None:
+    tokenizer = ChatTokenizer(weights.tokenizer, weights.model_name, weights.context)
+    for file in (file for pattern in _COMPANIONS for file in tokenizer.folder.glob(pattern)):
+        shutil.copyfile(file, folder / file.name)
+    if tokenizer.template:
+        (folder / "chat_template.jinja").write_text(tokenizer.template)
+    # A base model's own settings may not know the token with which it has now learned to end a reply.
+    own = weights.folder / "generation_config.json"
+    generation = (json.loads(own.read_bytes()) if own.exists() else {}) | {"eos_token_id": tokenizer.end_ids}
+    generation.pop("_from_model_config", None)
+    (folder / own.name).write_text(json.dumps(generation, indent=2))
+
+
+def _card(run: Run, weights: Weights, adapter: bool) -> str:
+    assert weights.checkpoint is not None
+    base = Path(weights.model_name).name if Path(weights.model_name).is_absolute() else weights.model_name
+    header = {"library_name": "peft" if adapter else "transformers", "tags": ["tp", run.record.method.split("/")[-1]]}
+    header |= {"base_model": base} if "/" in base else {}
+    rows = [f"| `{name}` | {value:.4g} |\n" for name, value in weights.checkpoint.metrics.items() if "val/" in name]
+    return (
+        f"---\n{yaml.safe_dump(header)}---\n\n# {run.record.experiment}\n\n"
+        f"{'A LoRA adapter for ' if adapter else ''}`{base}`, trained for {weights.checkpoint.step} steps by "
+        f"`{run.record.method}` with tp {__version__}, in the run `{run.id}`.\n"
+        + ("\n| Metric | Value |\n|---|---|\n" + "".join(rows) if rows else "")
+    )

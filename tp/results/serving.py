@@ -1,0 +1,72 @@
+"""The job of `tp serve`: starts the server, says where it is once it answers, and ends it when told to."""
+
+import os
+import shutil
+import signal
+import socket
+import sys
+import time
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection
+
+from tp.errors import Interrupted, JobError
+from tp.launch import process
+from tp.results.export import write_model
+from tp.results.tasks import Address, Serving
+from tp.results.weights import Weights
+from tp.runs import slurm
+from tp.runs.job import Job
+from tp.runs.run import Run
+
+_TOPOLOGY = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def run(job: Job) -> None:
+    """The first rank's server takes all of the job's devices."""
+    own = Run(job.dir)
+    if job.rank == 0:
+        _serve(job, own)
+    while not job.stop_requested():
+        time.sleep(1)
+    if own.stop_request.exists():
+        raise Interrupted  # at its time limit a server has done its work, and is not to be requeued
+
+
+def _serve(job: Job, own: Run) -> None:
+    task = Serving.of(job.dir)
+    weights = Weights.of(task.subject)
+    host = "127.0.0.1" if own.launch.local else slurm.first_address(os.environ["SLURMD_NODENAME"])
+    with ExitStack() as stack:
+        folder = job.dir / "model" if weights.checkpoint else weights.folder
+        if weights.checkpoint:
+            folder.mkdir(exist_ok=True)
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            write_model(weights, folder, dtype="float32" if job.device == "cpu" else None)
+        address = Address(host=host, port=_free_port(host, task.port))
+        command = [sys.executable, "-P", "-m", "tp.results.server", str(job.dir), str(folder), host, str(address.port)]
+        server = process.spawn(command, {name: value for name, value in os.environ.items() if name not in _TOPOLOGY})
+        stack.callback(process.send, server, signal.SIGKILL)
+        stack.callback((record := job.dir / "address.json").unlink, missing_ok=True)
+        while not job.stop_requested():
+            if process.ended(server, within=1):
+                raise JobError(f"vLLM's server ended with status {server.returncode}; the log has its error")
+            if not record.exists() and _healthy(address):
+                address.write(record)
+                print(f"serving {task.served_name} at http://{host}:{address.port}/v1")
+        server.terminate()
+        process.ended(server, within=20)
+
+
+def _free_port(host: str, wanted: int | None) -> int:
+    try:
+        with socket.create_server((host, wanted or 0)) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        raise JobError(f"cannot listen on {host}:{wanted or 0}: {error.strerror}; choose another --port") from None
+
+
+def _healthy(address: Address) -> bool:
+    with suppress(OSError), closing(HTTPConnection(address.host, address.port, timeout=2)) as connection:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False

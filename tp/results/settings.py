@@ -1,0 +1,110 @@
+"""The settings of an evaluation: those of the run, under the command's flags and ``--set``."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from typing import Any, Literal
+
+from tp.config.layers import read_overrides
+from tp.config.node import Node, Place, merge
+from tp.config.problems import refuse
+from tp.config.schema import Context, Finding, Section, setting
+from tp.config.validation import run_checks, validate_node
+from tp.data.config import PromptData, TokenizerConfig
+from tp.errors import InputError
+from tp.lab.snapshot import Snapshot
+from tp.plan import hub
+from tp.plan.shapes import known_shape
+from tp.results.tasks import Evaluation
+from tp.rewards.config import RewardConfig, ScoringConfig
+from tp.rollout.config import GenerationConfig
+from tp.runs.run import Run
+
+FLAGS = {
+    "data": "data.train.data_path",
+    "samples": "eval.samples",
+    "limit": "eval.limit",
+    "temperature": "eval.temperature",
+    "max-new-tokens": "policy.generation.max_new_tokens",
+}
+
+
+class EvalOptions(Section):
+    samples: int = setting(1, "Responses for each prompt: the largest k of pass@k.", ge=1)
+    temperature: float | None = setting(None, "0 is greedy; null is 0 for one sample, and otherwise 1.", ge=0)
+    limit: int | None = setting(None, "Most rows to score; null is all.", ge=1)
+    pass_mark: float | None = setting(None, "The reward that counts as correct; null is full marks.")
+    seed: int = setting(42, "Every random draw derives from it.", ge=0)
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        if self.samples > 1 and self.temperature == 0:
+            yield Finding("temperature", f"at 0 all {self.samples} samples are the same; raise it, or take one sample")
+
+
+class EvalPolicy(Section):
+    model_name: str = setting(..., "A Hugging Face model id, or a folder.", min_length=1)
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    precision: Literal["auto", "bfloat16", "float32"] = setting("auto", "auto is bfloat16 on a GPU, else float32.")
+    max_total_sequence_length: int = setting(1024, "Most tokens in a prompt and its response.", ge=2)
+    generation: GenerationConfig = GenerationConfig()
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        known_shape(self.model_name, context)
+        yield from self.tokenizer.check_model(self.model_name, context)
+        size = self.generation.vllm_cfg.tensor_parallel_size
+        if isinstance(size, int) and (context.devices or size) % size:
+            key = "generation.vllm_cfg.tensor_parallel_size"
+            yield Finding(key, f"{size} does not divide the profile's {context.devices} devices; lower it with -s")
+
+    def fetch(self, context: Context) -> None:
+        hub.fetch_model(self.model_name, context)
+        hub.fetch_tokenizer(self.tokenizer.name or self.model_name, context)
+
+
+class EvalConfig(Section):
+    eval: EvalOptions = EvalOptions()
+    policy: EvalPolicy
+    data: PromptData
+    rewards: list[RewardConfig] = setting([RewardConfig(name="math")], "They add up by weight.", min_length=1)
+    scoring: ScoringConfig = ScoringConfig()
+
+
+def on_own_data(task: Evaluation) -> bool:
+    """Whether it scores the file of ``--data``, and not the run's validation rows."""
+    return any(override.startswith("--data=") for override in task.overrides)
+
+
+def settings(task: Evaluation, devices: int, *, on_node: bool) -> tuple[EvalConfig, Context]:
+    if task.subject.run:
+        run = Run(Path(task.subject.run))
+        inherited = inherited_settings(run.config().values, on_own_data(task))
+        snapshot = Snapshot.read(run.home / "snapshot")
+        copy, original = snapshot.experiment(), snapshot.original()
+        context = Context(copy.folder, copy.lab.root, elsewhere=(original.folder, original.lab.root))
+    elif on_own_data(task):
+        inherited, context = {"policy": {"model_name": task.subject.model}}, Context(Path(task.lab), Path(task.lab))
+    else:
+        raise InputError("a model has no data of its own; give some with --data FILE, or name --tasks")
+    layers, problems = read_overrides(task.overrides, EvalConfig, FLAGS)
+    node = reduce(merge, layers, Node.of(inherited, Place("tp eval")))
+    validated = validate_node(node, EvalConfig, os.environ, on_node)
+    context = replace(context, devices=devices)
+    problems += [*validated.problems, *run_checks(validated.certain, node, context)]
+    if not all(problem.warning for problem in problems):
+        raise refuse(problems)
+    config: Any = validated.config
+    return config, context
+
+
+def inherited_settings(values: dict[str, Any], own_data: bool) -> dict[str, Any]:
+    taken = {key: values[key] for key in ("data", "rewards", "scoring") if values.get(key)}
+    taken["policy"] = {key: value for key, value in values["policy"].items() if key in EvalPolicy.model_fields}
+    data = taken.get("data", {})
+    sources = data.get("train") if isinstance(data.get("train"), list) else [data.get("train") or {}]
+    if own_data:
+        taken["data"] = {"default": data.get("default", {})}
+    elif not (data.get("validation") or data.get("holdout") or any(s.get("split_validation_size") for s in sources)):
+        raise InputError("the run has no validation data; give some with `tp eval --data FILE`")
+    return taken

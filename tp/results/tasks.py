@@ -1,0 +1,112 @@
+"""What an export, an evaluation or a server is to do, as the ``task.json`` in its own run directory."""
+
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from tp.config.schema import Context
+from tp.errors import InputError
+from tp.lab.resolve import resolve_on_node
+from tp.runs.checkpoints import Checkpoints
+from tp.runs.files import Part, Record
+from tp.runs.run import Run
+from tp.runs.status import status
+from tp.runs.store import RunStore
+
+
+class Subject(Part):
+    """A run's checkpoint, or a model as it is."""
+
+    run: str | None = None
+    """The run's directory."""
+    step: str = "latest"
+    model: str | None = None
+
+    @classmethod
+    def of_run(cls, run: Run, step: str | None, *, later: bool = False) -> Self:
+        """With ``later`` the job waits for the run, and looks at its checkpoints when it starts."""
+        step = step or "latest"
+        if "checkpointing" not in run.config().values:
+            raise InputError(
+                f"{run.id} was not trained by tp's trainer, so its output in {run.dir} is in its framework's format; "
+                "where that is a Hugging Face folder, use it as a model"
+            )
+        if not (step.isdecimal() or step in ("latest", "best")):
+            raise InputError(f"--step {step}: give a step's number, best or latest")
+        if not (later and status(run).active):
+            step = str(Checkpoints(run.dir).find(step).step)
+        return cls(run=str(run.dir), step=step)
+
+    @classmethod
+    def find(cls, store: RunStore, name: str, step: str | None, after: str | None) -> Self:
+        """``name`` is a run or, where it has a slash or is a folder, a model."""
+        try:
+            run = store.find(name)
+        except InputError:
+            if "/" not in name and not Path(name).is_dir():
+                raise
+            if step is not None:
+                raise InputError(f"{name} is a model and not a run, so it has no steps; drop --step") from None
+            return cls(model=str(Path(name).resolve()) if Path(name).exists() else name)
+        return cls.of_run(run, step, later=after is not None and store.find(after) == run)
+
+    def training(self) -> tuple[Any, Context]:
+        """The run's config, with its references followed, and where its paths start."""
+        assert self.run is not None
+        run = Run(Path(self.run))
+        resolved = resolve_on_node(run.home / "snapshot", run.launch.inputs, checks=False)
+        return resolved.config, resolved.context
+
+
+class Task(Record):
+    name: ClassVar[str]
+    entry: ClassVar[str]
+    subject: Subject
+
+    @classmethod
+    def of(cls, folder: Path) -> Self:
+        task = cls.read(folder / "task.json")
+        assert task is not None
+        return task
+
+
+class Export(Task):
+    name, entry = "export", "tp.results.export:run"
+    to: str
+    merge: bool = False
+    dtype: str | None = None
+
+    def check(self) -> None:
+        target = Path(self.to)
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InputError(f"{target} exists and is not an empty folder; choose another with --to")
+
+
+class Evaluation(Task):
+    name, entry = "eval", "tp.results.evaluation:run"
+    lab: str
+    overrides: tuple[str, ...] = ()
+    base: bool = False
+
+
+class Benchmarks(Task):
+    name, entry = "eval", "tp.results.benchmarks:run"
+    tasks: tuple[str, ...]
+    limit: int | None = None
+    length: int | None = None
+    base: bool = False
+
+
+class Serving(Task):
+    name, entry = "serve", "tp.results.serving:run"
+    served_name: str
+    key_digest: str
+    """SHA-256 of the key, which is shown once and never stored."""
+    length: int | None = None
+    port: int | None = None
+
+
+class Address(Record):
+    """``address.json``, written by a server's job once it answers."""
+
+    host: str
+    port: int

@@ -1,0 +1,67 @@
+"""Opens the weights of a run's checkpoint or of a model, with no trainer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from tp.config.schema import Context
+from tp.data.config import TokenizerConfig
+from tp.extend.family import ModelShape
+from tp.launch.weights import initial_weights
+from tp.plan import hub
+from tp.plan.shapes import read_shape
+from tp.plan.shards import weight_map
+from tp.results.tasks import Subject
+from tp.runs.checkpoints import Checkpoint, Checkpoints
+from tp.runs.run import Run
+from tp.trainer.stored import Stored, Trained, stored_weights
+
+
+@dataclass(frozen=True)
+class Weights:
+    model_name: str
+    tokenizer: TokenizerConfig
+    context: Context
+    checkpoint: Checkpoint | None = None
+    began_with: Path | None = None
+    """The checkpoint of another run that this one's training started from."""
+
+    @classmethod
+    def of(cls, subject: Subject) -> "Weights":
+        if subject.run is None:
+            assert subject.model is not None
+            return cls(subject.model, TokenizerConfig(), Context(Path.cwd(), Path.cwd()))
+        run, (config, context) = Run(Path(subject.run)), subject.training()
+        checkpoint = Checkpoints(run.dir).find(subject.step)
+        return cls(config.policy.model_name, config.policy.tokenizer, context, checkpoint, initial_weights(run))
+
+    @property
+    def folder(self) -> Path:
+        """The model as it was before any training."""
+        return hub.fetch_model(self.model_name, self.context)
+
+    @property
+    def shape(self) -> ModelShape:
+        return read_shape(self.folder)
+
+    def base(self) -> Stored:
+        return stored_weights(self.folder, self.began_with)
+
+    def trained(self) -> Stored:
+        return Trained(self.checkpoint, self.base()) if self.checkpoint else self.base()
+
+
+@dataclass(frozen=True)
+class FrozenPolicy:
+    """Stands in for the trainer as the source of vLLM's weights."""
+
+    stored: Stored
+    shape: ModelShape
+    updates: int
+
+    def weights(self, base: bool = False) -> Iterator[tuple[str, Tensor]]:
+        for weight in weight_map(self.shape):
+            for source in weight.sources:
+                yield source.name, self.stored.read(source.name)
