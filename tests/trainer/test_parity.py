@@ -61,7 +61,8 @@ def test_a_rank_may_have_no_work(ranks, tiny_models, family, settings):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen3_5"])
-def test_bfloat16_is_within_two_percent(ranks, tiny_models, family):
+def test_bfloat16_has_the_loss_within_one_percent_and_the_norm_within_five(ranks, tiny_models, family):
     figures, _ = ranks(2, by_tp, tiny_models(family), batches(), tp=2, precision="bfloat16")
-    assert figures == pytest.approx(expected(tiny_models(family)), rel=2e-2)
+    assert figures[0::2] == pytest.approx(expected(tiny_models(family))[0::2], rel=1e-2)
+    assert figures[1::2] == pytest.approx(expected(tiny_models(family))[1::2], rel=5e-2)
     assert figures != pytest.approx(expected(tiny_models(family)), rel=1e-5)

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The tests start tp, and jobs start Python, by name.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: setup demo lint test test-quick test-gpu
+
+setup: .venv/installed
+
+.venv/installed: setup.cfg scripts/install.py
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python scripts/install.py
+	touch $@
+
+demo: setup
+	$(BIN)/tp submit arithmetic --profile local:1 --wait
+	$(BIN)/tp job metrics arithmetic
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test: setup
+	$(BIN)/pytest
+
+test-quick: setup
+	$(BIN)/pytest -m "not slow"
+
+test-gpu: setup
+	$(BIN)/pytest -m gpu

@@ -1,0 +1,87 @@
+"""Packing and the two attention kernels, with no model."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from tp.device.attention import Tree, block_sparse, tree_by_tree
+from tp.trainer.batch import Sample
+from tp.trainer.packing import assign, bundles, pack
+
+CPU = torch.device("cpu")
+TREES = [Tree(300, (140, 1, 70)), Tree(5), Tree(130), Tree(20, (2, 100))]
+
+
+def group(prompt, *lengths):
+    return [Sample([7] * prompt + [10 + i] * n, [False] * prompt + [True] * n) for i, n in enumerate(lengths)]
+
+
+def visible(trees):
+    """[query, key], written out."""
+    places = [
+        (t, part)
+        for t, tree in enumerate(trees)
+        for part, n in enumerate((tree.trunk, *tree.branches))
+        for _ in range(n)
+    ]
+    tree, part = torch.tensor(places).T
+    return ((tree[:, None] == tree) & ((part[:, None] == part) | (part == 0))).tril()
+
+
+def test_a_groups_prompt_is_computed_once_and_no_last_token_is():
+    (bundle,) = bundles(group(4, 3, 1, 2), 0, 100, share=True)
+    row = pack([bundle], 1, CPU)
+    assert row.ids.tolist() == [7, 7, 7, 7, 10, 10, 12]
+    assert row.positions.tolist() == [0, 1, 2, 3, 4, 5, 4]
+    assert row.predictors.tolist() == [3, 4, 5, 3, 3, 6]
+    assert row.targets.tolist() == [10, 10, 10, 11, 12, 12]
+
+
+def test_a_group_is_cut_at_the_budget_and_a_longer_sample_is_alone():
+    cut = list(bundles(group(10, 6, 6, 50, 6), 0, 20, share=True))
+    assert [(bundle.size, len(bundle.samples)) for bundle in cut] == [(20, 2), (59, 1), (15, 1)]
+
+
+def test_linear_attention_gets_no_branches():
+    row = pack(list(bundles(group(4, 3, 2), 0, 100, share=False)), 1, CPU)
+    assert row.trees == [Tree(6), Tree(5)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_replicas_get_equal_counts_and_like_loads(seed):
+    draw = random.Random(seed)
+    sizes, replicas = [draw.randint(1, 120) for _ in range(draw.randint(0, 200))], draw.randint(1, 8)
+    shares = assign(sizes, 100, replicas, 1)
+    assert sorted(i for share in shares for batch in share for i in batch) == list(range(len(sizes)))
+    assert len({len(share) for share in shares}) == 1
+    assert all(len(batch) == 1 or sum(sizes[i] for i in batch) <= 100 for share in shares for batch in share)
+    loads = [sum(sizes[i] for batch in share for i in batch) for share in shares]
+    assert max(loads) - min(loads) <= 120
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("kernel", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
+def test_a_token_sees_its_trunk_and_its_own_branch(kernel):
+    query, key, value = (torch.randn(768, heads, 16) for heads in (4, 2, 2))
+    attend = tree_by_tree(TREES) if kernel == "cpu" else block_sparse(TREES, CPU, flex_attention)
+    heads_first = (tensor.transpose(0, 1) for tensor in (query, key, value))
+    expected = F.scaled_dot_product_attention(*heads_first, visible(TREES), enable_gqa=True).transpose(0, 1)
+    torch.testing.assert_close(attend(query, key, value), expected)
+
+
+def test_the_gpus_block_lists_are_those_of_the_dense_mask():
+    seen = {}
+    block_sparse(TREES, CPU, lambda query, *_, **options: seen.update(options) or query)(*torch.zeros(3, 768, 1, 1))
+    dense = visible(TREES)
+    expected = create_block_mask(lambda b, h, q, k: dense[q, k], None, None, 768, 768, CPU)
+
+    def lists(mask, kind):
+        counts, indices = (getattr(mask, f"{kind}_{part}")[0, 0].tolist() for part in ("num_blocks", "indices"))
+        return [row[:count] for row, count in zip(indices, counts, strict=True)]
+
+    for kind in ("kv", "full_kv", "q", "full_q"):
+        assert lists(seen["block_mask"], kind) == lists(expected, kind)
+    assert any(lists(expected, "full_kv"))
