@@ -52,6 +52,8 @@ def source_config(context: Context, **settings: Any) -> SourceConfig:
 @click.option("--hub", is_flag=True, help="FILE is the name of a Hugging Face data set.")
 @click.option("--subset", help="With --hub: the data set's configuration.")
 @click.option("--split", help="With --hub: the split, if not train.")
+@click.option("--to-energon", "folder", type=Path, metavar="DIR", help="Write the rows and their images as shards.")
+@click.option("--holdout", type=float, help="With --to-energon: the share of the rows that go into the split val.")
 @_reading_options
 def data(
     file: str,
@@ -62,6 +64,8 @@ def data(
     chat_template: str | None,
     last_only: bool,
     hub: bool,
+    folder: Path | None,
+    holdout: float | None,
     **settings: Any,
 ) -> None:
     """Show how a data file, folder or glob is read."""
@@ -69,8 +73,15 @@ def data(
         raise InputError("--chat-template and --last-only need --model")
     if (settings["subset"] or settings["split"]) and not hub:
         raise InputError("--subset and --split are for Hugging Face data sets; add --hub")
+    if holdout is not None and not (folder and 0 <= holdout < 1):
+        raise InputError("--holdout takes a share from 0 to below 1, and needs --to-energon")
+    if folder and (model or need not in (None, "conversations")):
+        raise InputError("--to-energon writes conversations, for any model; leave out --model and --as")
     context = Context(Path(), Path())
     config = source_config(context, **{"dataset_name" if hub else "data_path": file}, **settings)
+    if folder:
+        _to_energon(config, context, folder, holdout or 0, as_json)
+        return
     source = Source(config, context, need)
     total = sum(1 for _ in source)  # all of it first, so that a broken file prints nothing but its error
     tokenizer = ChatTokenizer(TokenizerConfig(chat_template=chat_template), model, context) if model else None
@@ -101,6 +112,21 @@ def data(
         lengths = [max(len(tokens.ids) for tokens in preview.sequences(row, tokenizer, last_only)) for row in sample]
         click.secho(f"\nLength in tokens, of {len(lengths):,} rows out of {total:,}", bold=True)
         click.echo("\n".join(preview.histogram(lengths)))
+
+
+def _to_energon(config: SourceConfig, context: Context, folder: Path, holdout: float, as_json: bool) -> None:
+    from tp.data.energon.attachments import with_images
+    from tp.data.energon.writer import write_shards
+
+    source = Source(config, context, None, with_images)
+    counts = write_shards(source, folder, holdout)
+    for note in source.notes:
+        click.echo(plain(note), err=True)
+    report = {name: counts[name] for name in ("train", "val", "images")} | {"skipped": source.skipped}
+    if as_json:
+        click.echo(json.dumps({"dir": str(folder.absolute()), **report}))
+    else:
+        click.echo(f"wrote {plain(str(folder))}: " + ", ".join(f"{count:,} {name}" for name, count in report.items()))
 
 
 def _json_row(row: Example, tokenizer: ChatTokenizer | None, last_only: bool) -> str:

@@ -31,6 +31,8 @@ def find_files(data_path: str, context: Context) -> list[Path]:
     path = context.locate(data_path)
     if path.is_file():
         return [path]
+    if (path / ".nv-meta").is_dir():
+        raise InputError(f"{path} holds Energon shards; SFT reads those with data.backend: energon")
     if path.is_dir():
         found = [path / name for name in glob.glob("**", root_dir=path, recursive=True)]
         if files := sorted(f for f in found if _suffix(f) in _SUFFIXES and f.name not in _NOT_DATA and not f.is_dir()):

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -17,15 +17,21 @@ from tp.data.prompts import template_parts
 from tp.data.rows import BadRow
 from tp.errors import InputError
 
+_Finish = Callable[[Example], Example]
 _REPORTED = 5
 _SPLIT = re.compile(r"(train|test|val|valid|validation)(?![a-z])")
 
 
 class Source:
-    """Iterate over it once; then `formats`, `skipped` and `notes` say what was found."""
+    """Iterate over it once; then `formats`, `skipped` and `notes` say what was found.
 
-    def __init__(self, config: SourceConfig, context: Context, need: Need | None) -> None:
-        self.config, self.need = config, need
+    Each example goes through ``finish``, which may raise `BadRow`.
+    """
+
+    def __init__(
+        self, config: SourceConfig, context: Context, need: Need | None, finish: _Finish = lambda example: example
+    ) -> None:
+        self.config, self.need, self._finish = config, need, finish
         self.name = config.data_path or config.dataset_name
         self.files = find_files(config.data_path, context) if config.data_path else [hosted.fetch(config)]
         template = read_text(config.prompt_file, context) if config.prompt_file else config.prompt_template
@@ -68,6 +74,7 @@ class Source:
                 first = first or columns
                 if example.answer is None and example.chosen is None and columns is not first:
                     _require_answer(first, columns)
+                example = self._finish(example)
             except BadRow as problem:
                 self._skip(f"{row.origin}: {problem}", hint=first is not None)
             else:

@@ -10,6 +10,7 @@ from tp.errors import InputError
 
 _MODEL_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _TOKENIZER_FILES = ("tokenizer.json", "chat_template.jinja", "special_tokens_map.json", "generation_config.json")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 WEIGHT_INDEX = "model.safetensors.index.json"
 
 
@@ -46,6 +47,9 @@ def fetch_tokenizer(name: str, context: Context) -> Path:
         _fetch_optional(name, file)
     if not (folder / "tokenizer.json").exists():
         for file in ("tokenizer.model", "vocab.json", "merges.txt"):
+            _fetch_optional(name, file)
+    if (config := folder / "config.json").exists() and b'"vision_config"' in config.read_bytes():
+        for file in _PROCESSOR_FILES:
             _fetch_optional(name, file)
     return folder
 
@@ -86,7 +90,8 @@ def _fetch_optional(name: str, file: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
-        if isinstance(error, errors.LocalEntryNotFoundError) and file in (*_TOKENIZER_FILES, WEIGHT_INDEX):
+        optional = file in (*_TOKENIZER_FILES, *_PROCESSOR_FILES, WEIGHT_INDEX)
+        if isinstance(error, errors.LocalEntryNotFoundError) and optional:
             return None  # offline, with a cache that was filled by another program
         raise InputError(
             f"cannot download {file} of the model {name} ({type(error).__name__}); check the id and the network, "

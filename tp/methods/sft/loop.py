@@ -1,6 +1,11 @@
 """SFT: raise the log-prob of the assistant's tokens."""
 
+from contextlib import closing
+from importlib.util import find_spec
+
+from tp.data.energon.config import INSTALL, EnergonData
 from tp.data.example import Example
+from tp.errors import JobError
 from tp.methods.sft.config import SFTConfig
 from tp.methods.training import Training
 from tp.runs.job import Job
@@ -11,6 +16,9 @@ LOSS = Loss(lambda batch: (-batch.logprobs, {"entropy": batch.entropy}))
 
 def run(job: Job) -> None:
     config: SFTConfig = job.config
+    if isinstance(config.data, EnergonData):
+        _run_on_shards(job, config.data)
+        return
     training = Training(job, config.sft)
 
     def encode(example: Example) -> list[Sample] | None:
@@ -24,3 +32,20 @@ def run(job: Job) -> None:
         step=lambda rows: training.trainer.step([row.tokens for row in rows], LOSS),
         validate=lambda rows: training.trainer.evaluate([row.tokens for row in rows], LOSS),
     )
+
+
+def _run_on_shards(job: Job, data: EnergonData) -> None:
+    if not find_spec("megatron.energon"):
+        raise JobError(INSTALL)
+    from tp.methods.sft.energon import open_feeds
+
+    training = Training(job, job.config.sft)
+    feed, held_out = open_feeds(job, data, training)
+    with closing(feed):
+        training.run_on(
+            feed,
+            held_out,
+            job.config.policy.train_global_batch_size,
+            step=lambda packs: training.trainer.step([[sample] for pack in packs for sample in pack], LOSS),
+            validate=lambda rows: training.trainer.evaluate(rows, LOSS),
+        )

@@ -1,0 +1,70 @@
+"""Puts together what reads ``data.backend: energon``: the processor, the task encoder, the tower and the feeds."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from megatron.core import parallel_state
+
+from tp.data.energon.config import EnergonData, EnergonSourceConfig
+from tp.data.energon.folder import WEIGHTED, locate
+from tp.data.energon.loader import Shards
+from tp.data.energon.pipeline import Pipeline
+from tp.data.energon.processor import Processor
+from tp.device import world
+from tp.errors import InputError
+from tp.extend.energon import Encoded
+from tp.methods.sft.config import SFTConfig
+from tp.methods.sft.shards import ShardFeed
+from tp.methods.training import Training
+from tp.plan import hub
+from tp.runs.job import Job
+from tp.trainer.batch import Sample
+from tp.trainer.vision import VisionTower
+
+_WITHOUT_EFFECT_ON_ORDER = {"prefetch_factor", "checkpoint_every_sec", "watchdog_timeout_seconds"}
+
+
+def open_feeds(job: Job, data: EnergonData, training: Training) -> tuple[ShardFeed, Callable[[], ShardFeed] | None]:
+    """The training rows, and what opens the validation rows."""
+    config: SFTConfig = job.config
+    policy, loop, size = config.policy, config.sft, config.policy.train_global_batch_size
+    replicas = world.gather(parallel_state.get_data_parallel_rank())
+    readers = [replicas.index(replica) for replica in range(max(replicas) + 1)]
+    folder = None if data.energon.model_family == "text" else hub.fetch_tokenizer(policy.model_name, job.context)
+    processor = Processor(training.tokenizer, folder, loop.only_unmask_final)
+    encoder, options = data.energon.task_encoder.load()
+    pipeline = Pipeline(data.energon, encoder(processor, **options), policy.max_total_sequence_length)
+    if folder and world.rank() in readers:
+        device = world.start(job.device)
+        tower = VisionTower(folder, device, world.precision(policy.precision, device))
+
+    def to_sample(encoded: Encoded) -> Sample:
+        media = tower.embed(encoded.ids, encoded.images) if encoded.images else None
+        return Sample(encoded.ids, encoded.trained, media=media)
+
+    def opener(source: EnergonSourceConfig, **reading: Any) -> partial[ShardFeed]:
+        place = {"replica": replicas[world.rank()], "replicas": len(readers)}
+        shards = Shards(path=locate(source, job.context), split=source.split, pipeline=pipeline, **place, **reading)
+        common = {"to_sample": to_sample, "clock": training.clock, "skip_bad_rows": data.skip_bad_rows}
+        return partial(ShardFeed, shards=shards, survey=shards.survey(), readers=readers, **common)
+
+    batches = data.train.virtual_epoch_length * loop.max_num_epochs
+    feed = opener(data.train, training=True, seed=loop.seed if data.shuffle else None)(
+        passes=None if batches else loop.max_num_epochs, limit=batches * size or None
+    )
+    if feed.survey.endless and not batches:
+        raise InputError(f"{data.train.path} {WEIGHTED}")
+    settings = data.energon.model_dump(mode="json", exclude=_WITHOUT_EFFECT_ON_ORDER)
+    feed.fingerprint = {f"data.energon.{key}": value for key, value in settings.items()} | {
+        "the training data": feed.survey.fingerprint,
+        "the seed or shuffling": feed.shards.seed,
+        "the tokenizer, its template or the processor": processor.fingerprint(),
+        "the number of data-parallel replicas": len(readers),
+        "policy.max_total_sequence_length": data.energon.packing_buffer_size and pipeline.limit,
+        "the version of megatron-energon": version("megatron-energon"),
+    }
+    if not (held := data.validation):
+        return feed, None
+    return feed, partial(opener(held, training=False), limit=held.limit and held.limit * size)
