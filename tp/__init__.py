@@ -29,6 +29,8 @@ _PUBLIC = {
     "Sample": "tp.trainer.batch",
     "Batch": "tp.trainer.batch",
     "Loss": "tp.trainer.batch",
+    "Logger": "tp.extend.logger",
+    "LoggedRun": "tp.extend.logger",
     "Reward": "tp.extend.reward",
     "Completion": "tp.extend.reward",
     "Environment": "tp.extend.environment",

@@ -14,6 +14,8 @@ from tp.extend.environment import Observation as Observation
 from tp.extend.environment import Outcome as Outcome
 from tp.extend.environment import Task as Task
 from tp.extend.hooks import hookimpl as hookimpl
+from tp.extend.logger import LoggedRun as LoggedRun
+from tp.extend.logger import Logger as Logger
 from tp.extend.recipe import Recipe as Recipe
 from tp.extend.reward import Completion as Completion
 from tp.extend.reward import Reward as Reward

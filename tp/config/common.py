@@ -21,10 +21,11 @@ class ClusterConfig(Section):
 
 
 @cache
-def with_common_keys(schema: type[Section]) -> type[Section]:
+def with_common_keys(schema: type[Section], logger: type[Section]) -> type[Section]:
     common: dict[str, Any] = {
         "project": (str | None, setting(None, "The name that groups runs; null is the lab's.", min_length=1)),
         "cluster": (ClusterConfig, ClusterConfig()),
+        "logger": (logger, logger()),
     }
     missing = {name: field for name, field in common.items() if name not in schema.model_fields}
     return create_model(schema.__name__, __base__=schema, __module__=schema.__module__, **missing)

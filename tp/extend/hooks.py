@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tp.extend.energon import Cooker, TaskEncoder
     from tp.extend.environment import Environment
     from tp.extend.family import ModelFamily
+    from tp.extend.logger import Logger
     from tp.extend.recipe import Recipe
     from tp.extend.reward import Reward
 
@@ -44,6 +45,12 @@ def tp_cookers() -> list[Cooker]:
 @_hookspec
 def tp_task_encoders() -> list[TaskEncoder]:
     """The encoders of Energon samples that a plugin provides."""
+    return []
+
+
+@_hookspec
+def tp_loggers() -> list[Logger]:
+    """The tracking tools that a plugin can send metrics to."""
     return []
 
 

@@ -12,6 +12,7 @@ import yaml
 from tp.config.common import with_common_keys
 from tp.config.schema import Section
 from tp.errors import InputError
+from tp.extend.logger import logger_section
 from tp.extend.registry import load
 
 
@@ -65,7 +66,7 @@ class Recipe:
         schema = load("recipes", self.name, self.schema)
         if not (isinstance(schema, type) and issubclass(schema, Section)):
             raise InputError(f"{self.schema}, the schema of {self.name}, must be a subclass of tp.Section")
-        return with_common_keys(schema)
+        return with_common_keys(schema, logger_section())
 
     def file(self, name: str) -> Path | None:
         """One of the files that `folder` may hold."""

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from tp.errors import InputError, JobError
 from tp.launch import process
+from tp.launch.forward import Forwarders
 from tp.launch.verdict import Ending, verdict
 from tp.launch.weights import adopt_weights
 from tp.plan.durations import warning_lead
@@ -32,6 +33,8 @@ _MARGIN = 3
 """Ranks that have not saved this long before the end are killed, so that there is time to requeue."""
 _LINGER = 10
 """How long the other ranks may outlive a failed one."""
+_LOGGERS_BRIEF, _LOGGERS_LONG = 20, 100
+"""How long loggers may hold up the record of the end or a requeue, and then the job's exit."""
 
 
 class Supervisor:
@@ -47,7 +50,8 @@ class Supervisor:
             nodes=os.environ["SLURM_JOB_NODELIST"] if self._through_srun else socket.gethostname(),
         )
         self._signals: set[int] = set()
-        self._halt_at = self._kill_at = math.inf
+        self._halt_at = self._kill_at = self._limit_at = math.inf
+        self._loggers = Forwarders(run, len(self._earlier))
         for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda number, _: self._signals.add(number))
 
@@ -60,7 +64,10 @@ class Supervisor:
         except (InputError, JobError, OSError) as error:
             outcome, reason = "failed", str(error)
         self._folder.free_reserve()
+        self._await_loggers(outcome, 0 if self._terminated else _LOGGERS_BRIEF)
         self._record(outcome, reason)
+        self._await_loggers(outcome, _LOGGERS_BRIEF if self._terminated else _LOGGERS_LONG)
+        self._loggers.end()
         _say(f"{outcome}: {reason}" if reason else outcome)
         return 0 if outcome == "completed" else 1  # a job that waits on this one starts only after 0
 
@@ -76,6 +83,7 @@ class Supervisor:
         adopt_weights(self._run)
         self._schedule(self._allocation())
         ranks = self._start()
+        self._loggers.start()
         try:
             killed = self._watch(ranks)
         finally:
@@ -86,8 +94,12 @@ class Supervisor:
         if outcome == "requeued":
             self._check_progress([*self._earlier, self._attempt])
             self._record(outcome, reason)  # first, since Slurm ends a job that it requeues
+            self._await_loggers(outcome, 0 if self._terminated else _LOGGERS_BRIEF)
             self._requeue(timed_out=ending.timed_out)
         return outcome, reason
+
+    def _await_loggers(self, outcome: Outcome, seconds: float) -> None:
+        self._loggers.finish(outcome, min(time.monotonic() + seconds, self._limit_at))
 
     def _start(self) -> list[subprocess.Popen[bytes]]:
         launch = self._run.launch
@@ -143,6 +155,7 @@ class Supervisor:
             return
         end = math.inf if allocation.left is None else time.monotonic() + allocation.left
         self._halt_at, self._kill_at = end - warning_lead(self._run.launch.warning, allocation.limit), end - _MARGIN
+        self._limit_at = end - _MARGIN
 
     def _warned(self) -> None:
         allocation = self._allocation()

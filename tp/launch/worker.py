@@ -42,8 +42,8 @@ def main(run: Run) -> None:
         if isinstance(error, SystemExit) and not error.code:
             return
         told = isinstance(error, InputError | JobError)
-        message = _masked(str(error) if told else _describe(error))
-        trace = "" if told else _masked(traceback.format_exc())
+        message = masked(str(error) if told else _describe(error))
+        trace = "" if told else masked(traceback.format_exc())
         attempt.free_reserve()
         with suppress(OSError):
             failure = Failure(rank=place.rank, node=place.node, time=time.time(), message=message, traceback=trace)
@@ -96,7 +96,7 @@ def _describe(error: BaseException) -> str:
     return f"{name}: {text}" if text else name
 
 
-def _masked(text: str) -> str:
+def masked(text: str) -> str:
     """An error may quote a token from the environment, or a file name that is not Unicode."""
     for name, value in os.environ.items():
         if SECRET_NAME.search(name) and len(value) >= 8:
