@@ -23,6 +23,7 @@ _COMMANDS = {
     "sweep": "submit:sweep",
     "job": "job:job",
     "compare": "compare:compare",
+    "console": "console:console",
     "export": "results:export",
     "eval": "results:evaluate",
     "serve": "results:serve",

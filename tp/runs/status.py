@@ -77,7 +77,7 @@ def status(run: Run) -> Status:
 
 def statuses(runs: Sequence[Run]) -> list[Status]:
     """Calls Slurm at most twice, and not at all where every run has recorded its end."""
-    known = [_recorded(run) for run in runs]
+    known = [recorded(run) for run in runs]
     open_launches = [run.launch for run, found in zip(runs, known, strict=True) if found is None]
     trouble = ""
     try:
@@ -87,7 +87,7 @@ def statuses(runs: Sequence[Run]) -> list[Status]:
     jobs |= {_handle(launch): _ask_machine(launch) for launch in open_launches if launch.pid}
     # The records are read again, since a job may have ended while we asked.
     return [
-        found or _recorded(run) or _observed(run, jobs.get(_handle(run.launch)), trouble)
+        found or recorded(run) or _observed(run, jobs.get(_handle(run.launch)), trouble)
         for run, found in zip(runs, known, strict=True)
     ]
 
@@ -97,7 +97,8 @@ def current_attempt(run: Run) -> Attempt | None:
     return attempts[-1] if attempts and attempts[-1].launch == len(run.record.launches) - 1 else None
 
 
-def _recorded(run: Run) -> Status | None:
+def recorded(run: Run) -> Status | None:
+    """None where the records name no end, so that only Slurm can tell."""
     try:
         if not run.record.launches:
             return Status("failed", f"{run.dir}/run.json names no job", damaged=True)

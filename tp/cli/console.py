@@ -1,0 +1,56 @@
+"""`tp console`."""
+
+import errno
+import getpass
+import logging
+import secrets
+import socket
+import sys
+
+import click
+
+from tp.cli.terminal import json_option, plain, print_json
+from tp.errors import InputError
+from tp.lab.lab import Lab
+
+_USUAL_PORTS = range(8050, 8100)
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(0, 65535), help="By default the first free one from 8050; 0 is any.")
+@json_option
+def console(port: int | None, as_json: bool) -> None:
+    """Serve a web page that shows and compares the lab's runs.
+
+    It listens on loopback only, and needs the token in the address that it prints. Reach it through an ssh tunnel.
+    """
+    lab = Lab.find()
+    try:
+        from waitress import serve
+
+        from tp.console.app import create_app
+    except ModuleNotFoundError as error:
+        fix = "run `pip install '.[console]'` in tp's source folder"
+        raise InputError(f"the console needs {error.name}, which is not installed; {fix}") from None
+    token = secrets.token_urlsafe(24)
+    with _listen(port) as listener:
+        app, port = create_app(lab.runs, lab.name, token), listener.getsockname()[1]
+        url = f"http://127.0.0.1:{port}/?token={token}"
+        tunnel = f"ssh -N -L {port}:127.0.0.1:{port} {getpass.getuser()}@{socket.gethostname()}"
+        if as_json:
+            print_json({"url": url, "port": port, "token": token, "tunnel": tunnel})
+        else:
+            click.echo(plain(f"Serving {lab.runs}; Ctrl-C ends it.\nOn your own machine, run\n  {tunnel}"))
+            click.echo(f"and open\n  {url}")
+        sys.stdout.flush()
+        logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns whenever a request has to wait
+        serve(app, sockets=[listener], threads=8, max_request_body_size=1 << 16, _quiet=True)
+
+
+def _listen(port: int | None) -> socket.socket:
+    for candidate in (*_USUAL_PORTS, 0) if port is None else (port,):
+        try:
+            return socket.create_server(("127.0.0.1", candidate))
+        except OSError as error:
+            reason = "is in use" if error.errno == errno.EADDRINUSE else "may not be used"
+    raise InputError(f"port {candidate} {reason}; choose another, or leave --port out")

@@ -1,0 +1,49 @@
+"""Reading a run's files only when they have changed, and only when they are its own."""
+
+import os
+import stat
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from tp.errors import InputError
+from tp.runs.run import Run
+
+_T = TypeVar("_T")
+
+
+class Stamp(NamedTuple):
+    inode: int
+    changed: int
+    size: int
+    regular: bool
+
+
+def stamp(path: Path | str) -> Stamp | None:
+    """None where there is nothing to see. A link is not followed."""
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return None
+    return Stamp(found.st_ino, found.st_ctime_ns, found.st_size, stat.S_ISREG(found.st_mode))
+
+
+def own(run: Run, path: Path) -> Path:
+    """Whoever can write to a run could link to the viewer's private files, or plant a pipe that never ends."""
+    real = Path(os.path.realpath(path))
+    if not real.is_relative_to(os.path.realpath(run.dir)):
+        raise InputError(f"{path} is a link that leaves the run directory; put a copy there to see it")
+    if os.path.exists(real) and not (os.path.isfile(real) or os.path.isdir(real)):
+        raise InputError(f"{path} is not a plain file; move it away")
+    return real
+
+
+def read(run: Run, path: Path, reader: Callable[[Run, Path], _T]) -> _T:
+    """What ``reader`` last gave for this file or folder, unless that has changed since."""
+    return _remembered(run, path, reader, stamp(own(run, path)))
+
+
+@lru_cache(maxsize=1024)
+def _remembered(run: Run, path: Path, reader: Callable[[Run, Path], _T], seen: Stamp | None) -> _T:
+    return reader(run, path)

@@ -1,0 +1,160 @@
+// The matrix's columns: which there are, which are worth showing, and how their cells look.
+
+import { el, momentText, numberText, runAddress } from "./dom.js";
+
+const FACTS = { step: 104, created: 108, experiment: 120, method: 96, profile: 84, project: 110, sweep: 220 };
+const PREFIXES = { eval: 1, val: 2, train: 3, perf: 7 };
+const natural = new Intl.Collator("en", { numeric: true }).compare;
+
+/** The grid takes a class with `getGui` as a component, and a function would be React's. */
+function component(build) {
+  return class {
+    init(params) {
+      this.element = build(params);
+    }
+    getGui() {
+      return this.element;
+    }
+    refresh() {
+      return false;
+    }
+  };
+}
+
+const Name = component(({ value }) => el("a", { href: runAddress(value) }, value));
+const State = component(({ value }) => el("span", { className: `state ${value}` }, value));
+const Sweep = component(({ value }) => (value ? el("a", { href: `/sweeps/${encodeURIComponent(value)}` }, value) : el("span")));
+const Heading = component(({ displayName }) => {
+  const [prefix, name] = split(displayName);
+  return el("span", { className: "heading" }, el("small", {}, prefix), name);
+});
+
+function split(name) {
+  const at = Math.max(name.lastIndexOf("/"), name.includes("/") ? -1 : name.lastIndexOf("."));
+  return [name.slice(0, at + 1), name.slice(at + 1)];
+}
+
+/** Numbers before text, and empty cells last in either direction. */
+function comparator(a, b, _nodeA, _nodeB, descending) {
+  if (a == null || b == null) return ((a == null) - (b == null)) * (descending ? -1 : 1);
+  if (typeof a !== typeof b) return typeof a === "number" ? -1 : 1;
+  return typeof a === "number" ? a - b : natural(a, b);
+}
+
+/** Unrounded, or two settings that differ could look alike. */
+function settingText(value) {
+  return typeof value === "number" && value !== 0 && Math.abs(value) < 1e-3 ? value.toExponential() : String(value ?? "");
+}
+
+/** A key that only one method has does not vary for that alone; one that some runs of a method lack does. */
+function varies(column, rows) {
+  const present = new Map();
+  let first;
+  for (const row of rows) {
+    const value = column.value(row) ?? null;
+    if (value !== null && (first ??= value) !== value) return true;
+    if (present.get(row.method) === (value === null)) return true;
+    present.set(row.method, value !== null);
+  }
+  return false;
+}
+
+export class Column {
+  /** `id` is `kind:name`, where the kind is `run`, `metric` or `config`. */
+  constructor(id, number) {
+    this.id = id;
+    this.kind = id.slice(0, id.indexOf(":"));
+    this.name = id.slice(id.indexOf(":") + 1);
+    this.value = this.kind === "run" ? (row) => row[this.name] : (row) => row.cells[number];
+  }
+
+  /** Judges it among the runs that pass the filters, so that narrowing to a sweep leaves only the swept keys. */
+  survey(rows, objectives) {
+    this.rows = rows;
+    this.extent = null;
+    this.sample = this.value(rows.find((row) => this.value(row) != null) ?? { cells: [] });
+    const always = this.kind === "metric" || this.id === "run:step" || this.id === "run:created";
+    this.usual = this.sample != null && (always || varies(this, rows));
+    this.place = this.kind === "config" ? 5 : (PREFIXES[this.name.split("/")[0]] ?? 4);
+    if (this.kind === "run") this.place = this.name === "step" ? -2 : 6;
+    if (this.kind === "metric" && objectives.has(this.name)) this.place = -1;
+    if (["metric:train/reward", "metric:train/loss"].includes(this.id) && this.place > 0) this.place = 0;
+  }
+
+  /** Shades a metric by where it lies between the lowest and the highest of these runs. */
+  shade(value) {
+    if (!this.extent) {
+      const values = this.rows.map(this.value).filter((each) => each != null);
+      this.extent = [values.reduce((a, b) => Math.min(a, b), Infinity), values.reduce((a, b) => Math.max(a, b), -Infinity)];
+    }
+    const [low, high] = this.extent;
+    const share = value != null && high > low ? (value - low) / (high - low) : 0;
+    return { backgroundColor: `rgb(var(--heat) / ${(0.22 * share).toFixed(3)})` };
+  }
+
+  get definition() {
+    return (this.made ??= this.define());
+  }
+
+  define() {
+    const [prefix, leaf] = split(this.name);
+    const fit = (text, most) => Math.min(most, Math.max(84, 7 * leaf.length + 38, 5.6 * prefix.length + 24, 7.2 * text + 22));
+    const common = {
+      colId: this.id,
+      headerName: this.name,
+      headerTooltip: this.name,
+      headerClass: this.kind,
+      headerComponentParams: { innerHeaderComponent: Heading },
+      valueGetter: ({ data }) => this.value(data),
+      cellDataType: false,
+      comparator,
+    };
+    if (this.kind === "metric") {
+      return {
+        ...common,
+        width: fit(0, 190),
+        sortingOrder: ["desc", "asc", null],
+        cellClass: "number",
+        cellStyle: ({ value }) => this.shade(value),
+        valueFormatter: ({ value }) => numberText(value),
+      };
+    }
+    const text = ({ value }) => settingText(value);
+    if (this.kind === "config") {
+      const width = fit(settingText(this.sample).length, 260);
+      return { ...common, width, cellClass: "setting", valueFormatter: text, tooltipValueGetter: text };
+    }
+    return { ...common, width: FACTS[this.name], ...SPECIAL[this.name] };
+  }
+}
+
+const SPECIAL = {
+  created: { valueFormatter: ({ value }) => momentText(value) },
+  sweep: { cellRenderer: Sweep },
+  step: {
+    cellClass: "number step",
+    valueFormatter: ({ value, data }) => (data.total ? `${value ?? 0} / ${data.total}` : (value ?? "")),
+    cellStyle: ({ value, data }) => ({ "--done": `${data.total ? Math.min(100, (100 * value) / data.total) : 0}%` }),
+  },
+};
+
+export const facts = () => Object.keys(FACTS).map((name) => new Column(`run:${name}`));
+
+export const inOrder = (columns) =>
+  columns.toSorted((a, b) => a.place - b.place || (a.kind === "run" ? 0 : natural(a.name, b.name)));
+
+/** Name and status, which stay while the rest scrolls. */
+export function fixed(rows) {
+  const longest = rows.reduce((most, row) => Math.max(most, row.id.length), 12);
+  const common = { pinned: "left", lockPinned: true, cellDataType: false, comparator };
+  const width = Math.min(360, 7.4 * longest + 24);
+  return [
+    { ...common, colId: "id", field: "id", headerName: "run", width, cellRenderer: Name, tooltipField: "id" },
+    { ...common, colId: "status", field: "status", headerName: "status", width: 104, cellRenderer: State, tooltipField: "reason" },
+  ];
+}
+
+/** A spreadsheet would run text that starts like a formula. */
+export function inert(value) {
+  return typeof value === "string" && /^[\s\p{C}]*[=+\-@＝＋－＠]|^[\t\r\n]/u.test(value) ? `'${value}` : (value ?? "");
+}

@@ -1,0 +1,160 @@
+// The matrix: keeps the grid in step with the server's changes and with the viewer's choices.
+
+import { Column, facts, fixed, inert, inOrder } from "./columns.js";
+import { get, keepFresh, matcher, remembered } from "./dom.js";
+import { FILTERS, isShown, showFilter, showPanel } from "./panels.js";
+
+const FRESH = { search: "", status: [], project: [], experiment: [], sweep: [], shown: {}, pinned: [], widths: {}, sort: [] };
+const [view, save] = remembered("matrix", { ...FRESH, ticked: [] });
+const byId = (id) => document.getElementById(id);
+
+const runs = new Map();
+let columns = facts();
+let version = 0;
+let passing = new Set();
+let grid, defined;
+
+/** Holds `key=value` for each setting, so that `lr=1e-5` and a model's name both find runs. */
+function searchText(row) {
+  const own = columns.filter((column) => column.kind === "config" && column.value(row) != null);
+  const spellings = (value) => (typeof value === "number" && value % 1 ? [value, value.toExponential()] : [value]);
+  return {
+    plain: [row.id, row.status, row.project, row.experiment, row.method, row.profile, row.sweep]
+      .concat(own.map((column) => column.value(row)).filter((value) => typeof value === "string"))
+      .join("\n"),
+    keyed: own.flatMap((column) => spellings(column.value(row)).map((value) => `${column.name}=${value}`)).join("\n"),
+  };
+}
+
+function searcher() {
+  const words = view.search.split(/\s+/).filter(Boolean).map((word) => [word.includes("=") ? "keyed" : "plain", matcher(word)]);
+  return (row) => words.every(([part, matches]) => matches((row.text ??= searchText(row))[part]));
+}
+
+function defineColumns(rows) {
+  const shown = columns.filter((column) => isShown(column, view));
+  const definitions = [
+    ...fixed(rows),
+    ...shown.map((column) => ({ ...column.definition, pinned: view.pinned.includes(column.id) ? "left" : null })),
+  ].map((definition) => {
+    const sortIndex = view.sort.findIndex(([id]) => id === definition.colId);
+    const sort = sortIndex < 0 ? { sort: null, sortIndex: null } : { sort: view.sort[sortIndex][1], sortIndex };
+    return { ...definition, ...sort, width: view.widths[definition.colId] ?? definition.width };
+  });
+  const outline = JSON.stringify(definitions.map(({ colId, pinned, width, sort }) => [colId, pinned, width, sort]));
+  if (outline !== defined) grid.setGridOption("columnDefs", definitions);
+  defined = outline;
+}
+
+function showControls() {
+  const ticked = view.ticked.length;
+  byId("count").textContent = `${passing.size < runs.size ? `${passing.size} of ` : ""}${runs.size} run${runs.size === 1 ? "" : "s"}`;
+  byId("compare").disabled = ticked < 2 || ticked > 4;
+  byId("compare").textContent = ticked > 4 ? `${ticked} ticked; 4 at most` : `Compare${ticked ? ` ${ticked}` : ""}`;
+  byId("untick").hidden = !ticked;
+  byId("reset").hidden = Object.keys(FRESH).every((key) => JSON.stringify(view[key]) === JSON.stringify(FRESH[key]));
+}
+
+function showState(state) {
+  for (const note of document.querySelectorAll("[data-when]")) note.hidden = note.dataset.when !== state;
+}
+
+function render(newRows) {
+  const rows = [...runs.values()].sort((a, b) => (b.created ?? 0) - (a.created ?? 0) || (a.id < b.id ? -1 : 1));
+  const found = rows.filter(searcher());
+  const pass = (names) => found.filter((row) => names.every((name) => !view[name].length || view[name].includes(row[name])));
+  passing = new Set(pass(FILTERS));
+  const sound = [...(passing.size ? passing : rows)].filter((row) => row.status !== "damaged");
+  const objectives = new Set(sound.map((row) => row.objective));
+  for (const column of columns) column.survey(sound, objectives);
+  columns = inOrder(columns);
+  defineColumns(rows);
+  if (newRows) grid.setGridOption("rowData", rows);
+  else grid.onFilterChanged();
+  grid.refreshCells({ force: true, columns: grid.getAllDisplayedVirtualColumns().filter((column) => column.getColDef().cellStyle) });
+  for (const name of FILTERS) showFilter(name, rows, pass(FILTERS.filter((other) => other !== name)), view, changed);
+  showPanel(columns, view, changed);
+  showControls();
+  showState(!runs.size ? "none" : !passing.size ? "filtered" : null);
+}
+
+function changed() {
+  save();
+  if (version) render(false);
+}
+
+async function connect() {
+  const api = await dash_ag_grid.getApiAsync("matrix");
+  api.updateGridOptions({ isExternalFilterPresent: () => true, doesExternalFilterPass: ({ data }) => passing.has(data) });
+  function note(change) {
+    Object.assign(view, change);
+    save();
+    showControls();
+  }
+  api.addEventListener("sortChanged", ({ source }) => {
+    const sorted = api.getColumnState().filter((state) => state.sort).sort((a, b) => a.sortIndex - b.sortIndex);
+    if (source === "uiColumnSorted") note({ sort: sorted.map((state) => [state.colId, state.sort]) });
+  });
+  api.addEventListener("columnResized", ({ finished, column, source }) => {
+    const dragged = finished && column && ["uiColumnResized", "autosizeColumns"].includes(source);
+    if (dragged) note({ widths: { ...view.widths, [column.getColId()]: column.getActualWidth() } });
+  });
+  api.addEventListener("selectionChanged", () => note({ ticked: api.getSelectedRows().map((row) => row.id) }));
+  return api;
+}
+
+async function refresh() {
+  const news = JSON.parse(await get(`/api/runs?since=${version}`));
+  grid ??= await connect();
+  if (news.whole) {
+    runs.clear();
+    columns = facts();
+    defined = null;
+  }
+  const known = new Set(columns.map((column) => column.id));
+  news.columns?.forEach((id, number) => known.has(id) || columns.push(new Column(id, number)));
+  for (const id of news.gone) runs.delete(id);
+  for (const row of news.rows) runs.set(row.id, row);
+  version = news.version;
+  if (!news.whole && !news.rows.length && !news.gone.length) return;
+  const ticked = (view.ticked = view.ticked.filter((id) => runs.has(id)));
+  render(true);
+  if (news.whole) grid.setNodesSelected({ nodes: ticked.map((id) => grid.getRowNode(id)), newValue: true });
+}
+
+function download() {
+  const moment = (seconds) => (isNaN(new Date(seconds * 1000)) ? "" : new Date(seconds * 1000).toISOString());
+  grid?.exportDataAsCsv({
+    fileName: "runs.csv",
+    processHeaderCallback: ({ column }) => inert(column.getColDef().headerName),
+    processCellCallback: ({ column, value }) => (column.getColId() === "run:created" && value ? moment(value) : inert(value)),
+  });
+}
+
+byId("search").value = view.search;
+byId("search").oninput = ({ target }) => {
+  view.search = target.value;
+  changed();
+};
+byId("reset").onclick = () => {
+  Object.assign(view, structuredClone(FRESH));
+  byId("search").value = "";
+  defined = null;
+  changed();
+};
+byId("columns").onclick = ({ target }) => {
+  target.ariaExpanded = byId("panel").hidden;
+  byId("panel").hidden = !byId("panel").hidden;
+  changed();
+  byId("panel").querySelector("input").focus();
+};
+byId("untick").onclick = () => grid.deselectAll();
+byId("compare").onclick = () => location.assign(`/compare?${new URLSearchParams(view.ticked.map((id) => ["run", id]))}`);
+byId("csv").onclick = download;
+
+keepFresh(document.body, refresh, (error) => {
+  if (error.passing && version) return;
+  document.querySelector("[data-when=failed]").textContent = error.message;
+  showState("failed");
+  version = 0;
+});
