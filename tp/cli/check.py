@@ -8,6 +8,7 @@ from tp.config.node import printable
 from tp.config.writer import explained, inline, to_yaml
 from tp.lab.lab import Experiment
 from tp.lab.resolve import Resolved, resolve
+from tp.launch.fit import resolve_for
 from tp.plan.profiles import find_profile
 
 
@@ -22,7 +23,10 @@ def _resolve(experiment: Experiment, spec: str | None, overrides: tuple[str, ...
 @experiment_options
 def validate(experiment: Experiment, profile: str | None, overrides: tuple[str, ...]) -> None:
     """Check an experiment. Success prints nothing."""
-    _resolve(experiment, profile, overrides)
+    if profile is None:
+        _resolve(experiment, None, overrides)
+    else:
+        warn(resolve_for(experiment, find_profile(profile, experiment.lab.root), overrides).warnings)
 
 
 @click.command()

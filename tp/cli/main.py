@@ -17,6 +17,8 @@ _COMMANDS = {
     "lock": "lab:lock",
     "validate": "check:validate",
     "config": "check:config",
+    "plan": "plan:plan",
+    "rehearse": "rehearse:rehearse",
     "profiles": "site:profiles",
     "doctor": "site:doctor",
     "submit": "submit:submit",

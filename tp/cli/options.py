@@ -71,6 +71,15 @@ def _absolute(value: str, is_path: bool = False) -> str:
     return os.path.abspath(path)
 
 
+def required_profile(profile: str | None, experiment: Experiment) -> str:
+    if profile is None:
+        from tp.plan.profiles import profile_names
+
+        names = ", ".join(profile_names(experiment.lab.root))
+        raise InputError(f"say where to run, as in --profile h200:8; the profiles are {names}")
+    return profile
+
+
 def warn(lines: Iterable[str]) -> None:
     for line in lines:
         click.echo(line, err=True)

@@ -53,12 +53,16 @@ def sequences(example: Example, tokenizer: ChatTokenizer, last_only: bool) -> Se
 
 
 def coloured(tokens: Tokens, tokenizer: ChatTokenizer) -> str:
-    """Trained tokens are green, and in ⟦brackets⟧ for where there is no colour."""
     pieces = []
     for trained, run in groupby(zip(tokens.trained, tokens.ids, strict=True), key=lambda pair: pair[0]):
-        text = _shortened(tokenizer.decode([token for _, token in run], keep_end=True))
-        pieces.append(click.style(f"⟦{text}⟧", fg="green") if trained else click.style(text, dim=True))
+        pieces.append(marked(tokenizer.decode([token for _, token in run], keep_end=True), trained))
     return "".join(pieces)
+
+
+def marked(text: str, trained: bool) -> str:
+    """Trained tokens are green, and in ⟦brackets⟧ for where there is no colour."""
+    text = _shortened(text)
+    return click.style(f"⟦{text}⟧", fg="green") if trained else click.style(text, dim=True)
 
 
 def histogram(lengths: Sequence[int]) -> Iterator[str]:

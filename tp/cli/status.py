@@ -11,6 +11,7 @@ from tp.cli.live import headline
 from tp.cli.terminal import cell, print_fields, print_json, print_table
 from tp.errors import InputError
 from tp.plan.durations import in_words
+from tp.plan.summary import in_words as layout_in_words
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.run import Run
 from tp.runs.status import Status, current_attempt, status, statuses
@@ -86,6 +87,8 @@ def print_run(run: Run, as_json: bool) -> None:
             ("swept", " ".join(f"{key}={value}" for key, value in record.varied.items())),
             ("profile", f"{launch.profile}, {place}" if launch.job or launch.pid else launch.profile),
             ("nodes", attempts[-1].nodes if attempts else None),
+            ("layout", details["layout"] and layout_in_words(details["layout"])),
+            ("memory", ", ".join(f"{name} {gib:.1f} GiB" for name, gib in details["memory_gib"].items() if gib)),
             ("submitted", _moment(record.created) + (f", ran for {in_words(spent)}" if attempts else "")),
             ("progress", headline(run.progress(), record.objective, running=found.state == "running")),
             ("checkpoints", "…, " * (len(steps) > 10) + ", ".join(map(str, steps[-10:]))),
@@ -105,7 +108,11 @@ def _details(run: Run, found: Status) -> dict[str, Any]:
     except InputError as error:
         click.echo(error, err=True)
         checkpoints = []
+    latest, plan = run.progress().latest, run.launch.plan or {}
+    predicted = latest.get("perf/predicted_memory_gib") or plan.get("memory_gib")
     return {
+        "layout": plan.get("layout"),
+        "memory_gib": {"peak": latest.get("perf/peak_memory_gib"), "predicted": predicted},
         "error": found.reason if failed else None,
         "traceback": failure.traceback if failure else None,
         "restarts": max(0, len(attempts) - 1),

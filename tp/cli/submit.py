@@ -7,14 +7,13 @@ from typing import Any
 import click
 
 from tp.cli.live import wait_for_run, wait_for_sweep
-from tp.cli.options import absolute_setting, experiment_options, warn
+from tp.cli.options import absolute_setting, experiment_options, required_profile, warn
 from tp.cli.terminal import cell, json_option, print_json
 from tp.errors import InputError
 from tp.lab.lab import Experiment
 from tp.launch import grid
 from tp.launch.dispatch import Queueing
 from tp.launch.submit import Plan, Started, plan_run, plan_sweep
-from tp.plan.profiles import profile_names
 from tp.runs.records import EarlyStop
 
 _init_from = click.option(
@@ -89,23 +88,19 @@ def print_started(started: Started, as_json: bool, wait: bool) -> None:
         click.echo(f"  tp job status {started.sweep}\n  tp compare {started.sweep}")
     else:
         click.echo(f"Submitted {run.id} as Slurm job {run.launch.job}" if jobs else f"Started {run.id} on this machine")
+        if started.expected:
+            click.echo(f"  Slurm expects it to start at {started.expected}")
         for later in started.runs[1:]:
             click.echo(f"  then {later.id}, as Slurm job {later.launch.job}")
         if not wait:
             click.echo(f"  tp job status {run.id}\n  tp job logs -f {run.id}")
 
 
-def _required(profile: str | None, experiment: Experiment) -> str:
-    if profile is None:
-        names = ", ".join(profile_names(experiment.lab.root))
-        raise InputError(f"say where to run, as in --profile h200:8; the profiles are {names}")
-    return profile
-
-
 @click.command()
 @experiment_options
 @_init_from
 @click.option("--no-validate", is_flag=True, help="Skip the checks on the login node.")
+@click.option("--rehearse", is_flag=True, help="Submit only if `tp rehearse` passes.")
 @click.option(
     "--then", multiple=True, type=click.Choice(["export", "eval"]), help="Queue this behind the run. May be repeated."
 )
@@ -116,17 +111,22 @@ def submit(
     overrides: tuple[str, ...],
     init_from: str | None,
     no_validate: bool,
+    rehearse: bool,
     then: tuple[str, ...],
     queueing: Queueing,
 ) -> Plan:
     """Check an experiment, and run it."""
-    profile = _required(profile, experiment)
+    profile = required_profile(profile, experiment)
     plan = plan_run(experiment, profile, overrides, queueing, init_from, validate=not no_validate)
-    if not then:
-        return plan
-    from tp.results.planning import chained
+    if then:
+        from tp.results.planning import chained
 
-    return chained(plan, experiment, overrides, then, profile, queueing)
+        plan = chained(plan, experiment, overrides, then, profile, queueing)
+    if rehearse:
+        from tp.cli.rehearse import cast, perform
+
+        perform(*cast(experiment, profile, overrides), err=True)
+    return plan
 
 
 @click.command()
@@ -173,7 +173,7 @@ def sweep(
         for variant in grid.variants(axes, draws, seed or 0)
     ]
     return plan_sweep(
-        *(experiment, _required(profile, experiment), overrides, queueing, init_from),
+        *(experiment, required_profile(profile, experiment), overrides, queueing, init_from),
         variants=variants,
         max_parallel=max_parallel,
         early_stop=EarlyStop(first_rung=first_rung, factor=keep_one_in or 2) if early_stop else None,

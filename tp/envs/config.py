@@ -82,5 +82,8 @@ class EnvironmentConfig(Section):
         if environment.needs_data and not has_data:
             yield Finding("environment.name", f"{self.name} takes its tasks from a data set; give one")
 
+    def miniature(self) -> dict[str, Any]:
+        return {"max_turns": min(3, self.max_turns)}
+
     def fetch(self, context: Context) -> None:
         find_environment(self.name, context)[1].model_validate(self.options).fetch(context)

@@ -30,6 +30,11 @@ from tp.runs.store import RunStore
 _CACHES = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME")
 
 
+def use_caches(profile: Profile) -> None:
+    """What is downloaded here must land where the nodes will look."""
+    os.environ.update({name: profile.env[name] for name in _CACHES if name in profile.env})
+
+
 @dataclass(frozen=True, kw_only=True)
 class Queueing:
     """The flags that say where and when a job runs."""
@@ -41,8 +46,7 @@ class Queueing:
     def dispatch(
         self, lab: Lab, profile: Profile, max_parallel: int | None = None, recipe: Recipe | None = None
     ) -> "Dispatch":
-        # What is downloaded here must land where the nodes will look.
-        os.environ.update({name: profile.env[name] for name in _CACHES if name in profile.env})
+        use_caches(profile)
         store = RunStore(lab.runs)
         return Dispatch(
             profile=profile.with_flags(self.flags),

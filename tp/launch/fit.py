@@ -1,7 +1,7 @@
 """Whether an experiment fits a profile: its plan, and the refusals and warnings that follow from that."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +10,8 @@ from typing import Any
 from tp.config.node import printable
 from tp.config.schema import NotKnownYet
 from tp.errors import InputError
-from tp.lab.resolve import Resolved
+from tp.lab.lab import Experiment
+from tp.lab.resolve import Resolved, resolve
 from tp.plan import hub
 from tp.plan.choice import KEYS
 from tp.plan.gpus import visible_gpus
@@ -80,10 +81,7 @@ class Fit:
             fixes.append(f"it fits here with {loosened} at auto")
         elif not count and work.pins and (count := fewest_devices(_unpinned(work), hardware, node)):
             fixes.append(f"with {_keys(work.pins)} at auto it fits {name}:{count}")
-        return (
-            ", or ".join(fixes)
-            or "no number of them is enough, so lower policy.max_total_sequence_length or the model's size"
-        )
+        return ", or ".join(fixes) or "no number of GPUs is enough; lower policy.max_total_sequence_length"
 
     def _waste(self, found: Plan) -> Iterator[str]:
         work, choice, layout, node = (
@@ -100,30 +98,54 @@ class Fit:
             yield f"{idle}; raise the batch size, or take fewer GPUs"
 
 
-def fit(resolved: Resolved, profile: Profile, *, fetch: bool = False) -> Fit:
-    """With ``fetch`` the model's config.json is downloaded where it is not on disk."""
+def fit(resolved: Resolved, profile: Profile) -> Fit:
+    def unplanned(reason: str) -> Fit:
+        return Fit(resolved, profile, None, reason)
+
+    if (policy := _policy(resolved)) is None:
+        return unplanned(f"{resolved.recipe.name} does not run on tp's trainer, whose memory alone tp knows")
     try:
-        if not isinstance(policy := vars(resolved.config).get("policy"), PolicyConfig):
-            return Fit(resolved, profile, None, f"{resolved.recipe.name} does not say what it needs of tp's trainer")
-        if fetch:
-            hub.fetch_config(policy.model_name, resolved.context)
         if (shape := known_shape(policy.model_name, resolved.context)) is None:
-            return Fit(resolved, profile, None, f"the model {policy.model_name} is not on this machine")
+            return unplanned(f"the model {policy.model_name} is not on this machine")
         work = policy.workload(shape, demand_of(resolved.config))
     except NotKnownYet as error:
-        return Fit(resolved, profile, None, f"the value of {error} is known only on the node; give it with -s")
+        return unplanned(f"the value of {error} is known only on the node; give it with -s")
+    except InputError as error:  # past --no-validate
+        return unplanned(str(error))
     hardware = _hardware(profile)
     if hardware.gpu and hardware.memory is None:
-        return Fit(
-            resolved, profile, None, f"the size of the GPUs is not known; set device_memory_gib in {profile.path}"
-        )
+        return unplanned(f"the size of the GPUs is not known; set device_memory_gib in {profile.path}")
     if (key := repr((work, hardware))) not in _plans:
         _plans[key] = plan(work, hardware)
     return Fit(resolved, profile, _plans[key], "no layout suits both the model and the parallel sizes that are set")
 
 
-def disk_warnings(fits: list[Fit], folder: Path) -> list[str]:
-    need = sum(one.disk_bytes() for one in fits)
+def resolve_for(experiment: Experiment, profile: Profile, overrides: Sequence[str], validate: bool = True) -> Resolved:
+    """As `resolve`, and it also refuses a job that is clearly too large for the profile."""
+    resolved = resolve(experiment, profile, overrides, validate)
+    return replace(resolved, warnings=resolved.warnings + fit(resolved, profile).check()) if validate else resolved
+
+
+def confirmed(resolved: Resolved, profile: Profile) -> Resolved:
+    """Checked again by the model's own config.json, so that no weights are downloaded for a job that cannot run."""
+    return resolve_for(resolved.experiment, profile, resolved.overrides) if fetch_shape(resolved) else resolved
+
+
+def fetch_shape(resolved: Resolved) -> bool:
+    """Downloads the model's config.json, and says whether it had to."""
+    with suppress(NotKnownYet):
+        if (policy := _policy(resolved)) and not hub.cached_folder(policy.model_name, resolved.context):
+            return bool(hub.fetch_config(policy.model_name, resolved.context))
+    return False
+
+
+def _policy(resolved: Resolved) -> PolicyConfig | None:
+    policy = vars(resolved.config).get("policy")
+    return policy if isinstance(policy, PolicyConfig) else None
+
+
+def disk_warnings(every: Sequence[Resolved], profile: Profile, folder: Path) -> list[str]:
+    need = sum(fit(resolved, profile).disk_bytes() for resolved in every)
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     sizes = f"checkpoints may take {need / GIB:,.0f} GiB, and {printable(str(folder))} has {free / GIB:,.0f} GiB free"
     return [f"warning: {sizes}; set TP_RUNS_DIR to a larger disk, or lower checkpointing.keep_top_k"] * (need > free)
@@ -157,5 +179,5 @@ def _unpinned(work: Workload) -> Workload:
     return replace(work, pins={}, stage_layers=(None, None))
 
 
-def _keys(fields: Any) -> str:
+def _keys(fields: Iterable[str]) -> str:
     return " and ".join(f"policy.{KEYS[field]}" for field in fields)

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from tp.errors import InputError
 from tp.lab.lab import Lab
-from tp.lab.resolve import Resolved, resolve
+from tp.lab.resolve import Resolved
 from tp.lab.snapshot import Snapshot
 from tp.launch.dispatch import Dispatch, Queueing, submitted
+from tp.launch.fit import fit, resolve_for
 from tp.launch.submit import Plan, Started, fetch_all, resolve_all, warnings_of, write_config
 from tp.plan.profiles import find_profile
 from tp.runs.checkpoints import Checkpoints
@@ -31,7 +32,7 @@ def plan_resume(
     if isinstance(found, Sweep):
         dispatch.require_arrays()
     variants = [(run.record.varied, [*run.launch.inputs["overrides"], *overrides]) for run in runs]
-    every = resolve_all(variants, lambda settings: resolve(experiment, dispatch.profile, settings))
+    every = resolve_all(variants, lambda settings: resolve_for(experiment, dispatch.profile, settings))
 
     def start(attached: bool) -> Started:
         dispatch.require_scheduler()
@@ -73,7 +74,10 @@ def _relaunch(found: Run | Sweep, runs: list[Run], every: list[Resolved], dispat
     before = [(run.record, run.config()) for run in runs]
     try:
         for run, resolved in zip(runs, every, strict=True):
-            run.save(run.record.but(launches=(*run.record.launches, dispatch.launch(resolved.inputs))))
+            # With nothing changed the layout stays, also where a newer tp would choose another.
+            same = run.launch.plan if run.launch.inputs == resolved.inputs else None
+            launch = dispatch.launch(resolved.inputs).but(plan=same or fit(resolved, dispatch.profile).record)
+            run.save(run.record.but(launches=(*run.record.launches, launch)))
             write_config(run, resolved)
         if isinstance(found, Sweep):
             dispatch.arrays(found.dir, runs)

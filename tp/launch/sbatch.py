@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import re
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -47,6 +48,17 @@ class _Executor(SlurmExecutor):
 
     def send(self) -> str:
         return self._submit_command(self._script).job_id
+
+
+def expected_start(script: str) -> str | None:
+    """When Slurm would start this script if it were submitted now, where it says."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(OSError, subprocess.SubprocessError):
+        (file := Path(folder, "job.sbatch")).write_text(script)
+        *command, _ = _Executor(folder, script)._make_submission_command(file)
+        answer = subprocess.run([*command, "--test-only", file], capture_output=True, text=True, timeout=10).stderr
+        if match := re.search(r"to start at (\d{4}-\d\d-\d\d)T(\d\d:\d\d)", answer):
+            return f"{match[1]} {match[2]}"
+    return None
 
 
 def sbatch(script: str) -> str:

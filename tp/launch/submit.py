@@ -13,8 +13,9 @@ from tp.config.node import dotted, printable
 from tp.errors import InputError, JobError
 from tp.lab import snapshot
 from tp.lab.lab import Experiment, Lab
-from tp.lab.resolve import Resolved, resolve
+from tp.lab.resolve import Resolved
 from tp.launch.dispatch import Dispatch, Queueing, submitted
+from tp.launch.fit import confirmed, disk_warnings, fit, resolve_for
 from tp.launch.weights import adopt_weights, find_origin
 from tp.plan.profiles import find_profile
 from tp.runs.compare import flatten
@@ -29,6 +30,8 @@ class Started:
     runs: Sequence[Run]
     sweep: str | None = None
     notices: Sequence[str] = ()
+    expected: str | None = None
+    """When Slurm expects to start it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,12 +54,14 @@ def plan_run(
     validate: bool = True,
 ) -> Plan:
     dispatch = queueing.dispatch(experiment.lab, find_profile(profile, experiment.lab.root), None, experiment.recipe)
-    resolved = resolve(experiment, dispatch.profile, overrides, validate)
+    resolved = resolve_for(experiment, dispatch.profile, overrides, validate)
     origin = find_origin(dispatch.store, init_from, queueing.after)
 
     def start(attached: bool) -> Started:
         dispatch.require_scheduler()
+        checked = confirmed(resolved, dispatch.profile) if validate else resolved
         resolved.fetch()
+        expected = _expected_start(dispatch, script)
         run = Run(dispatch.store.create(experiment.name))
         with unless_submitted([run], run.dir):
             taken = snapshot.take(experiment, run.dir / "snapshot")
@@ -64,10 +69,20 @@ def plan_run(
             if dispatch.dependency is None:
                 adopt_weights(run)
             dispatch.one(run, attached=attached)
-        return Started([run], notices=taken.notices)
+        news = [line for line in checked.warnings if line not in resolved.warnings]
+        return Started([run], notices=news + taken.notices, expected=expected)
 
     folder = dispatch.store.propose(experiment.name)
-    return Plan(script=dispatch.script(folder.name, folder), start=start, warnings=resolved.warnings)
+    script, disk = dispatch.script(folder.name, folder), disk_warnings([resolved], dispatch.profile, folder.parent)
+    return Plan(script=script, start=start, warnings=resolved.warnings + disk)
+
+
+def _expected_start(dispatch: Dispatch, script: str) -> str | None:
+    if dispatch.profile.local or dispatch.dependency:
+        return None
+    from tp.launch.sbatch import expected_start
+
+    return expected_start(script)
 
 
 def plan_sweep(
@@ -86,15 +101,18 @@ def plan_sweep(
     )
     dispatch.require_arrays()
     settings = [(variant, [*overrides, *map("=".join, variant.items())]) for variant in variants]
-    every = resolve_all(settings, lambda own: resolve(experiment, dispatch.profile, own))
+    every = resolve_all(settings, lambda own: resolve_for(experiment, dispatch.profile, own))
     origin = find_origin(dispatch.store, init_from, queueing.after)
     repeats = len(every) - len({json.dumps(resolved.stored, default=str) for resolved in every})
     warnings = warnings_of(every) + [f"warning: {repeats} of the runs have the same settings as another"] * (
         repeats > 0
     )
+    warnings += disk_warnings(every, dispatch.profile, dispatch.store.dir)
 
     def start(attached: bool) -> Started:
         dispatch.require_scheduler()
+        for resolved in every:
+            confirmed(resolved, dispatch.profile)
         fetch_all(every)
         home = dispatch.store.create(experiment.name, sweep=True)
         digits = len(str(len(every) - 1))
@@ -197,7 +215,7 @@ def _write_run(
         sweep=sweep,
         varied=varied or {},
         init_from=origin,
-        launches=(dispatch.launch(resolved.inputs),),
+        launches=(dispatch.launch(resolved.inputs).but(plan=fit(resolved, dispatch.profile).record),),
     )
     run.save(record)
 

@@ -73,3 +73,6 @@ class ScoringConfig(Section):
     max_errors_in_a_row: int = setting(
         16, "The run stops once a reward has failed on whole batches, with this many completions in all.", ge=1
     )
+
+    def miniature(self) -> dict[str, Any]:
+        return {"num_workers": 1}

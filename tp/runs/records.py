@@ -25,6 +25,8 @@ class Launch(Part):
     max_restarts: int = 3
     inputs: dict[str, Any] = Field(default={})
     """What the resolver needs besides the snapshot: the overrides, earlier launches' included, and the profile."""
+    plan: dict[str, Any] | None = None
+    """The planner's ``choice`` for what was ``auto``, with its ``layout`` and ``memory_gib``. Every attempt uses it."""
     exported: tuple[str, ...] = ()
     """The names in the profile's ``env``."""
     site: dict[str, str] = Field(default={})

@@ -35,7 +35,7 @@ class GRPOLoopConfig(LoopConfig):
     def miniature(self) -> dict[str, Any]:
         """A random model never ends its response, so a filter on length would leave nothing to train."""
         sizes = {"num_prompts_per_step": 2, "num_generations_per_prompt": 2, "dynamic_sampling_max_gen_batches": 2}
-        return super().miniature() | sizes | {"overlong_filtering": False}
+        return super().miniature() | sizes | {"overlong_filtering": False, "samples_to_log": 8}
 
 
 class LossConfig(Section):

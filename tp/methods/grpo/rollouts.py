@@ -84,6 +84,8 @@ class Rollouts:
             for i, (episode, score) in enumerate(zip(episodes, scores, strict=True))
             if episode.end != "error"
         }
+        if self.job.rehearsal:  # a random model earns the same each time, which would leave no gradient
+            rewards = {i: reward + i / 1000 for i, reward in rewards.items()}
         return Group(prompt, episodes, scores, rewards)
 
     def fill(self, groups: list[Group]) -> tuple[list[Group], list[Group]]:

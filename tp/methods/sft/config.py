@@ -12,6 +12,7 @@ from tp.errors import InputError
 from tp.methods.config import BatchedPolicyConfig, CheckpointingConfig, LoopConfig
 from tp.plan import hub
 from tp.plan.shapes import known_shape
+from tp.plan.workload import Demand
 
 
 class SFTLoopConfig(LoopConfig):
@@ -59,6 +60,9 @@ class SFTConfig(Section):
                 "set data.train.virtual_epoch_length or sft.max_num_steps",
                 warning=True,
             )
+
+    def demand(self) -> Demand:
+        return Demand(samples=self.policy.train_global_batch_size, steps=self.sft.max_num_steps)
 
     def fetch(self, context: Context) -> None:
         super().fetch(context)

@@ -1,0 +1,111 @@
+"""`tp plan`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from tp.cli.options import experiment_options, required_profile, warn
+from tp.cli.terminal import cell, json_option, print_json, print_table
+from tp.errors import InputError
+from tp.lab.lab import Experiment
+from tp.lab.resolve import resolve
+from tp.launch.dispatch import use_caches
+from tp.launch.fit import fetch_shape, fit
+from tp.plan.profiles import find_profile
+from tp.plan.search import Plan
+from tp.plan.summary import in_words, summarise
+
+_BAR, _NODES_SHOWN = 48, 4
+_PARTS = {
+    "weights": ("W", "blue", "weights"),
+    "gradients": ("G", "cyan", "gradients"),
+    "optimizer": ("O", "green", "optimizer"),
+    "reference": ("R", "bright_blue", "reference model"),
+    "activations": ("A", "yellow", "activations"),
+    "logits": ("L", "red", "logits"),
+    "vllm_weights": ("V", "magenta", "vLLM's weights"),
+    "kv_cache": ("K", "bright_magenta", "KV cache"),
+    "workspace": ("x", "white", "workspace"),
+    "runtime": ("r", "bright_black", "runtime"),
+}
+
+
+@click.command()
+@experiment_options
+@json_option
+def plan(experiment: Experiment, profile: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Show how an experiment would be laid out on a profile, and its memory."""
+    use_caches(hardware := find_profile(required_profile(profile, experiment), experiment.lab.root))
+    resolved = resolve(experiment, hardware, overrides)
+    if fit(resolved, hardware).plan is None and fetch_shape(resolved):
+        resolved = resolve(experiment, hardware, overrides)
+    warn(resolved.warnings)
+    if (found := fit(resolved, hardware)).plan is None:
+        raise InputError(f"cannot plan {experiment.name}: {cell(found.unknown)}")
+    model = resolved.config.policy.model_name
+    summary = {"model": model, "profile": hardware.spec} | summarise(found.plan)
+    if as_json:
+        print_json(summary)
+    else:
+        _print(summary, found.plan)
+    warn(found.check())
+
+
+def _print(summary: dict[str, Any], plan: Plan) -> None:
+    trained, every = summary["trained_parameters"], summary["parameters"]
+    click.echo(
+        f"{cell(summary['model'])}: {_count(every)} parameters" + f", {_count(trained)} trained" * (trained != every)
+    )
+    click.secho(f"{summary['profile']}: {in_words(summary['layout'])}\n", bold=True)
+    click.echo("\n".join([*_devices(plan), "", *_memory(summary), ""]))
+    settings = summary["settings"].items()
+    rows = [[key, value, "set" if key in summary["pinned"] else "auto"] for key, value in settings]
+    print_table(["SETTING", "VALUE", "FROM"], rows)
+    if others := summary["runners_up"]:
+        click.echo()
+        rows = [[in_words(other["layout"]), f"{other['memory_gib']:.1f}", other["reason"]] for other in others]
+        print_table(["RUNNER-UP", "GiB", "WHY IT LOST"], rows)
+    click.echo(f"\nA checkpoint takes {summary['checkpoint_gib']:,.1f} GiB.")
+
+
+def _count(parameters: int) -> str:
+    return f"{parameters / 1e9:.2f}B" if parameters >= 1e9 else f"{parameters / 1e6:.1f}M"
+
+
+def _devices(plan: Plan) -> Iterator[str]:
+    """Megatron counts through TP first, then DP, then PP."""
+    layout, choice, hardware = plan.best.layout, plan.best.choice, plan.books.hardware
+    per_stage, nodes = layout.tp * layout.dp, hardware.devices // hardware.per_node
+    rows = {"stage": lambda rank: rank // per_stage, "replica": lambda rank: rank % per_stage // layout.tp}
+    rows |= {"TP shard": lambda rank: rank % layout.tp} if layout.tp > 1 else {}
+    rows |= {"EP shard": lambda rank: rank % layout.ep} if layout.ep > 1 else {}
+    rows |= {"vLLM engine": lambda rank: rank // choice.vllm_tp} if plan.books.work.new_tokens else {}
+    width = len(str(hardware.devices - 1)) + 2
+    for node in range(nodes) if nodes <= _NODES_SHOWN else (0, 1, -1, nodes - 1):
+        if node < 0:
+            yield f"… {nodes - 3} more nodes"
+            continue
+        ranks = range(node * hardware.per_node, (node + 1) * hardware.per_node)
+        title = f"node {node}, {'GPU' if hardware.gpu else 'rank'}"
+        yield click.style(f"{title:<15}" + "".join(f"{rank - ranks.start:>{width}}" for rank in ranks), bold=True)
+        yield from (f"  {name:<13}" + "".join(f"{of(rank):>{width}}" for rank in ranks) for name, of in rows.items())
+    if layout.pp > 1:
+        yield f"Layers on each stage: {', '.join(map(str, layout.stage_layers(plan.books.work.shape.layers)))}"
+
+
+def _memory(summary: dict[str, Any]) -> Iterator[str]:
+    memory, capacity = summary["memory_gib"], summary["device_memory_gib"]
+    where = f"stage {summary['stage']}, the fullest" if summary["layout"]["pp"] > 1 else "each rank"
+    yield click.style(f"GiB on {where}" + (f", of {capacity:.0f}" if capacity else ""), bold=True)
+    scale = _BAR / max(memory["total"], capacity or 0)
+    for phase, parts in summary["phases"].items():
+        bar, used, drawn = "", 0.0, 0
+        for part, (letter, colour, _) in _PARTS.items():
+            used += parts[part]
+            bar += click.style(letter * (round(used * scale) - drawn), fg=colour, reverse=True)
+            drawn = round(used * scale)
+        yield f"  {phase:<7}{bar}{'·' * (_BAR - drawn)} {parts['total']:7.1f}"
+    for part, (letter, colour, name) in _PARTS.items():
+        if memory[part]:
+            yield f"  {click.style(letter, fg=colour, reverse=True)} {name:<17}{memory[part]:7.1f}"

@@ -1,0 +1,73 @@
+"""`tp rehearse`."""
+
+from contextlib import closing
+from typing import Any
+
+import click
+
+from tp.cli.options import experiment_options, warn
+from tp.cli.preview import marked
+from tp.cli.terminal import json_option, plain, print_json
+from tp.errors import InputError, JobError
+from tp.lab.lab import Experiment
+from tp.lab.resolve import Resolved, resolve
+from tp.launch.dispatch import use_caches
+from tp.launch.fit import confirmed, fit, resolve_for
+from tp.plan.choice import Choice
+from tp.plan.profiles import find_profile
+from tp.rehearse import watch
+from tp.rehearse.report import Entry
+
+_MARKS = {"passed": ("✓", "green"), "warning": ("!", "yellow"), "skipped": ("-", None)}
+
+
+@click.command()
+@experiment_options
+@json_option
+def rehearse(experiment: Experiment, profile: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Run an experiment for two steps on this machine's CPU, with a small random model."""
+    resolved, planned = cast(experiment, profile, overrides)
+    warn(resolved.warnings)
+    perform(resolved, planned, as_json=as_json)
+
+
+def cast(experiment: Experiment, spec: str | None, overrides: tuple[str, ...]) -> tuple[Resolved, Choice]:
+    """The job as it would be submitted."""
+    if spec is None:
+        return resolve(experiment, None, overrides), Choice()
+    use_caches(profile := find_profile(spec, experiment.lab.root))
+    resolved = confirmed(resolve_for(experiment, profile, overrides), profile)
+    plan = fit(resolved, profile).plan
+    return resolved, plan.best.choice if plan else Choice()
+
+
+def perform(resolved: Resolved, planned: Choice, *, as_json: bool = False, err: bool = False) -> None:
+    entries: list[Entry] = []
+    with closing(watch.rehearse(resolved, planned)) as report:
+        for entry in report:
+            entries.append(entry)
+            if not as_json and entry.status != "failed":
+                _print(entry, err)
+    last = entries[-1]
+    if as_json:
+        print_json({"passed": last.status != "failed", "checks": [_record(entry) for entry in entries]})
+    if last.status == "failed":
+        trace = "".join(last.traceback.splitlines(keepends=True)[-15:])
+        raise (InputError if last.bad_input else JobError)(plain(f"{trace}the rehearsal failed: {last.detail}"))
+    if not as_json:
+        click.echo(
+            "The rehearsal passed. It says nothing of speed, of GPU memory, or of what the model will learn.", err=err
+        )
+
+
+def _record(entry: Entry) -> dict[str, Any]:
+    sample = {"sample": [{"text": text, "trained": trained} for text, trained in entry.sample]} if entry.sample else {}
+    return entry.model_dump(include={"check", "status", "detail", "figures"}) | sample
+
+
+def _print(entry: Entry, err: bool) -> None:
+    mark, colour = _MARKS[entry.status]
+    click.echo(f"{click.style(mark, fg=colour)} {entry.check:<12}{plain(entry.detail)}", err=err)
+    if entry.sample:
+        text = "".join(marked(text, trained) for text, trained in entry.sample).rstrip("\n")
+        click.echo(" " * 14 + text.replace("\n", "\n" + " " * 14), err=err)

@@ -1,0 +1,61 @@
+"""What the command and the rehearsal's processes tell each other, through files in a scratch folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tp.plan.choice import Choice
+from tp.runs.files import Part, Record
+
+
+class Brief(Record):
+    inputs: dict[str, Any]
+    """What the resolver needs besides the snapshot."""
+    ranks: int
+    choice: Choice
+    """The planned layout, cut down to those ranks."""
+
+
+class Entry(Part):
+    """A line of the report."""
+
+    check: str
+    status: Literal["passed", "warning", "skipped", "failed"] = "passed"
+    detail: str
+    figures: dict[str, float] = {}
+    sample: tuple[tuple[str, bool], ...] = ()
+    """Stretches of text, each with whether its tokens are trained."""
+    traceback: str = ""
+    bad_input: bool = False
+
+
+@dataclass(frozen=True)
+class Scratch:
+    dir: Path
+
+    @property
+    def brief(self) -> Brief:
+        brief = Brief.read(self.dir / "brief.json")
+        assert brief is not None
+        return brief
+
+    @property
+    def snapshot(self) -> Path:
+        return self.dir / "snapshot"
+
+    @property
+    def model(self) -> Path:
+        return self.dir / "model"
+
+    @property
+    def run(self) -> Path:
+        return self.dir / "run"
+
+    def tell(self, entry: Entry) -> None:
+        with (self.dir / "report.jsonl").open("ab", buffering=0) as file:
+            file.write(entry.model_dump_json().encode() + b"\n")
+
+    def entries(self) -> list[Entry]:
+        file = self.dir / "report.jsonl"
+        lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+        return [Entry.model_validate_json(line) for line in lines]
