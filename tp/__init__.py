@@ -39,6 +39,11 @@ _PUBLIC = {
     "Observation": "tp.extend.environment",
     "Action": "tp.extend.environment",
     "Outcome": "tp.extend.environment",
+    "Cooker": "tp.extend.energon",
+    "TaskEncoder": "tp.extend.energon",
+    "Conversation": "tp.extend.energon",
+    "Encoded": "tp.extend.energon",
+    "GenericSFT": "tp.data.energon.encoder",
 }
 __all__ = [*_PUBLIC, "report"]
 

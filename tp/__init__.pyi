@@ -4,9 +4,14 @@ from tp.config.schema import Finding as Finding
 from tp.config.schema import Section as Section
 from tp.config.schema import setting as setting
 from tp.data.config import DataConfig as DataConfig
+from tp.data.energon.encoder import GenericSFT as GenericSFT
 from tp.data.example import Example as Example
 from tp.errors import InputError as InputError
 from tp.extend.contract import check_plugin as check_plugin
+from tp.extend.energon import Conversation as Conversation
+from tp.extend.energon import Cooker as Cooker
+from tp.extend.energon import Encoded as Encoded
+from tp.extend.energon import TaskEncoder as TaskEncoder
 from tp.extend.environment import Action as Action
 from tp.extend.environment import Env as Env
 from tp.extend.environment import Environment as Environment

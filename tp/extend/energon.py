@@ -44,7 +44,7 @@ class Cooker(Component):
 
 
 class TaskEncoder(Component):
-    """``function`` is a class like `tp.data.energon.encoder.GenericSFT`, with ``encode`` and ``pack``.
+    """``function`` is a subclass of `GenericSFT`, which overrides ``encode``, ``pack`` or both.
 
     It is constructed with the model's `Processor`, and each option as a keyword argument.
     """

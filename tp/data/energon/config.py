@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
-from pkgutil import resolve_name
 from typing import Any, ClassVar, Literal
 
 from pydantic import model_validator
@@ -11,7 +10,7 @@ from tp.config.schema import Context, Finding, Section, setting
 from tp.errors import InputError, suggest
 from tp.extend.energon import Component
 from tp.extend.options import check_options, with_options
-from tp.extend.registry import components
+from tp.extend.registry import components, load, missing
 
 Backend = Literal["files", "energon"]
 INSTALL = "megatron-energon is not installed; run: pip install 'tp-slurm[energon]'"
@@ -50,12 +49,13 @@ class _ComponentConfig(Section):
     def find(self) -> Component:
         known: dict[str, Component] = components(self.kind)
         if self.name not in known:
-            raise InputError(f"unknown {self.kind[:-1].replace('_', ' ')} {self.name}; {suggest(self.name, known)}")
+            what = self.kind[:-1].replace("_", " ")
+            raise missing(self.kind, self.name, f"unknown {what} {self.name}; {suggest(self.name, known)}")
         return known[self.name]
 
     def load(self) -> tuple[Any, dict[str, Any]]:
         """Its function, and that function's keyword arguments."""
-        return self._import(self.find().function), dict(self._schema().model_validate(self.options))
+        return load(self.kind, self.name, self.find().function), dict(self._schema().model_validate(self.options))
 
     def check(self, context: Context) -> Iterable[Finding]:
         try:
@@ -65,13 +65,7 @@ class _ComponentConfig(Section):
         return check_options(schema, self.options, context)
 
     def _schema(self) -> type[Section]:
-        return self._import(path) if (path := self.find().options) else Section
-
-    def _import(self, path: str) -> Any:
-        try:
-            return resolve_name(path)
-        except Exception as error:  # a plugin's module can raise anything
-            raise InputError(f"{self.name} needs {path}, which cannot be imported: {error!r}") from None
+        return load(self.kind, self.name, path) if (path := self.find().options) else Section
 
 
 class EnergonTaskEncoderConfig(_ComponentConfig):
