@@ -33,7 +33,7 @@ class Policy(Protocol):
 @dataclass(frozen=True, kw_only=True)
 class EngineSetup:
     model: Path
-    tokenizer: Path
+    tokenizer: Path | None
     shape: ModelShape
     generation: GenerationConfig
     length: int
@@ -61,7 +61,8 @@ class Engine:
         turns.take(self, self._sleep)
         self._llm = LLM(
             str(setup.model),
-            tokenizer=str(setup.tokenizer),
+            tokenizer=str(setup.tokenizer or setup.model),
+            skip_tokenizer_init=setup.tokenizer is None,
             dtype=setup.dtype,
             load_format="dummy",  # all weights come from the trainer, so a resumed run cannot sample from stale ones
             distributed_executor_backend="external_launcher",
