@@ -17,6 +17,7 @@ from tp.errors import InputError, Interrupted, JobError
 from tp.lab.resolve import resolve_on_node
 from tp.launch.placement import Placement
 from tp.launch.weights import initial_weights
+from tp.plan.choice import Choice, settle
 from tp.plan.site import SECRET_NAME
 from tp.runs.halving import Halving
 from tp.runs.job import Job
@@ -41,9 +42,7 @@ def main(run: Run) -> None:
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:
             return
-        told = isinstance(error, InputError | JobError)
-        message = masked(str(error) if told else _describe(error))
-        trace = "" if told else masked(traceback.format_exc())
+        message, trace = explain(error)
         attempt.free_reserve()
         with suppress(OSError):
             failure = Failure(rank=place.rank, node=place.node, time=time.time(), message=message, traceback=trace)
@@ -60,6 +59,8 @@ def _prepare(run: Run, attempt: AttemptFolder, place: Placement) -> tuple[Callab
         resolved = resolve_on_node(run.home / "snapshot", run.launch.inputs)
         resolved.experiment.lock.check_framework(resolved.recipe)
         entry, config, context = resolved.recipe.run, resolved.config, resolved.context
+        if run.launch.plan:
+            config = settle(config, Choice(**run.launch.plan["choice"]))
         os.environ.update({name: value for name, value in resolved.env.items() if name not in run.launch.exported})
     rule = Sweep(run.home).record().early_stop if run.record.sweep else None
     job = Job(
@@ -87,6 +88,13 @@ def _prepare(run: Run, attempt: AttemptFolder, place: Placement) -> tuple[Callab
 
 def _was_pruned(run: Run) -> bool:
     return any(attempt.outcome == "pruned" for attempt in run.history().attempts)
+
+
+def explain(error: BaseException) -> tuple[str, str]:
+    """One line and, for an error that tp did not word itself, the traceback."""
+    if isinstance(error, InputError | JobError):
+        return masked(str(error)), ""
+    return masked(_describe(error)), masked("".join(traceback.format_exception(error)))
 
 
 def _describe(error: BaseException) -> str:
