@@ -3,7 +3,8 @@
 import pytest
 
 from tests.fixtures.models import FAMILIES
-from tests.support.jobs import grpo_config, run_method
+from tests.support.jobs import grpo_config, merged, run_method
+from tp.runs.metrics import read_samples
 
 pytestmark = pytest.mark.slow
 
@@ -49,3 +50,66 @@ def test_the_sampler_follows_the_trainer_in_every_family(ranks, tiny_models, tmp
 def test_sampler_and_trainer_compare_like_with_like(ranks, tiny_model, tmp_path, count, policy):
     config = grpo_config(tmp_path, tiny_model, policy=policy)
     assert_on_policy(ranks(count, run_method, "grpo", tmp_path / "run", config)[0])
+
+
+def test_a_rollout_in_several_updates_is_the_same_on_one_rank_and_on_two(ranks, tiny_model, tmp_path):
+    changes = {"policy": {"train_global_batch_size": 6}, "loss_fn": {"reference_policy_kl_penalty": 0.05}}
+    config = grpo_config(tmp_path, tiny_model, grpo={"max_num_steps": 2}, **changes)
+    one, two = (ranks(count, run_method, "grpo", tmp_path / str(count), config)[0] for count in (1, 2))
+    for name in ("loss", "grad_norm", "reward", "kl", "entropy"):
+        assert [two[step][f"train/{name}"] for step in two] == pytest.approx(
+            [one[step][f"train/{name}"] for step in one], rel=1e-3
+        )
+    assert one[1]["train/logprob_gap"] < 1e-4 < one[1]["train/clip_fraction"]
+    assert one[2]["train/kl"] > one[1]["train/kl"] > 0
+
+
+def test_seeds_and_ranks_draw_different_samples_and_stop_strings_end_them(ranks, tiny_model, tmp_path):
+    policy = {"generation": {"stop_strings": ["a", "E"], "max_new_tokens": 30}}
+    grpo = {"max_num_steps": 1, "num_prompts_per_step": 2, "num_generations_per_prompt": 8, "samples_to_log": 16}
+    config = grpo_config(tmp_path, tiny_model, policy=policy, grpo=grpo | {"val_at_end": False})
+    (tmp_path / "sums.jsonl").write_text('{"question": "the same", "answer": "1"}\n' * 2)
+    drawn = []
+    for seed in (1, 2):
+        ranks(2, run_method, "grpo", tmp_path / str(seed), merged(config, {"grpo": {"seed": seed}}))
+        drawn += [sample["completion"] for sample in read_samples(tmp_path / str(seed), 1)]
+    long = [text for text in drawn if len(text) > 3]
+    assert len(set(long)) == len(long) > 16
+    assert not any(stop in text[:-1] for text in drawn for stop in "aE")
+    assert any(text.endswith(("a", "E")) for text in drawn)
+
+
+def with_reward(tmp_path, model, expression, **changes):
+    config = grpo_config(tmp_path, model, **changes)
+    (tmp_path / "common/rewards/vowels.py").write_text(f"def score(completion):\n    return {expression}\n")
+    return config
+
+
+def test_dynamic_sampling_fills_a_batch_with_groups_that_differ(ranks, tiny_model, tmp_path):
+    reward = "sum(map(ord, completion.text)) * (int(completion.answer) % 2)"
+    config = with_reward(tmp_path, tiny_model, reward, grpo={"use_dynamic_sampling": True}, data={"shuffle": False})
+    logged = ranks(2, run_method, "grpo", tmp_path / "run", config)[0]
+    assert list(logged) == [1, 2]  # twelve prompts, of which six have an odd answer
+    for metrics in logged.values():
+        assert metrics["train/all_equal_groups"] == 0.5
+        assert 12 * 23 < metrics["perf/tokens"] <= 12 * 33
+
+
+@pytest.mark.parametrize(
+    ("reward", "grpo"),
+    [("0.35", {}), ("sum(map(ord, completion.text)) * completion.truncated", {"overlong_filtering": True})],
+    ids=["equal rewards", "cut responses are filtered"],
+)
+def test_a_step_with_nothing_to_learn_is_zero(ranks, tiny_model, tmp_path, reward, grpo):
+    policy = {"generation": {"max_new_tokens": 2, "top_k": 3}}
+    config = with_reward(tmp_path, tiny_model, reward, grpo=grpo | {"max_num_steps": 1}, policy=policy)
+    metrics = ranks(2, run_method, "grpo", tmp_path / "run", config)[0][1]
+    assert (metrics["train/truncated"], metrics["train/loss"], metrics["train/grad_norm"]) == (1, 0, 0)
+    assert grpo or metrics["train/logprob_gap"] < 1e-4
+
+
+def test_the_reward_rises(ranks, tiny_model, tmp_path):
+    grpo = {"max_num_steps": 12, "max_num_epochs": 4, "num_generations_per_prompt": 8, "val_at_start": True}
+    logged = ranks(1, run_method, "grpo", tmp_path / "run", grpo_config(tmp_path, tiny_model, grpo=grpo))[0]
+    assert logged[12]["train/reward"] > logged[1]["train/reward"] + 2
+    assert logged[12]["val/accuracy"] > logged[0]["val/accuracy"] + 2

@@ -30,7 +30,7 @@ def merged(base, changes):
 
 def make_job(method, folder, config, **more):
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    config = find_recipe(method).load_schema().model_validate(config)
+    config = config and find_recipe(method).load_schema().model_validate(config)
     context = Context(folder.parent, folder.parent)
     return Job(config=config, context=context, dir=folder, rank=rank, local_rank=rank, world_size=size, **more)
 

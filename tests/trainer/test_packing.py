@@ -85,3 +85,20 @@ def test_the_gpus_block_lists_are_those_of_the_dense_mask():
     for kind in ("kv", "full_kv", "q", "full_q"):
         assert lists(seen["block_mask"], kind) == lists(expected, kind)
     assert any(lists(expected, "full_kv"))
+
+
+def compilations(lengths):
+    import os
+
+    os.environ.pop("TORCH_COMPILE_DISABLE", None)
+    graphs = []
+    with torch._dynamo.config.patch(disable=False), torch.no_grad():
+        kernel = torch.compile(flex_attention, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        for length in lengths:
+            block_sparse([Tree(100, (length - 100,))], CPU, kernel)(*torch.randn(3, length, 2, 16))
+    return len(graphs)
+
+
+@pytest.mark.slow
+def test_the_gpus_kernel_is_traced_twice_for_any_number_of_lengths(ranks):
+    assert ranks(1, compilations, [384, 512, 640, 1024, 768, 896]) == [2]

@@ -15,6 +15,8 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 from torch.distributed import checkpoint
 from torch.overrides import TorchFunctionMode
 
+from tp.device import world
+
 # Warnings about Megatron's own calls and defaults, which every rank would repeat in every job's log.
 _NOISE = (
     "full scope is deprecated",
@@ -61,7 +63,8 @@ class SavedInPlace(strategies.TorchDistSaveShardedStrategy):
         by_key, _, _ = strategies._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)
         planner = strategies.MCoreSavePlanner(flatten_state_dict=False)
         writer = checkpoint.FileSystemWriter(checkpoint_dir)
-        checkpoint.save(strategies.mcore_to_pyt_state_dict(by_key), storage_writer=writer, planner=planner)
+        tensors = strategies.mcore_to_pyt_state_dict(by_key)
+        checkpoint.save(tensors, storage_writer=writer, planner=planner, process_group=world.everyone())
 
 
 def _pretend_cuda() -> None:

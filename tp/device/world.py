@@ -33,7 +33,7 @@ def start(kind: str) -> torch.device:
             )
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if kind == "cuda" else "gloo", timeout=None if kind == "cuda" else _PATIENCE)
-    _everyone()
+    everyone()
     return device
 
 
@@ -51,14 +51,14 @@ def size() -> int:
 
 
 def barrier() -> None:
-    dist.barrier(_everyone())
+    dist.barrier(everyone())
 
 
 def gather(value: _T) -> list[_T]:
     """Every rank's value, on every rank."""
     values: list[Any] = [value] * size()
     if size() > 1:
-        dist.all_gather_object(values, value, _everyone())
+        dist.all_gather_object(values, value, everyone())
     return values
 
 
@@ -70,7 +70,7 @@ def exchange(outgoing: Mapping[int, _T]) -> dict[int, _T]:
     received = torch.empty(sum(lengths), dtype=torch.uint8)
     if size() > 1:
         buffer = torch.frombuffer(bytearray(b"\0".join([b"".join(messages), b""])), dtype=torch.uint8)
-        dist.all_to_all_single(received, buffer[:-1], lengths, sent, _everyone())  # frombuffer refuses to be empty
+        dist.all_to_all_single(received, buffer[:-1], lengths, sent, everyone())  # frombuffer refuses to be empty
     incoming = {
         sender: pickle.loads(part.numpy().data) for sender, part in enumerate(received.split(lengths)) if len(part)
     }
@@ -111,5 +111,6 @@ def _runs(count: int) -> Any:
 
 
 @cache
-def _everyone() -> Any:
+def everyone() -> Any:
+    """The gloo group of all ranks."""
     return dist.new_group(backend="gloo", timeout=_PATIENCE)

@@ -1,0 +1,84 @@
+"""One submission trains, exports and evaluates. Then the run is served."""
+
+import json
+import re
+import urllib.error
+import urllib.request
+
+import pytest
+import torch
+
+from tests.fixtures.models import load_model
+from tests.fixtures.toy import until
+from tests.fixtures.trained import completed
+from tests.support.jobs import SUMS, VOWELS
+from tp.runs.metrics import read_samples
+from tp.runs.status import status
+from tp.runs.store import RunStore
+
+pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.usefixtures("slurm")]
+
+
+def greedy(folder, questions):
+    from transformers import AutoTokenizer
+
+    model, tokenizer = load_model(folder), AutoTokenizer.from_pretrained(folder)
+    for question in questions:
+        asked = [{"role": "user", "content": question}]
+        inputs = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
+        with torch.no_grad():
+            reply = model.generate(**inputs, max_new_tokens=10, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        yield tokenizer.decode(reply).removesuffix("<|im_end|>")
+
+
+def answer(url, method="GET", key=None):
+    request = urllib.request.Request(url, method=method, headers={"Authorization": f"Bearer {key}"} if key else {})
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
+            return response.status, response.read()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read()
+
+
+def test_train_export_evaluate_and_serve(lab, tiny_grpo, tp, tiny_model):
+    import openai
+
+    tiny_grpo()
+    started = tp("submit", "tiny", "--profile", "cpu", "--then", "export", "--then", "eval", "--json").json()
+    run, export, evaluation = map(RunStore(lab.runs).find, (started["run"], *started["then"]))
+    assert f"--dependency=afterok:{export.launch.job}" in (evaluation.dir / "job.sbatch").read_text()
+    completed(run)
+    served = tp("serve", "tiny", "--profile", "cpu", "--json").json()
+    completed(export), completed(evaluation)
+
+    assert "trained for 3 steps by `tp/grpo`" in (run.dir / "export/README.md").read_text()
+    questions = [row["question"] for row in SUMS]
+    replies = list(greedy(run.dir / "export", questions))
+    assert replies != list(greedy(tiny_model, questions))
+    assert [sample["completion"] for sample in read_samples(evaluation.dir, 3)] == replies
+    exec(VOWELS, reward := {})
+    scores = [reward["score"](type("Completion", (), {"text": text})) for text in replies]
+    last = tp("job", "metrics", "tiny", "--json").json()[-1]
+    assert last["eval/reward"] == pytest.approx(sum(scores) / len(scores))
+    assert last["eval/accuracy"] == pytest.approx(sum(score >= 1 for score in scores) / len(scores))
+    assert last["eval/accuracy_low"] <= last["eval/accuracy"] <= last["eval/accuracy_high"]
+
+    client = openai.OpenAI(base_url=served["url"], api_key=served["key"])
+    asked = [{"role": "user", "content": questions[0]}]
+    reply = client.chat.completions.create(
+        model=served["model"], messages=asked, max_tokens=10, temperature=0, extra_body={"skip_special_tokens": False}
+    )
+    assert reply.choices[0].message.content == replies[0]
+    assert re.fullmatch(r"ssh -N -L (\d+):127.0.0.1:\1 \S+@\S+", served["tunnel"])
+    root = served["url"].removesuffix("/v1")
+    routes = json.loads(answer(f"{root}/openapi.json", key=served["key"])[1])["paths"]
+    assert {"/invocations", "/v1/models", "/health"} <= routes.keys()
+    for path in (*routes, "/metrics", "/docs", "/openapi.json", "/health/", "/"):
+        for method in ("GET", "POST", "OPTIONS") if path != "/health" else ():
+            assert answer(root + re.sub(r"[{}]", "", path), method)[0] == 401, path
+    assert (answer(f"{root}/health")[0], answer(f"{root}/v1/models", key="wrong")[0]) == (200, 401)
+
+    assert tp("job", "stop", served["run"]).code == 0
+    server = RunStore(lab.runs).find(served["run"])
+    assert until(lambda: not (now := status(server)).active and now).state == "stopped"
+    assert not any(served["key"].encode() in file.read_bytes() for file in server.dir.rglob("*") if file.is_file())

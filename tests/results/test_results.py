@@ -1,0 +1,110 @@
+"""`tp export` and `tp eval` on a run of SFT, and what they refuse."""
+
+import json
+import os
+from itertools import combinations
+from pathlib import Path
+from pkgutil import resolve_name
+from statistics import fmean
+
+import pytest
+
+from tests.fixtures.models import load_model
+from tests.support.jobs import SUMS, run_method, write_rows
+from tests.support.parity import token_logprobs
+from tp.config.schema import Context
+from tp.results.statistics import pass_at, summary, wilson
+from tp.runs.job import Job
+from tp.runs.metrics import read_metrics, read_samples
+from tp.runs.run import Run
+from tp.trainer.batch import Sample
+
+
+def test_pass_at_k_is_the_share_of_subsets_with_a_correct_sample():
+    samples = [1, 1, 0, 0, 0, 0]
+    for k in range(1, 7):
+        assert pass_at(k, 2, 6) == pytest.approx(fmean(map(any, combinations(samples, k))))
+    assert [name for name in summary([2], 6) if "_" not in name] == ["accuracy", "pass@2", "pass@4", "pass@6"]
+
+
+def test_the_interval_is_wilsons():
+    from scipy.stats import binomtest
+
+    for correct, count in ((0, 10), (81, 263), (5, 5)):
+        interval = binomtest(correct, count).proportion_ci(method="wilson")
+        assert wilson([1] * correct + [0] * (count - correct))[1:] == pytest.approx(tuple(interval), abs=1e-6)
+
+
+def run_task(folder):
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    job = Job(config=None, context=Context(folder, folder), dir=folder, rank=rank, local_rank=rank, world_size=size)
+    resolve_name(Run(folder).record.entry)(job)
+
+
+@pytest.fixture
+def queued(tp, monkeypatch):
+    """Gives a command all but the job's start, so that the test's own ranks, which start faster, can do the work."""
+    monkeypatch.setattr("tp.launch.dispatch.Dispatch.one", lambda *_, **__: None)
+    return lambda *arguments: Path(tp(*arguments, "--json").json()["dir"])
+
+
+@pytest.fixture
+def adapter_run(lab, experiment, queued, ranks, tiny_model):
+    rows = write_rows(lab.root / "sums.jsonl", [row | {"answer": "7"} for row in SUMS])
+    policy = {"model_name": str(tiny_model), "max_total_sequence_length": 40, "train_global_batch_size": 4}
+    policy |= {"lora_cfg": {"enabled": True}, "optimizer": {"kwargs": {"lr": 3e-3}}}
+    config = {"policy": policy, "data": {"train": rows, "holdout": 0.33}, "sft": {"max_num_epochs": 8}}
+    experiment(method="sft").config_file.write_text(json.dumps(config))
+    folder = queued("submit", "x", "--profile", "local")
+    ranks(1, run_method, "sft", folder, config)
+    return folder
+
+
+@pytest.mark.slow
+def test_an_adapter_is_exported_and_scored_beside_its_base(adapter_run, queued, ranks, tp, lab):
+    assert tp("export", "x", "--to", "out/adapter", "--step", "10").code == 0
+    assert tp("export", "x", "--to", "out/merged", "--merge", "--json").json()["step"] == 16
+    assert {"adapter_config.json", "README.md", "chat_template.jinja"} <= set(os.listdir("out/adapter"))
+    assert {"model.safetensors", "config.json", "tokenizer.json"} <= set(os.listdir("out/merged"))
+    for arguments, message in [
+        (["export", "x", "--to", "out"], "is not an empty folder"),
+        (["export", "x", "--to", "new", "--step", "3"], "choose from 10, 16, best, latest"),
+        (["export", "x", "--to", "new", "--time", "5m"], "add --profile"),
+        (["eval", "x", "--profile", "local", "--reward", "mth"], "did you mean math?"),
+        (["eval", "x", "--profile", "local", "--data", "absent.jsonl"], "absent.jsonl"),
+        (["eval", "x", "--profile", "local", "-k", "4", "--temperature", "0"], "all 4 samples are the same"),
+        (["eval", "out/merged", "--profile", "local"], "--data FILE"),
+        (["eval", "out/merged", "--profile", "local", "--data", "sums.jsonl", "--base"], "this is a model"),
+        (["serve", "x", "--profile", "h200:16"], "use --profile h200:8"),
+        (["serve", "nothing", "--profile", "local"], "there is no run nothing"),
+        (["submit", "x", "--profile", "local", "--then", "eval"], "chains Slurm jobs"),
+    ]:
+        result = tp(*arguments)
+        assert (result.code, message in result.err) == (2, True), result.err
+
+    options = ["--reward", "exact_match", "-k", "4", "--temperature", "0.2", "--max-new-tokens", "4", "--base"]
+    ranks(2, run_task, evaluation := queued("eval", "x", "--profile", "local:2", *options))
+    last = read_metrics(adapter_run)[-1]
+    assert (last["step"], last["eval/prompts"], last["eval/pass@4"], last["eval/base/pass@4"]) == (16, 4, 1, 0)
+    assert [sample["split"] for sample in read_samples(evaluation, 16)] == ["eval"] * 16 + ["eval/base"] * 16
+
+
+@pytest.mark.slow
+def test_lm_eval_scores_a_run_as_transformers_does(adapter_run, queued, ranks, tp, lab, tiny_model, monkeypatch):
+    from transformers import AutoTokenizer
+
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(lab.root / "cache"))
+    task = {
+        "task": "sums",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(lab.root / "sums.jsonl")}},
+    }
+    task |= {"test_split": "test", "output_type": "loglikelihood", "doc_to_text": "question", "doc_to_target": "answer"}
+    Path("sums.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "perplexity"}]}))
+    ranks(1, run_task, queued("eval", "x", "--profile", "local", "--tasks", "sums.yaml", "--limit", "3", "--base"))
+    assert tp("export", "x", "--to", "merged", "--merge").code == 0
+    samples = [AutoTokenizer.from_pretrained(tiny_model).encode(row["question"] + "7") for row in SUMS[:3]]
+    for name, folder in (("eval", lab.root / "merged"), ("eval/base", tiny_model)):
+        logprobs = [token_logprobs(load_model(folder), Sample(ids, [False] * 4 + [True])) for ids in samples]
+        expected = (-sum(logprobs) / 3).exp().item()
+        assert read_metrics(adapter_run)[-1][f"{name}/sums/perplexity"] == pytest.approx(expected, rel=1e-3)
