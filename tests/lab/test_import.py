@@ -29,7 +29,7 @@ policy:
     optimizer: {lr: 3e-6, adam_beta2: 0.95, clip_grad: 0}
 data:
   train: {dataset_name: DeepScaler}
-logger: {wandb_enabled: true}
+logger: {wandb_enabled: true, mlflow_enabled: true}
 cluster: {num_nodes: 2, gpus_per_node: 8}
 """
 
@@ -71,9 +71,10 @@ def test_the_chain_and_the_resolvers(imported, lab):
     assert result["policy.tokenizer.name"] is None  # so that --model changes it too
     assert result["data.train.dataset_name"] == "agentica-org/DeepScaleR-Preview-Dataset"
     assert (result.marked, result.err) == (set(), "")
+    assert result["logger.wandb_enabled"] is True
     assert "--profile h200:16" in result.report
     for text in (result.report, (lab.root / "experiments/x/README.md").read_text()):
-        assert all(key in text for key in ("logger.wandb_enabled", "policy.megatron_cfg.optimizer.lr"))
+        assert all(key in text for key in ("logger.mlflow_enabled", "policy.megatron_cfg.optimizer.lr"))
 
 
 def test_the_backend_in_use_gives_the_values(imported):
