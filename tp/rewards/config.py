@@ -9,7 +9,7 @@ from tp.config.schema import Context, Finding, Section, setting
 from tp.errors import InputError
 from tp.extend.local import is_local, suggest_component
 from tp.extend.options import check_options, with_options
-from tp.extend.registry import components, load, missing
+from tp.extend.registry import components, contested, load, missing
 from tp.extend.reward import Reward
 from tp.rewards.local import FOLDER, read_local
 
@@ -56,6 +56,7 @@ class RewardConfig(Section):
         except InputError as error:
             yield Finding("name", str(error))
             return
+        yield from (Finding("name", line, warning=True) for line in contested("rewards", self.name))
         yield from check_options(schema, self.options, context)
 
     def fetch(self, context: Context) -> None:
