@@ -11,7 +11,7 @@ from tp.errors import InputError
 from tp.extend.environment import Environment
 from tp.extend.local import is_local, suggest_component
 from tp.extend.options import check_options, with_options
-from tp.extend.registry import components, load, missing
+from tp.extend.registry import components, contested, load, missing
 
 
 def find_environment(name: str, context: Context) -> tuple[Environment, type[Section]]:
@@ -68,6 +68,7 @@ class EnvironmentConfig(Section):
         except InputError as error:
             yield Finding("name", str(error))
             return
+        yield from (Finding("name", line, warning=True) for line in contested("environments", self.name))
         yield from check_options(schema, self.options, context)
 
     def check_single_player(self, context: Context, *, has_data: bool) -> Iterable[Finding]:
