@@ -18,7 +18,7 @@ from tp.config.validation import Validated, run_checks, sections, validate_node
 from tp.config.values import typed, with_defaults
 from tp.errors import InputError
 from tp.extend.recipe import Recipe
-from tp.extend.registry import components
+from tp.extend.registry import components, contested
 from tp.lab.lab import SNAPSHOT_FILE, Experiment
 from tp.lab.snapshot import Snapshot
 
@@ -171,6 +171,7 @@ def _resolve(
         problems += run_checks(validated.certain, node, context)
     if not all(problem.warning for problem in problems):
         raise refuse(problems)
+    problems += [Problem(node.place, (), line, warning=True) for line in contested("recipes", recipe.name)]
     warnings = list(dict.fromkeys(map(str, problems)))
     return Resolved(experiment, profile, tuple(overrides), context, node, warnings, validated)
 
