@@ -165,6 +165,11 @@ def _clash(kind: str, name: str) -> str:
     return printable(f"the name {name} in tp_{kind} is provided by {owners}; {fate}")
 
 
+def contested(kind: str, name: str) -> list[str]:
+    """A warning, where the name is used although another plugin provides it too."""
+    return [_clash(kind, name)] if len(_claims(kind).get(name, ())) > 1 else []
+
+
 def missing(kind: str, name: str, message: str) -> InputError:
     """The error for a name that is not among the `components`: the message, or what a plugin has to do with it."""
     if name in _claims(kind):

@@ -66,7 +66,7 @@ def with_tp_names(metrics: Metrics) -> Metrics:
 
 
 def _publish(job: Job, folder: Path) -> int | None:
-    """The step of verl's last whole checkpoint. tp must know of it, or it takes a requeued run for one that is stuck."""
+    """The step of verl's last whole checkpoint. Unless tp knows of it, a requeued run looks stuck."""
     step = None
     with suppress(FileNotFoundError, ValueError):
         step = int((folder / "latest_checkpointed_iteration.txt").read_text())

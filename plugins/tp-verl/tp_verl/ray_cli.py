@@ -5,10 +5,11 @@ It is run by its path, since the plugin may be in a snapshot and not installed.
 
 import sys
 import time
+from types import SimpleNamespace
 
 import ray
 from ray._private.node import Node
-from ray.scripts.scripts import main
+from ray.scripts import scripts
 
 if sys.argv[1] == "wait":
     ray.init(log_to_driver=False, logging_level="ERROR")
@@ -20,4 +21,6 @@ else:
     for name in ("start_api_server", "start_ray_client_server"):
         getattr(Node, name)  # an error, should Ray rename it
         setattr(Node, name, lambda *_, **__: None)
-    main()
+    # Kept on the loopback address, Ray refuses a second node, though that one is on the same machine.
+    scripts.ray_constants = SimpleNamespace(**vars(scripts.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
+    scripts.main()
