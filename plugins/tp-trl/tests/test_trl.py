@@ -17,7 +17,7 @@ def test_it_keeps_the_contract():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "theirs"), zip(tp_trl.tp_recipes(), ["GRPOConfig", "KTOConfig"], strict=True))
+@pytest.mark.parametrize(("recipe", "theirs"), [*zip(tp_trl.tp_recipes(), ["GRPOConfig", "KTOConfig"], strict=True)])
 def test_every_key_is_one_of_trls(recipe, theirs):
     import trl
 

@@ -1,0 +1,82 @@
+"""What is public stays. A name may be added here, once docs/api.md has it; none may be taken away."""
+
+import ast
+import inspect
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import tp as api
+from tp.extend.registry import KINDS
+
+DOCS = Path(__file__).parents[2] / "docs"
+# Each name, with its members. Those in brackets are a callable's first parameters, in order.
+LIGHT = {
+    "InputError": "",
+    "hookimpl": "",
+    "check_plugin": "(module,options,extra)",
+    "Section": "check(self,context) fetch(self,context)",
+    "setting": "(default,description,also,often)",
+    "Finding": "(key,message,warning)",
+    "Context": "locate(self,path) devices",
+    "Recipe": "name aliases summary runs_on schema run version objective maximize flags framework framework_versions "
+    "per_node folder files from_folder(folder)",
+    "Job": "config context dir rank local_rank world_size device log(self,step,metrics) "
+    "log_samples(self,step,samples) plan_steps(self,total) beat",
+    "LoopConfig": "max_num_steps max_num_epochs seed",
+    "BatchedPolicyConfig": "train_global_batch_size max_total_sequence_length",
+    "DataConfig": "need",
+    "CheckpointingConfig": "",
+    "Example": "messages prompt answer chosen rejected tools extra origin",
+    "Reward": "name function summary options group timeout_seconds",
+    "Completion": "(text,prompt,answer,extra,tokens,truncated)",
+    "Environment": "name factory summary options arguments players needs_data",
+    "Env": "reset step",
+    "Task": "seed players prompt answer extra",
+    "Observation": "(messages) seat tools fresh actions reward invalid",
+    "Action": "(text) tool_calls truncated",
+    "Outcome": "(reward) invalid reason metrics",
+    "Logger": "name summary writer options requires",
+    "LoggedRun": "",
+    "Cooker": "name function",
+    "TaskEncoder": "name function",
+    "Conversation": "(messages)",
+    "Encoded": "(ids)",
+    "report": "init log(metrics,step) finish",
+}
+HEAVY = {
+    "Sample": "(ids,trained,extras) targets",
+    "Loss": "(function,per)",
+    "Batch": "logprobs entropy sum mean spread __getitem__",
+    "Training": "(job,loop,reference) run(self,size,encode,step,validate)",
+    "GenericSFT": "encode pack",
+}
+
+
+def test_the_names_are_these_and_are_typed_and_documented():
+    assert sorted(api.__all__) == sorted(LIGHT | HEAVY)
+    stub = ast.parse(Path(api.__file__).with_suffix(".pyi").read_text())
+    typed = {name.asname: line.module for line in stub.body if isinstance(line, ast.ImportFrom) for name in line.names}
+    assert typed == api._PUBLIC | {"report": "tp"}
+    documented = set(re.findall(r"`(\w+)", (DOCS / "api.md").read_text()))
+    assert {*api.__all__, *(f"tp_{kind}" for kind in KINDS)} - documented == set()
+
+
+@pytest.mark.parametrize("names", [LIGHT, pytest.param(HEAVY, marks=pytest.mark.slow)], ids=["light", "heavy"])
+def test_their_members_stay(names):
+    for name, members in names.items():
+        thing = getattr(api, name)
+        fields = {*getattr(thing, "__dataclass_fields__", ()), *getattr(thing, "model_fields", ())}
+        for member, _, parameters in (one.rstrip(")").partition("(") for one in members.split()):
+            assert not member or member in fields or hasattr(thing, member), (name, member)
+            if wanted := parameters and parameters.split(","):
+                found = list(inspect.signature(getattr(thing, member) if member else thing).parameters)
+                assert found[: len(wanted)] == wanted, (name, member)
+
+
+@pytest.mark.parametrize("page", ["plugins.md", "custom.md"])
+def test_the_manuals_commands_work(tp, lab, page):
+    lines = "".join(re.findall(r"^```sh\n(.*?)^```", (DOCS / page).read_text(), re.M | re.S)).splitlines()
+    assert lines and [line for line in lines if tp(*shlex.split(line)[1:]).code] == []
