@@ -6,6 +6,7 @@ from time import perf_counter
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 
 from tp.device import world
 from tp.device.clock import Clock
@@ -56,7 +57,9 @@ def _tiny_model(folder: Path) -> Path:
 
     sizes = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "head_dim": 64}
     torch.manual_seed(0)
-    Qwen3ForCausalLM(Qwen3Config(num_attention_heads=4, num_key_value_heads=2, **sizes)).save_pretrained(folder)
+    config = Qwen3Config(architectures=["Qwen3ForCausalLM"], num_attention_heads=4, num_key_value_heads=2, **sizes)
+    config.to_json_file(folder / "config.json")  # save_pretrained would write on the first rank only
+    save_file(Qwen3ForCausalLM(config).state_dict(), folder / "model.safetensors")
     return folder
 
 
