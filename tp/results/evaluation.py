@@ -16,6 +16,7 @@ from tp.device.turns import Turns
 from tp.errors import InputError, Interrupted
 from tp.extend.reward import Completion
 from tp.methods.feed import Feed
+from tp.results.placing import alone
 from tp.results.settings import EvalConfig, on_own_data, settings
 from tp.results.statistics import summary
 from tp.results.tasks import Evaluation
@@ -41,6 +42,7 @@ def run(job: Job) -> None:
     temperature = float(options.samples > 1) if options.temperature is None else options.temperature
     generation = policy.generation.model_copy(update={"temperature": 1.0, "val_temperature": temperature})
     shape, length = weights.shape, policy.max_total_sequence_length
+    generation = alone(generation, shape, device)
     setup = EngineSetup(
         model=weights.folder,
         tokenizer=tokenizer.folder,

@@ -102,6 +102,9 @@ def inherited_settings(values: dict[str, Any], own_data: bool) -> dict[str, Any]
     taken = {key: values[key] for key in ("data", "rewards", "scoring") if values.get(key)}
     taken["policy"] = {key: value for key, value in values["policy"].items() if key in EvalPolicy.model_fields}
     data = taken.get("data", {})
+    if data.get("backend") == "energon" and not own_data:
+        raise InputError("the run's data is in shards, which `tp eval` does not read; give a file with --data FILE")
+    data = taken["data"] = {key: value for key, value in data.items() if key in PromptData.model_fields}
     sources = data.get("train") if isinstance(data.get("train"), list) else [data.get("train") or {}]
     if own_data:
         taken["data"] = {"default": data.get("default", {})}

@@ -16,6 +16,7 @@ from tp.device.turns import Turns
 from tp.errors import JobError
 from tp.extend.family import ModelShape
 from tp.plan.adapters import Adapter
+from tp.plan.choice import settle
 from tp.rollout.config import GenerationConfig
 from tp.trainer.stored import write_adapter
 
@@ -46,7 +47,7 @@ class Engine:
     """Start it before the trainer: vLLM insists on finding its whole share of a GPU free."""
 
     def __init__(self, setup: EngineSetup, turns: Turns) -> None:
-        self._setup, self._turns, settings = setup, turns, setup.generation.vllm_cfg
+        self._setup, self._turns, settings = setup, turns, settle(setup.generation.vllm_cfg)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         options = platform.engine_options(setup.device.type, setup.model, setup.shape, setup.length)
         if setup.device.type == "cuda":
