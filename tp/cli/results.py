@@ -85,6 +85,7 @@ def export(
 @_profile("Hardware, such as h200:1.", required=True)
 @_step
 @click.option("--data", metavar="FILE", help="The rows to score; by default the run's validation data.")
+@click.option("--environment", metavar="NAME", help="Play episodes in it; by default in the run's, if it has one.")
 @click.option("--reward", "rewards", multiple=True, metavar="NAME", help="By default the run's rewards, or math.")
 @click.option("-k", "--samples", metavar="N", help="Responses for each prompt, for pass@k; by default 1.")
 @click.option("--temperature", metavar="T", help="By default 0 for one sample, and otherwise 1.")
