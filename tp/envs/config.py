@@ -1,6 +1,6 @@
 """Which environment is played, and an episode's limits."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic import model_validator
@@ -12,6 +12,7 @@ from tp.extend.environment import Environment
 from tp.extend.local import is_local, suggest_component
 from tp.extend.options import check_options, with_options
 from tp.extend.registry import components, contested, load, missing
+from tp.rewards.config import RewardConfig
 
 
 def find_environment(name: str, context: Context) -> tuple[Environment, type[Section]]:
@@ -71,20 +72,31 @@ class EnvironmentConfig(Section):
         yield from (Finding("name", line, warning=True) for line in contested("environments", self.name))
         yield from check_options(schema, self.options, context)
 
-    def check_single_player(self, context: Context, *, has_data: bool) -> Iterable[Finding]:
-        """For the section that holds this one as ``environment``."""
-        try:
-            environment, _ = find_environment(self.name, context)
-        except InputError:
-            return  # its own check says why
-        if 1 not in environment.players:
-            count = min(environment.players, default=0)
-            yield Finding("environment.name", f"{self.name} needs {count} players; choose a single-player environment")
-        if environment.needs_data and not has_data:
-            yield Finding("environment.name", f"{self.name} takes its tasks from a data set; give one")
-
     def miniature(self) -> dict[str, Any]:
         return {"max_turns": min(3, self.max_turns)}
 
     def fetch(self, context: Context) -> None:
         find_environment(self.name, context)[1].model_validate(self.options).fetch(context)
+
+
+def check_single_player(
+    config: EnvironmentConfig | None, rewards: Sequence[RewardConfig], context: Context, *, has_data: bool
+) -> Iterable[Finding]:
+    """For a section whose tasks and scores come from its keys ``environment``, ``rewards`` and ``data``."""
+    if config is None:
+        if not has_data:
+            yield Finding("data.train.data_path", "is required without an environment; set it, or pass --train-data")
+        if not rewards:
+            yield Finding("rewards", "the list is empty; add a reward, or an environment")
+        return
+    if not has_data and (names := sorted({reward.name for reward in rewards} & {"math", "exact_match"})):
+        yield Finding("rewards", f"{names[0]} needs a data set's answers; for the environment's reward alone, write []")
+    try:
+        environment, _ = find_environment(config.name, context)
+    except InputError:
+        return  # its own check says why
+    if 1 not in environment.players:
+        count = min(environment.players, default=0)
+        yield Finding("environment.name", f"{config.name} needs {count} players; choose a single-player environment")
+    if environment.needs_data and not has_data:
+        yield Finding("environment.name", f"{config.name} takes its tasks from a data set; give one")

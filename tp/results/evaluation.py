@@ -1,29 +1,32 @@
 """The job of `tp eval`: samples with vLLM, scores with the rewards, and keeps every sample."""
 
+from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from tp.data.example import Example
 from tp.data.order import draw
 from tp.data.splits import Rows, open_data
 from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.device.clock import Clock
 from tp.device.turns import Turns
+from tp.envs.tasks import blank_data, task_of
 from tp.errors import InputError, Interrupted
-from tp.extend.reward import Completion
-from tp.methods.feed import Feed
+from tp.methods.feed import Feed, Row
 from tp.results.placing import alone
 from tp.results.settings import EvalConfig, on_own_data, settings
 from tp.results.statistics import summary
 from tp.results.tasks import Evaluation
 from tp.results.weights import FrozenPolicy, Weights
-from tp.rewards.scorer import Scorer
+from tp.rewards.scorer import Score, Scorer
+from tp.rollout.arena import Arena, Entry, respond
 from tp.rollout.engine import Engine, EngineSetup
-from tp.rollout.sampler import Request, Sampler
+from tp.rollout.episode import Episode, score_episodes
+from tp.rollout.sampler import Sampler
 from tp.runs.job import Job
 from tp.runs.metrics import write_evaluation
 
@@ -36,7 +39,7 @@ def run(job: Job) -> None:
     config, context = settings(task, job.world_size, on_node=True)
     policy, options, weights = config.policy, config.eval, Weights.of(task.subject)
     tokenizer = ChatTokenizer(policy.tokenizer, policy.model_name, context)
-    splits = open_data(config.data, context, seed=_training_seed(task))
+    splits = open_data(config.data, context, seed=_training_seed(task)) if config.data else blank_data(options.limit)
     if (rows := splits.train if on_own_data(task) else splits.validation) is None:
         raise InputError("the run has too few rows to hold any out; give some with --data FILE")
     temperature = float(options.samples > 1) if options.temperature is None else options.temperature
@@ -55,13 +58,14 @@ def run(job: Job) -> None:
     trained = FrozenPolicy(weights.trained(), shape, updates=1)
     step, metrics = weights.checkpoint.step if weights.checkpoint else 0, {}
     job.rewind(-1)
-    with Scorer(config.rewards, config.scoring, context) as scorer:
+    environment = Arena(config.environment, context) if config.environment else nullcontext()
+    with Scorer(config.rewards, config.scoring, context) as scorer, environment as arena:
         sampler = Sampler(Engine(setup, Turns()), trained, tokenizer, generation, length, Clock(job.beat))
         samplers = {"eval": sampler}
         if task.base:
             samplers["eval/base"] = replace(sampler, policy=FrozenPolicy(weights.base(), shape, updates=0))
         for split, sampler in samplers.items():
-            found = _score(job, config, rows, sampler, scorer, step, split)
+            found = _score(job, config, rows, sampler, scorer, arena, step, split)
             metrics |= {f"{split}/{name}": value for name, value in found.items()}
     report(job, task.subject.run, step, metrics)
 
@@ -76,45 +80,57 @@ def report(job: Job, run: str | None, step: int, metrics: dict[str, float]) -> N
 
 
 def _score(
-    job: Job, config: EvalConfig, rows: Rows, sampler: Sampler, scorer: Scorer, step: int, split: str
+    job: Job,
+    config: EvalConfig,
+    rows: Rows,
+    sampler: Sampler,
+    scorer: Scorer,
+    arena: Arena | None,
+    step: int,
+    split: str,
 ) -> dict[str, float]:
     options, size = config.eval, config.eval.samples
-    full_marks = sum(max(0, reward.weight) for reward in config.rewards)
+    full_marks = sum(max(0, reward.weight) for reward in config.rewards) if config.rewards else 1
     mark = (full_marks if options.pass_mark is None else options.pass_mark) - 1e-9
 
-    def encode(example: Example) -> list[int] | None:
-        return ids if len(ids := sampler.tokenizer.prompt(example)) < sampler.length else None
+    def record(p: Row[list[int]], episode: Episode, score: Score) -> tuple[dict[str, Any], dict[str, float]]:
+        """The sample as it is kept, and the numbers that are averaged. One whose environment failed is not correct."""
+        texts, numbers = episode.transcript(), episode.numbers() if arena else {}
+        if not arena:
+            texts = {"prompt": sampler.tokenizer.decode(p.tokens), "completion": episode.turns[0].text}
+        if scored := episode.end != "error":
+            numbers |= {"reward": score.total, "truncated": episode.truncated, "reward_errors": score.error is not None}
+        sample = {"split": split, "row": p.number, **texts, "answer": p.example.answer, "reward": numbers.get("reward")}
+        sample |= {"correct": scored and score.total >= mark, "error": score.error, "truncated": episode.truncated}
+        return sample, numbers
 
-    feed, limit, batch = Feed(rows, encode), options.limit or len(rows), max(1, _IN_FLIGHT // size) * job.world_size
+    feed, limit = Feed(rows, sampler.prompt), options.limit or len(rows)
+    batch, play = max(1, _IN_FLIGHT // size) * job.world_size, arena.play if arena else respond
     correct: list[int] = []
-    means: list[tuple[float, ...]] = []
+    values: dict[str, list[float]] = defaultdict(list)
     while len(correct) < limit and (prompts := feed.take(min(batch, limit - len(correct)))) is not None:
-        requests = [Request(p.tokens, draw(options.seed, p.number, i)) for p in prompts for i in range(size)]
-        responses = iter(sampler.generate(requests, validation=True))
-        groups = [
-            [
-                Completion(one.text, p.example.prompt, p.example.answer, p.example.extra, len(one.ids), one.truncated)
-                for one in islice(responses, size)
-            ]
-            for p in prompts
+        tasks = [task_of(p.example, options.seed, True, p.number) for p in prompts]
+        entries = [
+            Entry(task, draw(options.seed, p.number, i), p.tokens)
+            for p, task in zip(prompts, tasks, strict=True)
+            for i in range(size)
         ]
-        mine: list[list[dict[str, Any]]] = [
-            [
-                {"split": split, "row": p.number, "prompt": sampler.tokenizer.decode(p.tokens), "completion": one.text}
-                | {"answer": one.answer, "reward": score.total, "correct": score.total >= mark, "error": score.error}
-                | {"truncated": one.truncated}
-                for one, score in zip(group, scores, strict=True)
-            ]
-            for p, group, scores in zip(prompts, groups, scorer.score(groups), strict=True)
+        episodes = iter(play(sampler, entries, validation=True))
+        groups = [list(islice(episodes, size)) for _ in prompts]
+        scored = score_episodes(scorer if config.rewards else None, tasks, groups)
+        mine = [
+            [record(p, *pair) for pair in zip(group, scores, strict=True)]
+            for p, group, scores in zip(prompts, groups, scored, strict=True)
         ]
-        everyones = sorted((group for theirs in world.gather(mine) for group in theirs), key=lambda g: g[0]["row"])
-        job.log_samples(step, (sample for group in everyones for sample in group))
-        for samples in everyones:
-            correct.append(sum(sample["correct"] for sample in samples))
-            means += [(sample["reward"], sample["truncated"], sample["error"] is not None) for sample in samples]
+        everyones = sorted((group for theirs in world.gather(mine) for group in theirs), key=lambda g: g[0][0]["row"])
+        job.log_samples(step, (sample for group in everyones for sample, _ in group))
+        for group in everyones:
+            correct.append(sum(sample["correct"] for sample, _ in group))
+            for name, value in (item for _, numbers in group for item in numbers.items()):
+                values[name].append(value)
         if any(world.gather(job.stop_requested())):
             raise Interrupted
-    averages = dict(zip(("reward", "truncated", "reward_errors"), map(fmean, zip(*means, strict=True)), strict=True))
+    averages = {name: fmean(some) for name, some in values.items()}
     return summary(correct, size) | averages | {"prompts": len(correct), "dropped_rows": feed.dropped}
 
 

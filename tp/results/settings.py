@@ -13,6 +13,7 @@ from tp.config.problems import refuse
 from tp.config.schema import Context, Finding, Section, setting
 from tp.config.validation import run_checks, validate_node
 from tp.data.config import PromptData, TokenizerConfig
+from tp.envs.config import EnvironmentConfig, check_single_player, find_environment
 from tp.errors import InputError
 from tp.lab.snapshot import Snapshot
 from tp.plan import hub
@@ -24,6 +25,7 @@ from tp.runs.run import Run
 
 FLAGS = {
     "data": "data.train.data_path",
+    "environment": "environment.name",
     "samples": "eval.samples",
     "limit": "eval.limit",
     "temperature": "eval.temperature",
@@ -66,9 +68,13 @@ class EvalPolicy(Section):
 class EvalConfig(Section):
     eval: EvalOptions = EvalOptions()
     policy: EvalPolicy
-    data: PromptData
-    rewards: list[RewardConfig] = setting([RewardConfig(name="math")], "They add up by weight.", min_length=1)
+    data: PromptData | None = None
+    environment: EnvironmentConfig | None = None
+    rewards: list[RewardConfig] = setting([RewardConfig(name="math")], "They add up by weight.")
     scoring: ScoringConfig = ScoringConfig()
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        return check_single_player(self.environment, self.rewards, context, has_data=self.data is not None)
 
 
 def on_own_data(task: Evaluation) -> bool:
@@ -79,14 +85,17 @@ def on_own_data(task: Evaluation) -> bool:
 def settings(task: Evaluation, devices: int, *, on_node: bool) -> tuple[EvalConfig, Context]:
     if task.subject.run:
         run = Run(Path(task.subject.run))
-        inherited = inherited_settings(run.config().values, on_own_data(task))
+        values = run.config().values
         snapshot = Snapshot.read(run.home / "snapshot")
         copy, original = snapshot.experiment(), snapshot.original()
         context = Context(copy.folder, copy.lab.root, elsewhere=(original.folder, original.lab.root))
-    elif on_own_data(task):
-        inherited, context = {"policy": {"model_name": task.subject.model}}, Context(Path(task.lab), Path(task.lab))
     else:
-        raise InputError("a model has no data of its own; give some with --data FILE, or name --tasks")
+        values, context = {"policy": {"model_name": task.subject.model}}, Context(Path(task.lab), Path(task.lab))
+    if named := [flag.partition("=")[2] for flag in task.overrides if flag.startswith("--environment=")]:
+        values = _in_environment(values, named[0], on_own_data(task), context)
+    elif not (task.subject.run or on_own_data(task)):
+        raise InputError("a model has no data of its own; give some with --data FILE, or --environment, or --tasks")
+    inherited = inherited_settings(values, on_own_data(task))
     layers, problems = read_overrides(task.overrides, EvalConfig, FLAGS)
     node = reduce(merge, layers, Node.of(inherited, Place("tp eval")))
     validated = validate_node(node, EvalConfig, os.environ, on_node)
@@ -98,16 +107,27 @@ def settings(task: Evaluation, devices: int, *, on_node: bool) -> tuple[EvalConf
     return config, context
 
 
+def _in_environment(values: dict[str, Any], name: str, own_data: bool, context: Context) -> dict[str, Any]:
+    """The run's environment gives way to another. So do its data and rewards, unless the other has use for data."""
+    own = values.get("environment")
+    if name == (own.get("name") if isinstance(own, dict) else own):
+        return values
+    if own_data or find_environment(name, context)[0].needs_data:
+        return values | {"environment": {"name": name}, "rewards": values.get("rewards") or None}
+    return values | {"environment": {"name": name}, "data": None, "rewards": []}
+
+
 def inherited_settings(values: dict[str, Any], own_data: bool) -> dict[str, Any]:
-    taken = {key: values[key] for key in ("data", "rewards", "scoring") if values.get(key)}
+    taken = {key: values[key] for key in ("data", "environment", "rewards", "scoring") if values.get(key) is not None}
     taken["policy"] = {key: value for key, value in values["policy"].items() if key in EvalPolicy.model_fields}
     data = taken.get("data", {})
     if data.get("backend") == "energon" and not own_data:
         raise InputError("the run's data is in shards, which `tp eval` does not read; give a file with --data FILE")
     data = taken["data"] = {key: value for key, value in data.items() if key in PromptData.model_fields}
     sources = data.get("train") if isinstance(data.get("train"), list) else [data.get("train") or {}]
+    validates = data.get("validation") or data.get("holdout") or any(s.get("split_validation_size") for s in sources)
     if own_data:
         taken["data"] = {"default": data.get("default", {})}
-    elif not (data.get("validation") or data.get("holdout") or any(s.get("split_validation_size") for s in sources)):
+    elif not validates and (data or "environment" not in taken):
         raise InputError("the run has no validation data; give some with `tp eval --data FILE`")
     return taken

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Self
 
@@ -14,7 +14,7 @@ from tp.envs.pool import Answer, Pool
 from tp.errors import JobError
 from tp.extend.environment import Task
 from tp.rollout.episode import Episode, Play
-from tp.rollout.sampler import Orders, Response, Sampler
+from tp.rollout.sampler import Orders, Request, Response, Sampler
 
 _IDLE_SECONDS = 0.1
 _PATIENCE = 3
@@ -26,6 +26,18 @@ class Entry:
     task: Task
     seed: int
     """For sampling. The task has the environment's."""
+    ids: list[int] = field(default_factory=list)
+    """The task's prompt, for `respond`."""
+
+
+def respond(sampler: Sampler, entries: Sequence[Entry], *, validation: bool = False) -> list[Episode]:
+    """With no environment, an episode is one response to its prompt."""
+    requests = [Request(entry.ids, entry.seed) for entry in entries]
+    responses = sampler.generate(requests, validation=validation)
+    return [
+        Episode.of_reply(entry.task.prompt, entry.ids, response, sampler.room(request))
+        for entry, request, response in zip(entries, requests, responses, strict=True)
+    ]
 
 
 class Arena:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tp.data.example import Example
 from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.device.clock import Clock
@@ -85,6 +86,11 @@ class Sampler:
                     self._add(str(key), request, validation)
                 outputs = core.step() if core.has_unfinished_requests() else []
                 finished = {int(o.request_id): self._response(o.outputs[0]) for o in outputs if leads and o.finished}
+
+    def prompt(self, example: Example) -> list[int] | None:
+        """A row's ids, or None where they leave no room for a response."""
+        ids = self.tokenizer.prompt(example) if example.messages else []
+        return ids if len(ids) < self.length else None
 
     def room(self, request: Request) -> int:
         """The most tokens that its response can have."""

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from tp.config.schema import Context, Finding, NotKnownYet, Section, setting
 from tp.data.config import PromptData
-from tp.envs.config import EnvironmentConfig
+from tp.envs.config import EnvironmentConfig, check_single_player
 from tp.methods.config import CheckpointingConfig, LoopConfig, SampledPolicyConfig
 from tp.plan.workload import Demand
 from tp.rewards.config import RewardConfig, ScoringConfig
@@ -89,20 +89,8 @@ class GRPOConfig(Section):
         return Demand(samples=samples, reference=reference, steps=self.grpo.max_num_steps)
 
     def _check_sources(self, context: Context) -> Iterable[Finding]:
-        if not self.environment:
-            if not self.data:
-                yield Finding(
-                    "data.train.data_path", "is required without an environment; set it, or pass --train-data"
-                )
-            if not self.rewards:
-                yield Finding("rewards", "the list is empty; add a reward, or an environment")
-            return
-        yield from self.environment.check_single_player(context, has_data=self.data is not None)
-        if self.data:
-            return
-        for name in {reward.name for reward in self.rewards} & {"math", "exact_match"}:
-            yield Finding("rewards", f"{name} needs a data set's answers; for the environment's reward alone, write []")
-        if "max_num_steps" not in self.grpo.model_fields_set:
+        yield from check_single_player(self.environment, self.rewards, context, has_data=self.data is not None)
+        if self.environment and not self.data and "max_num_steps" not in self.grpo.model_fields_set:
             yield Finding("grpo.max_num_steps", "is not set, and without a data set the tasks never run out", True)
 
     def _check_batch(self, context: Context) -> Iterable[Finding]:

@@ -33,7 +33,7 @@ def run(job: Job) -> None:
         def validate(prompts: list[Prompt]) -> dict[str, float]:
             return rollouts.report(rollouts.sample(prompts, validation=True), "validation")
 
-        training.run(config.grpo.num_prompts_per_step, rollouts.encode, step, validate)
+        training.run(config.grpo.num_prompts_per_step, training.sampler.prompt, step, validate)
 
 
 def learn(config: GRPOConfig, trainer: Trainer, groups: list[Group]) -> dict[str, float]:

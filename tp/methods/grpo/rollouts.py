@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from tp.data.example import Example
 from tp.data.order import draw
 from tp.device import world
 from tp.envs.tasks import task_of
@@ -17,9 +16,8 @@ from tp.methods.grpo.config import GRPOConfig
 from tp.methods.grpo.loss import overlong_penalty
 from tp.methods.training import Training
 from tp.rewards.scorer import Score, Scorer
-from tp.rollout.arena import Arena, Entry
+from tp.rollout.arena import Arena, Entry, respond
 from tp.rollout.episode import Episode, score_episodes
-from tp.rollout.sampler import Request
 from tp.runs.job import Job
 
 Prompt = Row[list[int]]
@@ -45,37 +43,21 @@ class Rollouts:
     scorer: Scorer
     arena: Arena | None = None
 
-    def encode(self, example: Example) -> list[int] | None:
-        ids = self.training.tokenizer.prompt(example) if example.messages else []
-        return ids if len(ids) < self.job.config.policy.max_total_sequence_length else None
-
     def sample(self, prompts: Sequence[Prompt], *, validation: bool = False) -> list[Group]:
         config: GRPOConfig = self.job.config
         size, seed = 1 if validation else config.grpo.num_generations_per_prompt, config.grpo.seed
         tasks = [task_of(prompt.example, seed, validation, prompt.number) for prompt in prompts]
         entries = [
-            Entry(task, draw(seed, self.training.step, validation, prompt.number, i))
+            Entry(task, draw(seed, self.training.step, validation, prompt.number, i), prompt.tokens)
             for prompt, task in zip(prompts, tasks, strict=True)
             for i in range(size)
         ]
-        if self.arena:
-            flat = iter(self.arena.play(self.training.sampler, entries, validation=validation))
-        else:
-            flat = iter(self._respond(entries, [prompt.tokens for prompt in prompts for _ in range(size)], validation))
+        play = self.arena.play if self.arena else respond
+        flat = iter(play(self.training.sampler, entries, validation=validation))
         played = [list(islice(flat, size)) for _ in prompts]
         with self.training.clock.phase("score"):
             scored = score_episodes(self.scorer if config.rewards else None, tasks, played)
         return [self._group(*parts) for parts in zip(prompts, played, scored, strict=True)]
-
-    def _respond(self, entries: list[Entry], prompts: list[list[int]], validation: bool) -> list[Episode]:
-        sampler = self.training.sampler
-        requests = [Request(ids, entry.seed) for ids, entry in zip(prompts, entries, strict=True)]
-        return [
-            Episode.of_reply(entry.task.prompt, request.ids, response, sampler.room(request))
-            for entry, request, response in zip(
-                entries, requests, sampler.generate(requests, validation=validation), strict=True
-            )
-        ]
 
     def _group(self, prompt: Prompt, episodes: list[Episode], scores: list[Score]) -> Group:
         shaping = self.job.config.grpo.reward_shaping
