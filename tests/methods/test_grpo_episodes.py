@@ -12,7 +12,7 @@ TP2 = {"generation": {"vllm_cfg": {"tensor_parallel_size": 2}}}
 
 def episodes_config(folder, model, options, *, data=False, **changes):
     environment = {"name": f"{write_environments(folder)}:Echo", "options": options}
-    policy = {"max_total_sequence_length": 160, "generation": {"max_new_tokens": 6}}
+    policy = {"max_total_sequence_length": 160, "generation": {"max_new_tokens": 6, "val_temperature": 1.0}}
     config = grpo_config(folder, model, policy=policy, environment=environment, grpo={"max_num_steps": 2})
     return merged(config if data else config | {"data": None, "rewards": []}, changes)
 

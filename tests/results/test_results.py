@@ -10,10 +10,13 @@ from statistics import fmean
 import pytest
 
 from tests.fixtures.models import load_model
+from tests.support.episodes import write_environments
 from tests.support.jobs import SUMS, run_method, write_rows
 from tests.support.parity import token_logprobs
 from tp.config.schema import Context
+from tp.results.settings import settings
 from tp.results.statistics import pass_at, summary, wilson
+from tp.results.tasks import Evaluation
 from tp.runs.job import Job
 from tp.runs.metrics import read_metrics, read_samples
 from tp.runs.run import Run
@@ -108,3 +111,42 @@ def test_lm_eval_scores_a_run_as_transformers_does(adapter_run, queued, ranks, t
         logprobs = [token_logprobs(load_model(folder), Sample(ids, [False] * 4 + [True])) for ids in samples]
         expected = (-sum(logprobs) / 3).exp().item()
         assert read_metrics(adapter_run)[-1][f"{name}/sums/perplexity"] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_model_is_scored_on_whole_episodes(lab, queued, ranks, tiny_model):
+    flags = ["--environment", f"{write_environments(lab.root)}:Echo", "-s", "environment.options={turns: 2, flaky: 7}"]
+    flags += ["--limit", "5", "-k", "4", "--max-new-tokens", "4"]
+    ranks(2, run_task, folder := queued("eval", tiny_model, "--profile", "local:2", *flags))
+    metrics, samples = read_metrics(folder)[-1], read_samples(folder, 0)
+    played = [sample for sample in samples if not sample["error"]]
+    assert len(samples) == 20 > len(played) and len({json.dumps(sample["prompt"]) for sample in samples}) == 5
+    assert all([turn["role"] for turn in one["completion"]] == ["assistant", "user", "assistant"] for one in played)
+    assert 0 < metrics["eval/accuracy"] == pytest.approx(sum(sample["reward"] >= 1 for sample in played) / 20)
+    assert (metrics["eval/turns"], metrics["eval/episode_errors"]) == (2, pytest.approx(1 - len(played) / 20))
+
+
+@pytest.mark.slow
+def test_what_an_evaluation_keeps_of_the_run(lab, experiment, queued, tp, tiny_model):
+    echo, rows = f"{write_environments(lab.root)}:Echo", write_rows(lab.root / "sums.jsonl", SUMS)
+    shared = {"policy": {"model_name": str(tiny_model)}, "grpo": {"max_num_steps": 1}}
+    configs = {
+        "sums": {"data": {"train": rows, "validation": rows}, "rewards": ["exact_match"]},
+        "game": {"environment": {"name": echo, "max_turns": 5}, "rewards": []},
+    }
+    runs = {}
+    for name, config in configs.items():
+        experiment(name=name).config_file.write_text(json.dumps(shared | config))
+        runs[name] = queued("submit", name, "--profile", "local")
+
+    def kept(name, *overrides):
+        task = Evaluation(subject={"run": str(runs[name])}, lab=str(lab.root), overrides=overrides)
+        config, _ = settings(task, 1, on_node=False)
+        return config.environment.max_turns, bool(config.data), [reward.name for reward in config.rewards]
+
+    assert kept("game") == kept("game", f"--environment={echo}") == (5, False, [])
+    assert kept("sums", "--environment=calculator") == (64, True, ["exact_match"])
+    assert kept("sums", f"--environment={echo}") == (64, False, [])
+    assert kept("game", "--environment=calculator", f"--data={Path('sums.jsonl').resolve()}") == (64, True, ["math"])
+    code, _, err = tp("eval", tiny_model, "--profile", "local", "--environment", "calculator")
+    assert code == 2 and "takes its tasks from a data set" in err
