@@ -21,4 +21,4 @@ def _blank(row: int) -> Example:
 def task_of(example: Example, *labels: object) -> Task:
     """The labels give the seed."""
     seed = draw("task", *labels) % 2**31
-    return Task(seed=seed, prompt=example.prompt, answer=example.answer, extra=example.extra)
+    return Task(seed=seed, prompt=example.prompt, answer=example.answer, tools=example.tools, extra=example.extra)

@@ -17,6 +17,8 @@ class Task:
     """The messages of a data row; empty where there is no data set."""
     answer: str | None = None
     """The row's reference answer."""
+    tools: list[dict[str, Any]] | None = None
+    """The row's definitions of tools. The model sees them only if an observation passes them on."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """The row's other columns."""
 
