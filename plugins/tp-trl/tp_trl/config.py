@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
 from tp import Context, Finding, InputError, Section, setting
+from tp.config.common import with_common_keys
 from tp.data.config import TokenizerConfig
 from tp.plan import hub
 
@@ -15,7 +16,8 @@ _SET_BY_TP = (
 
 class TrainerConfig(Section):
     ours: ClassVar[set[str]] = {
-        *("model_name_or_path", "tokenizer", "data", "rewards", "scoring", "extra", "project", "cluster"),
+        *("model_name_or_path", "tokenizer", "data", "rewards", "scoring", "extra"),
+        *with_common_keys(Section).model_fields,
         *("use_peft", "lora_r", "lora_alpha", "save_total_limit"),
     }
     """The keys that are not arguments of TRL's config."""

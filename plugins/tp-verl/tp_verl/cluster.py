@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,7 +10,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from tp import Job
@@ -18,69 +18,81 @@ from tp.launch.keeper import kept
 
 _RAY = [sys.executable, "-P", str(Path(__file__).with_name("ray_cli.py"))]
 _JOIN_SECONDS = 900
+_TRIES = 4
+"""Ray gives its processes a fixed time to start, which a cold shared file system can take for the imports alone."""
 _OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 """verl sets these for its own workers."""
+_PATIENT = {"RAY_health_check_timeout_ms": "60000", "RAY_worker_register_timeout_seconds": "600"}
 
 
-@dataclass(frozen=True)
-class Node:
-    job: Job
-    env: dict[str, str]
-    """What a program needs to find the cluster."""
-    ray: subprocess.Popen[bytes] | None = None
+class RayNode:
+    """It never calls `ray stop`, which would end the Ray of the user's other jobs on this node too."""
+
+    def __init__(self, job: Job, shared: Path, more: dict[str, str]) -> None:
+        """The nodes tell each other that they have joined through files in ``shared``."""
+        self._job, self._shared = job, shared
+        self._head = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        self._ray: subprocess.Popen[bytes] | None = None
+        self.env = _PATIENT | {name: value for name, value in os.environ.items() if name not in _OF_A_RANK} | more
+        """What a program needs to find the cluster."""
+        self.env |= {"RAY_USAGE_STATS_ENABLED": "0", "PYTHONUNBUFFERED": "1"}
+        if self._head[0].startswith("127."):
+            self.env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray's only way to stay on the loopback address
+        if job.device == "cuda":
+            self.env.pop("ROCR_VISIBLE_DEVICES", None)  # Slurm may set it beside CUDA's, which verl refuses
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Runs the template's command, and enters once all nodes have joined."""
+        if self._job.rank:
+            self.wait(lambda: self._joined(0), _JOIN_SECONDS)
+        # Ray's sockets go in here, and their paths must be short.
+        with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
+            self.env["RAY_TMPDIR"] = scratch
+            try:
+                with self._start():
+                    self.env["RAY_ADDRESS"] = "{}:{}".format(*self._head)
+                    self.wait(lambda: self._joined(*range(self._job.world_size)), _JOIN_SECONDS)
+                    yield
+            except JobError:
+                with suppress(OSError):
+                    shutil.copytree(f"{scratch}/session_latest/logs", self._shared / f"ray-logs.{self._job.rank}")
+                raise
 
     def wait(self, done: Callable[[], object], seconds: float = float("inf")) -> None:
         deadline = time.monotonic() + seconds
         while not done():
-            if self.job.stop_requested():
+            if self._job.stop_requested():
                 raise Interrupted
-            if self.ray and self.ray.poll() is not None:
-                raise JobError(f"Ray ended with status {self.ray.returncode}; see the log")
+            if self._ray and self._ray.poll() is not None:
+                raise JobError(f"Ray ended with status {self._ray.returncode}; its logs are in {self._shared}")
             if time.monotonic() > deadline:
                 raise JobError(f"Ray's nodes did not meet in {seconds:g} s; check that they can reach each other")
             time.sleep(0.5)
 
-
-@contextmanager
-def ray_node(job: Job, more: dict[str, str]) -> Iterator[Node]:
-    """Runs the template's command. On the first node it returns once all have joined.
-
-    It never calls `ray stop`, which would end the Ray of the user's other jobs on this node too.
-    """
-    head = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    command = os.environ["TP_RAY_WORKER" if job.rank else "TP_RAY_HEAD"]
-    with ExitStack() as stack:
-        # Ray's sockets go in here, and their paths must be short.
-        scratch = stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True)
-        )
-        env = {name: value for name, value in os.environ.items() if name not in _OF_A_RANK} | more
-        env |= {"RAY_TMPDIR": scratch, "RAY_USAGE_STATS_ENABLED": "0", "PYTHONUNBUFFERED": "1"}
-        if head[0].startswith("127."):
-            env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray's only way to stay on the loopback address
-        if job.device == "cuda":
-            env.pop("ROCR_VISIBLE_DEVICES", None)  # Slurm may set it beside CUDA's, which verl refuses
-        if job.rank:
-            Node(job, env).wait(lambda: _listens(head), _JOIN_SECONDS)
-        given = {"MASTER_ADDR": head[0], "MASTER_PORT": head[1], "TP_NODE_ADDR": _own_address(head)}
-        given["TP_NODE_CPUS"] = os.environ.get("SLURM_CPUS_PER_TASK") or len(os.sched_getaffinity(0))
+    def _start(self) -> ExitStack:
+        rank = self._job.rank
+        given = {
+            "MASTER_ADDR": self._head[0],
+            "MASTER_PORT": self._head[1],
+            "TP_NODE_ADDR": _own_address(self._head),
+            "TP_NODE_CPUS": os.environ.get("SLURM_CPUS_PER_TASK") or len(os.sched_getaffinity(0)),
+        }
         variables = "".join(f"{name}={shlex.quote(str(value))}; " for name, value in given.items())
+        command = os.environ["TP_RAY_WORKER" if rank else "TP_RAY_HEAD"]
         script = f'{variables}ray() {{ exec {shlex.join(_RAY)} "$@"; }}; {command}'
-        ray = stack.enter_context(kept(["bash", "-c", script], env, job.context.folder))
-        node = Node(job, env | {"RAY_ADDRESS": f"{head[0]}:{head[1]}"}, ray)
-        if job.rank == 0:
-            node.wait(lambda: _listens(head), _JOIN_SECONDS)
-            with kept([*_RAY, "wait", str(job.world_size)], node.env, job.context.folder) as waiting:
-                node.wait(lambda: waiting.poll() is not None, _JOIN_SECONDS)
-            if waiting.returncode:
-                raise JobError("could not connect to the job's Ray; see the log")
-        yield node
+        env = self.env | {"TP_RAY_JOINED": str(self._shared / f"joined.{rank}")}
+        for _ in range(_TRIES):
+            with ExitStack() as stack:
+                ray = stack.enter_context(kept(["bash", "-c", script], env, self._job.context.folder))
+                self.wait(lambda ray=ray: self._joined(rank) or ray.poll() is not None, _JOIN_SECONDS)  # type: ignore[misc]
+                if self._joined(rank):
+                    self._ray = ray
+                    return stack.pop_all()
+        raise JobError(f"Ray did not start in {_TRIES} tries; see the log, and its own in {self._shared}")
 
-
-def _listens(address: tuple[str, int]) -> bool:
-    with suppress(OSError), socket.create_connection(address, timeout=5):
-        return True
-    return False
+    def _joined(self, *ranks: int) -> bool:
+        return {f"joined.{rank}" for rank in ranks} <= set(os.listdir(self._shared))
 
 
 def _own_address(head: tuple[str, int]) -> str:

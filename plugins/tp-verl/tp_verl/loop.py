@@ -11,7 +11,7 @@ from tp.errors import JobError
 from tp.launch.keeper import kept
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.relay import Metrics, Relay
-from tp_verl.cluster import ray_node
+from tp_verl.cluster import RayNode
 from tp_verl.config import VerlConfig
 from tp_verl.overrides import overrides
 
@@ -36,7 +36,8 @@ def run(job: Job) -> None:
     command = [] if job.rank else [sys.executable, "-m", config.entrypoint, *overrides(job, folder)]
     # verl empties this file as it starts, so each attempt has its own.
     reports, finished = shared / "reported.jsonl", shared / "finished"
-    with ray_node(job, {"VERL_FILE_LOGGER_PATH": str(reports)}) as node:
+    node = RayNode(job, shared, {"VERL_FILE_LOGGER_PATH": str(reports)})
+    with node.running():
         if job.rank:
             node.wait(lambda: finished.name in os.listdir(shared))
             return

@@ -1,21 +1,24 @@
-"""The command ``ray`` of the job's script, and ``wait NODES``, which returns once that many nodes have joined.
+"""The command ``ray`` of the job's script. It is run by its path, since the plugin may be only in a snapshot."""
 
-It is run by its path, since the plugin may be in a snapshot and not installed.
-"""
-
-import sys
-import time
+import os
+from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
-import ray
 from ray._private.node import Node
 from ray.scripts import scripts
 
-if sys.argv[1] == "wait":
-    ray.init(log_to_driver=False, logging_level="ERROR")
-    while sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[2]):
-        time.sleep(0.5)
-else:
+_start = Node.__init__
+
+
+def _start_and_tell(*args: Any, **kwargs: Any) -> None:
+    """With --block, nothing else says when the node has joined."""
+    _start(*args, **kwargs)
+    Path(os.environ["TP_RAY_JOINED"]).touch()
+
+
+if __name__ == "__main__":
+    Node.__init__ = _start_and_tell
     # Ray 2.61 has no flag for either. The first asks the clouds' metadata addresses where it runs, even with the
     # dashboard and usage statistics off. The second listens on a fixed port. verl needs neither.
     for name in ("start_api_server", "start_ray_client_server"):
