@@ -17,7 +17,7 @@ _SET_BY_TP = (
 class TrainerConfig(Section):
     ours: ClassVar[set[str]] = {
         *("model_name_or_path", "tokenizer", "data", "rewards", "scoring", "extra"),
-        *with_common_keys(Section).model_fields,
+        *with_common_keys(Section, Section).model_fields,
         *("use_peft", "lora_r", "lora_alpha", "save_total_limit"),
     }
     """The keys that are not arguments of TRL's config."""
