@@ -153,7 +153,7 @@ def test_names_are_text_and_no_csv_cell_is_a_formula(site, page, grid):
     grid.has_rows(markup, "=1+1")
     page.get_by_role("button", name="Columns").click()
     expect(page.locator("#panel")).to_contain_text(markup)
-    expect(grid.cell(markup, "config:note")).to_have_text(markup)
+    expect(page.locator('.ag-cell[col-id="config:note"]', has_text=markup)).to_be_visible()
     assert not page.locator("img").count()
     tagged, formula = grid.download()
     assert [formula[name] for name in ("run", "'+key", "note")] == ["'=1+1", "'@SUM(A1)", '\' -2+3,"x"\ny']
@@ -169,23 +169,23 @@ def test_it_follows_runs_as_they_come_change_break_and_go(site, page, grid):
     (broken.dir / "run.json").write_text("{")
     grid.has_rows("doomed", "live", "broken")
     expect(grid.cell("broken", "status")).to_have_text("damaged")
-    grid.cell("live", "ag-Grid-SelectionColumn").get_by_role("checkbox").check()
+    page.get_by_label("Tick live").check()
     MetricsWriter(live.dir).log(7, {"train/loss": 0.25})
     shutil.rmtree(doomed.dir)
     grid.has_rows("live", "broken")
     expect(grid.cell("live", "metric:train/loss")).to_have_text("0.25")
     expect(grid.cell("live", "run:step")).to_have_text("7")
-    expect(page.locator("#compare")).to_have_text("Compare 1")
+    expect(page.get_by_label("Tick live")).to_be_checked()
 
 
 def test_two_to_four_ticked_runs_can_be_compared(site, four, page, grid):
     site.add("eel")
     site.open(page)
     for count, run in enumerate(("ant", "bee", "cat", "dog", "eel"), 1):
-        grid.cell(run, "ag-Grid-SelectionColumn").get_by_role("checkbox").check()
+        page.get_by_label(f"Tick {run}").check()
         expect(page.locator("#compare")).to_contain_text(str(count))
         expect(page.locator("#compare")).to_be_enabled(enabled=2 <= count <= 4)
     page.reload()
-    grid.cell("cat", "ag-Grid-SelectionColumn").get_by_role("checkbox").uncheck()
+    page.get_by_label("Tick cat").uncheck()
     page.locator("#compare").click()
     expect(page.locator(".rivals h1")).to_have_text(["ant", "bee", "dog", "eel"])

@@ -87,7 +87,7 @@ def test_a_long_curve_is_thinned_zooms_to_single_steps_and_follows_the_theme(sit
     expect(page.locator("body")).to_have_css("background-color", "rgb(245, 246, 248)")
     page.emulate_media(color_scheme="dark")
     expect(page.locator("body")).to_have_css("background-color", "rgb(17, 19, 24)")
-    expect(plot.locator(".js-line")).to_have_css("stroke", "rgb(108, 156, 255)")
+    expect(plot.locator(".scatterlayer .js-line")).to_have_css("stroke", "rgb(108, 156, 255)")
 
 
 def test_the_tabs_of_a_run_show_everything_as_text(site, page):

@@ -120,3 +120,19 @@ def test_loggers_are_validated_like_any_key(toy, spy, tp):
     ):
         result = tp("validate", "toy", "-s", setting)
         assert (result.code, words in result.err) == (code, True), result.err
+
+
+@pytest.mark.slow
+def test_the_manuals_examples(toy, tp, tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/console.md").read_text()
+    config, code = (manual.partition(f"```{language}\n")[2].partition("```")[0] for language in ("yaml", "python"))
+    (info := tmp_path / "plugin/text-1.0.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Name: text\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[tp]\ntext = text_logger\n")
+    (info.parent / "text_logger.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", str(info.parent), prepend=os.pathsep)
+    run = toy.submit("local", **{"logger.text_enabled": True})
+    logs_ended(run, 1)
+    assert (run.dir / "metrics.txt").read_text().endswith("3 {'val/accuracy': 3.0}\n")
+    (toy.root / "experiments/toy/config.yaml").write_text(config)
+    assert tp("config", "toy", "--json").json()["logger"]["wandb"]["mode"] == "offline"

@@ -29,8 +29,6 @@ def mount_grid(server: Flask) -> Dash:
             "enableCellTextSelection": True,
             "suppressMovableColumns": True,
             "suppressOverlays": ["loading", "noRows", "noMatchingRows"],
-            "rowSelection": {"mode": "multiRow", "headerCheckbox": False},
-            "selectionColumnDef": {"pinned": "left", "width": 34, "maxWidth": 34},
         },
     )
     return grid

@@ -33,5 +33,5 @@ def log_text(text: str) -> str:
 
 
 def metric_order(name: str) -> tuple[int, str]:
-    """Results first, and speed last."""
-    return {"eval": 0, "val": 1, "train": 2, "perf": 4}.get(name.partition("/")[0], 3), name
+    """Training first, and speed last."""
+    return {"train": 0, "val": 1, "eval": 2, "perf": 4}.get(name.partition("/")[0], 3), name

@@ -3,7 +3,9 @@
 import { el, momentText, numberText, runAddress } from "./dom.js";
 
 const FACTS = { step: 104, created: 108, experiment: 120, method: 96, profile: 84, project: 110, sweep: 220 };
-const PREFIXES = { eval: 1, val: 2, train: 3, perf: 7 };
+const PLACES = ["step", "objective", "headline", "few settings", "eval", "val", "train", "other", "config", "run", "perf"];
+const HEADLINES = ["train/reward", "train/loss"];
+const FEW = 8;
 const natural = new Intl.Collator("en", { numeric: true }).compare;
 
 /** The grid takes a class with `getGui` as a component, and a function would be React's. */
@@ -21,7 +23,11 @@ function component(build) {
   };
 }
 
-const Name = component(({ value }) => el("a", { href: runAddress(value) }, value));
+// Not the grid's own selection, which Dash resets to its own idea of it whenever the rows change.
+const Name = component(({ value, ticked }) => {
+  const box = el("input", { type: "checkbox", value, checked: ticked(value), ariaLabel: `Tick ${value}` });
+  return el("span", { className: "name" }, box, el("a", { href: runAddress(value) }, value));
+});
 const State = component(({ value }) => el("span", { className: `state ${value}` }, value));
 const Sweep = component(({ value }) => (value ? el("a", { href: `/sweeps/${encodeURIComponent(value)}` }, value) : el("span")));
 const Heading = component(({ displayName }) => {
@@ -69,16 +75,12 @@ export class Column {
   }
 
   /** Judges it among the runs that pass the filters, so that narrowing to a sweep leaves only the swept keys. */
-  survey(rows, objectives) {
+  survey(rows) {
     this.rows = rows;
     this.extent = null;
     this.sample = this.value(rows.find((row) => this.value(row) != null) ?? { cells: [] });
     const always = this.kind === "metric" || this.id === "run:step" || this.id === "run:created";
     this.usual = this.sample != null && (always || varies(this, rows));
-    this.place = this.kind === "config" ? 5 : (PREFIXES[this.name.split("/")[0]] ?? 4);
-    if (this.kind === "run") this.place = this.name === "step" ? -2 : 6;
-    if (this.kind === "metric" && objectives.has(this.name)) this.place = -1;
-    if (["metric:train/reward", "metric:train/loss"].includes(this.id) && this.place > 0) this.place = 0;
   }
 
   /** Shades a metric by where it lies between the lowest and the highest of these runs. */
@@ -140,18 +142,31 @@ const SPECIAL = {
 
 export const facts = () => Object.keys(FACTS).map((name) => new Column(`run:${name}`));
 
-export const inOrder = (columns) =>
-  columns.toSorted((a, b) => a.place - b.place || (a.kind === "run" ? 0 : natural(a.name, b.name)));
+/** Where few settings vary, as in a sweep, they stand beside the results that they explain. */
+export function surveyed(columns, rows) {
+  for (const column of columns) column.survey(rows);
+  const objectives = new Set(rows.map((row) => row.objective));
+  const few = columns.filter((column) => column.kind === "config" && column.usual).length <= FEW;
+  function place({ kind, name }) {
+    if (kind === "run") return name === "step" ? name : kind;
+    if (kind === "config") return few ? "few settings" : kind;
+    if (objectives.has(name)) return "objective";
+    if (HEADLINES.includes(name)) return "headline";
+    return /^(eval|val|train|perf)\//.exec(name)?.[1] ?? "other";
+  }
+  const rank = (column) => PLACES.indexOf(place(column));
+  return columns.toSorted((a, b) => rank(a) - rank(b) || (a.kind === "run" ? 0 : natural(a.name, b.name)));
+}
 
 /** Name and status, which stay while the rest scrolls. */
-export function fixed(rows) {
+export function fixed(rows, ticked) {
   const longest = rows.reduce((most, row) => Math.max(most, row.id.length), 12);
   const common = { pinned: "left", lockPinned: true, cellDataType: false, comparator };
-  const width = Math.min(360, 7.4 * longest + 24);
+  const width = Math.min(390, 7.4 * longest + 46);
   return [
-    { ...common, colId: "id", field: "id", headerName: "run", width, cellRenderer: Name, tooltipField: "id" },
-    { ...common, colId: "status", field: "status", headerName: "status", width: 104, cellRenderer: State, tooltipField: "reason" },
-  ];
+    { field: "id", headerName: "run", width, cellRenderer: Name, cellRendererParams: { ticked }, tooltipField: "id" },
+    { field: "status", headerName: "status", width: 104, cellRenderer: State, tooltipField: "reason" },
+  ].map((own) => ({ ...common, ...own, colId: own.field }));
 }
 
 /** A spreadsheet would run text that starts like a formula. */

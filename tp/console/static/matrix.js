@@ -1,6 +1,6 @@
 // The matrix: keeps the grid in step with the server's changes and with the viewer's choices.
 
-import { Column, facts, fixed, inert, inOrder } from "./columns.js";
+import { Column, facts, fixed, inert, surveyed } from "./columns.js";
 import { get, keepFresh, matcher, remembered } from "./dom.js";
 import { FILTERS, isShown, showFilter, showPanel } from "./panels.js";
 
@@ -34,7 +34,7 @@ function searcher() {
 function defineColumns(rows) {
   const shown = columns.filter((column) => isShown(column, view));
   const definitions = [
-    ...fixed(rows),
+    ...fixed(rows, (id) => view.ticked.includes(id)),
     ...shown.map((column) => ({ ...column.definition, pinned: view.pinned.includes(column.id) ? "left" : null })),
   ].map((definition) => {
     const sortIndex = view.sort.findIndex(([id]) => id === definition.colId);
@@ -65,9 +65,7 @@ function render(newRows) {
   const pass = (names) => found.filter((row) => names.every((name) => !view[name].length || view[name].includes(row[name])));
   passing = new Set(pass(FILTERS));
   const sound = [...(passing.size ? passing : rows)].filter((row) => row.status !== "damaged");
-  const objectives = new Set(sound.map((row) => row.objective));
-  for (const column of columns) column.survey(sound, objectives);
-  columns = inOrder(columns);
+  columns = surveyed(columns, sound);
   defineColumns(rows);
   if (newRows) grid.setGridOption("rowData", rows);
   else grid.onFilterChanged();
@@ -83,14 +81,16 @@ function changed() {
   if (version) render(false);
 }
 
+/** For a change that the grid shows already. */
+function note(change) {
+  Object.assign(view, change);
+  save();
+  showControls();
+}
+
 async function connect() {
   const api = await dash_ag_grid.getApiAsync("matrix");
   api.updateGridOptions({ isExternalFilterPresent: () => true, doesExternalFilterPass: ({ data }) => passing.has(data) });
-  function note(change) {
-    Object.assign(view, change);
-    save();
-    showControls();
-  }
   api.addEventListener("sortChanged", ({ source }) => {
     const sorted = api.getColumnState().filter((state) => state.sort).sort((a, b) => a.sortIndex - b.sortIndex);
     if (source === "uiColumnSorted") note({ sort: sorted.map((state) => [state.colId, state.sort]) });
@@ -99,7 +99,10 @@ async function connect() {
     const dragged = finished && column && ["uiColumnResized", "autosizeColumns"].includes(source);
     if (dragged) note({ widths: { ...view.widths, [column.getColId()]: column.getActualWidth() } });
   });
-  api.addEventListener("selectionChanged", () => note({ ticked: api.getSelectedRows().map((row) => row.id) }));
+  api.addEventListener("cellKeyDown", ({ event }) => {
+    const control = { " ": "input", Enter: "a" }[event.key];
+    if (control) event.target.querySelector(control)?.click();
+  });
   return api;
 }
 
@@ -117,9 +120,8 @@ async function refresh() {
   for (const row of news.rows) runs.set(row.id, row);
   version = news.version;
   if (!news.whole && !news.rows.length && !news.gone.length) return;
-  const ticked = (view.ticked = view.ticked.filter((id) => runs.has(id)));
+  view.ticked = view.ticked.filter((id) => runs.has(id));
   render(true);
-  if (news.whole) grid.setNodesSelected({ nodes: ticked.map((id) => grid.getRowNode(id)), newValue: true });
 }
 
 function download() {
@@ -148,7 +150,14 @@ byId("columns").onclick = ({ target }) => {
   changed();
   byId("panel").querySelector("input").focus();
 };
-byId("untick").onclick = () => grid.deselectAll();
+document.querySelector(".grid").onchange = ({ target }) => {
+  const others = view.ticked.filter((id) => id !== target.value);
+  note({ ticked: target.checked ? [...others, target.value] : others });
+};
+byId("untick").onclick = () => {
+  note({ ticked: [] });
+  grid.refreshCells({ force: true, columns: ["id"] });
+};
 byId("compare").onclick = () => location.assign(`/compare?${new URLSearchParams(view.ticked.map((id) => ["run", id]))}`);
 byId("csv").onclick = download;
 
