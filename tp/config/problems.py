@@ -111,6 +111,7 @@ def _problem(key: Key, detail: ErrorDetails, schema: type[BaseModel], data: Any,
     elif kind == "string_unicode":
         message = f"{name} is not valid text: {value}; type it again in a UTF-8 terminal"
     elif wanted:
+        wanted += " or auto" * ("auto" in type_name(annotation).split(" | "))
         message = f"{name} must be {wanted}, not {value}" + "; did you mean null?" * (value in ('"None"', '"none"'))
     elif kind in ("value_error", "assertion_error"):
         message = f"{name}: " * bool(key) + str(detail["ctx"]["error"])

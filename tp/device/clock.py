@@ -17,6 +17,7 @@ class Clock:
         """Tells the launcher that this rank is alive."""
         self._seconds: dict[str, float] = defaultdict(float)
         self._counts: dict[str, float] = defaultdict(float)
+        self._peak = 0
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -26,6 +27,9 @@ class Clock:
             yield
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
+                # torch's cache keeps a phase's peak. Its own figures would count vLLM's memory while that sleeps.
+                free, total = torch.cuda.mem_get_info()
+                self._peak = max(self._peak, total - free)
         self._seconds[name] += perf_counter() - start
 
     def count(self, name: str, amount: float) -> None:
@@ -44,9 +48,6 @@ class Clock:
         self._counts.clear()
         return dict(metrics)
 
-
-def peak_memory_gib() -> float:
-    """The most that any rank has held so far: in torch's allocator on a GPU, and resident on a CPU."""
-    if torch.cuda.is_initialized():
-        return max(world.gather(torch.cuda.max_memory_reserved())) / 2**30
-    return max(world.gather(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)) / 2**20
+    def peak_memory_gib(self) -> float:
+        """The most that any rank has held so far: all that was in use on its GPU, or what was resident on a CPU."""
+        return max(world.gather(self._peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)) / 2**30

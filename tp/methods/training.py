@@ -11,7 +11,7 @@ from tp.data.example import Example
 from tp.data.splits import open_data
 from tp.data.tokens import ChatTokenizer
 from tp.device import world
-from tp.device.clock import Clock, peak_memory_gib
+from tp.device.clock import Clock
 from tp.device.turns import Turns
 from tp.envs.tasks import blank_data
 from tp.errors import Interrupted
@@ -140,7 +140,7 @@ class Training:
         with self.clock.phase("step"):
             metrics = {**step(rows), "lr": self.trainer.learning_rate, "dropped_rows": self.feed.dropped}
         perf = self.clock.read() | {
-            "perf/peak_memory_gib": peak_memory_gib(),
+            "perf/peak_memory_gib": self.clock.peak_memory_gib(),
             "perf/predicted_memory_gib": self._predicted,
         }
         perf["perf/tokens_per_s_per_device"] = perf.get("perf/tokens", 0) / perf["perf/step_s"] / world.size()

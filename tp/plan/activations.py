@@ -17,6 +17,8 @@ class Activations:
     choice: Choice
     width: int
     gpu: bool
+    frozen: bool
+    """Whether only an adapter is trained."""
 
     @property
     def between(self) -> float:
@@ -41,8 +43,10 @@ class Activations:
         return self.choice.tp if self.choice.sequence_parallel or self.shape.experts else 1
 
     def _norm(self, size: float) -> float:
-        """A GPU's fused kernel keeps its input. A CPU also keeps the normalised values, and both in float32."""
-        return size * ((4 if self.shape.zero_centred_norms else self.width) if self.gpu else 8)
+        """A GPU's fused kernel keeps its input. A CPU does in float32, and the normalised values to train it."""
+        if self.gpu:
+            return size * (4 if self.shape.zero_centred_norms else self.width)
+        return size * (4 if self.frozen else 8)
 
     def _attention(self) -> float:
         model, tp = self.shape, self.choice.tp

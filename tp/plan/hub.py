@@ -9,7 +9,7 @@ from tp.config.schema import Context
 from tp.errors import InputError
 
 _MODEL_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_TOKENIZER_FILES = ("tokenizer.json", "chat_template.jinja", "special_tokens_map.json", "generation_config.json")
+_TOKENIZER_FILES = ("chat_template.jinja", "special_tokens_map.json", "generation_config.json", "tokenizer.json")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 WEIGHT_INDEX = "model.safetensors.index.json"
 
@@ -42,16 +42,27 @@ def fetch_tokenizer(name: str, context: Context) -> Path:
     """The folder with the tokenizer's files."""
     if folder := local_folder(name, context):
         return folder
+    if (folder := cached_folder(name, context)) and _holds_tokenizer(folder):
+        return folder  # asking for files that a model lacks would make an offline node wait for time-outs
     folder = _fetch(name, "tokenizer_config.json").parent
-    for file in ("config.json", *_TOKENIZER_FILES):
+    _fetch_optional(name, "config.json")
+    for file in _PROCESSOR_FILES * _sees(folder) + _TOKENIZER_FILES:
         _fetch_optional(name, file)
     if not (folder / "tokenizer.json").exists():
         for file in ("tokenizer.model", "vocab.json", "merges.txt"):
             _fetch_optional(name, file)
-    if (config := folder / "config.json").exists() and b'"vision_config"' in config.read_bytes():
-        for file in _PROCESSOR_FILES:
-            _fetch_optional(name, file)
     return folder
+
+
+def _holds_tokenizer(folder: Path) -> bool:
+    """The vocabulary is downloaded last, so whatever else the model has is there too."""
+    needed = [["tokenizer_config.json"], ["tokenizer.json", "tokenizer.model", "merges.txt"]]
+    needed += [[*_PROCESSOR_FILES[:2]]] * _sees(folder)
+    return all(any((folder / file).exists() for file in either) for either in needed)
+
+
+def _sees(folder: Path) -> bool:
+    return (config := folder / "config.json").exists() and b'"vision_config"' in config.read_bytes()
 
 
 def fetch_config(name: str, context: Context) -> Path:
@@ -65,8 +76,9 @@ def fetch_model(name: str, context: Context) -> Path:
         if not any(folder.glob("*.safetensors")):
             raise InputError(f"{folder} has no .safetensors file; save the model with save_pretrained")
         return folder
-    folder = _fetch(name, "config.json").parent
-    _fetch_optional(name, "generation_config.json")
+    folder = fetch_config(name, context)
+    if not any(folder.glob("*.safetensors")):
+        _fetch_optional(name, "generation_config.json")
     index = None if (folder / "model.safetensors").exists() else _fetch_optional(name, WEIGHT_INDEX)
     for file in sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else ["model.safetensors"]:
         _fetch(name, file)

@@ -81,7 +81,7 @@ class Accountant:
     def passing(self, choice: Choice, layout: Layout, stage: Stage) -> dict[str, float]:
         """What micro-batches add, when they are full and every token is trained."""
         work, tokens = self.work, self.tokens(choice, layout)
-        each = Activations(work.shape, choice, self.width, self.hardware.gpu)
+        each = Activations(work.shape, choice, self.width, self.hardware.gpu, frozen=work.adapter is not None)
         full, recurrent = each.layer(False), each.layer(True) if stage.recurrent else 0
         in_flight = min(layout.pp - stage.number, self._groups(layout))
         if choice.recompute:
@@ -93,7 +93,7 @@ class Accountant:
         table = 0 if work.adapter else vocabulary * work.shape.hidden * self.width
         activations, logits = tokens * (kept + each.backward), 0.0
         if stage.number == layout.pp - 1:
-            activations += tokens * (2 * each.between + work.shape.hidden * self.width)
+            activations = max(activations, tokens * (kept + 2 * each.between + work.shape.hidden * self.width))
             chunk = min(work.chunk, tokens) * vocabulary
             # The next chunk is made while the last one's logits and odds still exist.
             forward = chunk * (8 if tokens <= work.chunk else 12 if self.width == 4 else 14)

@@ -34,7 +34,7 @@ def rehearse(resolved: Resolved, planned: Choice) -> Generator[Entry, None, None
     with tempfile.TemporaryDirectory(prefix="tp-rehearsal-", ignore_cleanup_errors=True) as folder:
         scratch, choice = Scratch(Path(folder)), small_choice(planned, ranks)
         taken = snapshot.take(resolved.experiment, scratch.snapshot)
-        yield Entry(check="snapshot", detail="; ".join([f"{taken.size / 1e6:.1f} MB", *taken.notices]))
+        yield Entry(check="snapshot", detail="; ".join([f"{taken.size / 1e3:,.0f} kB", *taken.notices]))
         split = [name.upper() for name in ("tp", "pp", "ep") if getattr(choice, name) > 1] or ["DP"]
         yield Entry(check="layout", detail=f"{split[0]} 2, on two CPU ranks" if ranks > 1 else "one CPU rank")
         Brief(inputs=resolved.inputs, ranks=ranks, choice=choice).write(scratch.dir / "brief.json")
@@ -78,7 +78,7 @@ def _environment(resolved: Resolved, scratch: Scratch, ranks: int) -> dict[str, 
 def _follow(stage: subprocess.Popen[bytes], scratch: Scratch) -> Iterator[Entry]:
     start, told, peak = time.monotonic(), 0, 0
     while True:
-        over = process.ended(stage, within=0.5)
+        over = process.ended(stage, within=1)
         for entry in scratch.entries()[told:]:
             told += 1
             yield entry
