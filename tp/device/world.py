@@ -5,8 +5,9 @@ Objects travel over gloo, on a GPU too. So a rank that is early waits here, not 
 
 import os
 import pickle
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -52,6 +53,15 @@ def size() -> int:
 
 def barrier() -> None:
     dist.barrier(everyone())
+
+
+def await_others(beat: Callable[[], None]) -> None:
+    """A barrier for a wait that may be long. This rank shows signs of life, so it is not taken for hung."""
+    work = dist.barrier(_everyone(), async_op=True)
+    while not work.is_completed():
+        beat()
+        time.sleep(0.01)
+    work.wait()
 
 
 def gather(value: _T) -> list[_T]:

@@ -86,6 +86,7 @@ class Sampler:
                     self._add(str(key), request, validation)
                 outputs = core.step() if core.has_unfinished_requests() else []
                 finished = {int(o.request_id): self._response(o.outputs[0]) for o in outputs if leads and o.finished}
+            world.await_others(self.clock.beat)  # another engine's last episode may take an hour more
 
     def prompt(self, example: Example) -> list[int] | None:
         """A row's ids, or None where they leave no room for a response."""
