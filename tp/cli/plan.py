@@ -38,7 +38,7 @@ def plan(experiment: Experiment, profile: str | None, overrides: tuple[str, ...]
     """Show how an experiment would be laid out on a profile, and its memory."""
     use_caches(hardware := find_profile(required_profile(profile, experiment), experiment.lab.root))
     resolved = resolve(experiment, hardware, overrides)
-    if fit(resolved, hardware).plan is None and fetch_shape(resolved):
+    if fetch_shape(resolved, exact=False):
         resolved = resolve(experiment, hardware, overrides)
     warn(resolved.warnings)
     if (found := fit(resolved, hardware)).plan is None:

@@ -131,10 +131,11 @@ def confirmed(resolved: Resolved, profile: Profile) -> Resolved:
     return resolve_for(resolved.experiment, profile, resolved.overrides) if fetch_shape(resolved) else resolved
 
 
-def fetch_shape(resolved: Resolved) -> bool:
-    """Downloads the model's config.json, and says whether it had to."""
+def fetch_shape(resolved: Resolved, *, exact: bool = True) -> bool:
+    """Downloads the model's config.json, and says whether it had to. Without ``exact`` a shipped shape will do."""
+    find = hub.cached_folder if exact else known_shape
     with suppress(NotKnownYet):
-        if (policy := _policy(resolved)) and not hub.cached_folder(policy.model_name, resolved.context):
+        if (policy := _policy(resolved)) and not find(policy.model_name, resolved.context):
             return bool(hub.fetch_config(policy.model_name, resolved.context))
     return False
 

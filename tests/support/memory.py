@@ -1,0 +1,65 @@
+"""What the trainer really allocates on a rank, beside what the planner predicts for that rank."""
+
+import random
+from itertools import accumulate
+
+import torch
+
+from tests.support.parity import WEIGHTED, mine, start_trainer
+from tp.plan.census import Census
+from tp.plan.choice import Choice
+from tp.plan.memory import Accountant
+from tp.plan.shapes import read_shape
+from tp.plan.workload import Demand, Hardware
+from tp.trainer.batch import Sample
+
+RESIDENT = ("weights", "gradients", "optimizer", "reference")
+
+
+def compare(folder, length=256, rows=8, reference=False, **settings):
+    """Each part's predicted and measured bytes. ``passing`` is the allocator's peak in a step, above its start."""
+    from megatron.core import parallel_state
+
+    from tp.device import world
+
+    trainer = start_trainer(folder, setup={"reference": reference}, **settings)
+    shape, draw = read_shape(folder), random.Random(0)
+    # The last token of a sequence is only predicted, and never read.
+    ids = [[draw.randrange(shape.vocab) for _ in range(length + 1)] for _ in range(rows)]
+    groups = [[Sample(one, [False] + [True] * length, {"weight": 1.0})] for one in ids]
+    measured = {"passing": _peak(lambda: trainer.step(mine(groups), WEIGHTED))} | _resident(trainer)
+
+    policy = trainer._setup.policy.model_copy(update={"max_total_sequence_length": length})
+    work = policy.workload(shape, Demand(samples=rows, reference=reference))
+    hardware = Hardware(device="cpu", devices=world.size(), per_node=world.size(), memory=None)
+    books, choice = Accountant(work, hardware, Census(shape, work.adapter)), Choice(**work.pins)
+    layout = work.layout(choice, world.size())
+    stage = books.census.stage(layout, parallel_state.get_pipeline_model_parallel_rank())
+    predicted = books.held(choice, layout, stage) | {"passing": sum(books.passing(choice, layout, stage).values())}
+    return {part: (predicted[part], size) for part, size in measured.items()}
+
+
+def _resident(trainer):
+    seen = set()
+
+    def size(tensors):
+        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
+        fresh = sum(size for address, size in storages.items() if address not in seen)
+        seen.update(storages)
+        return fresh
+
+    parameters = list(trainer._model.parameters())
+    states = [item for part in trainer._optimizer._parts for item in part.optimizer.state.items()]
+    return {
+        "weights": size(parameters),
+        "gradients": size(parameter.main_grad for parameter in parameters if parameter.requires_grad),
+        "optimizer": size(tensor for master, state in states for tensor in (master, *state.values())),
+        "reference": size(trainer._frozen.parameters() if trainer._frozen else ()),
+    }
+
+
+def _peak(action):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        action()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
