@@ -57,7 +57,7 @@ def barrier() -> None:
 
 def await_others(beat: Callable[[], None]) -> None:
     """A barrier for a wait that may be long. This rank shows signs of life, so it is not taken for hung."""
-    work = dist.barrier(_everyone(), async_op=True)
+    work = dist.barrier(everyone(), async_op=True)
     while not work.is_completed():
         beat()
         time.sleep(0.01)
