@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.episodes import write_environments
-from tests.support.jobs import grpo_config, merged, run_method
+from tests.support.jobs import grpo_config, merged, run_method, write_rows
 from tp.runs.metrics import read_samples
 
 pytestmark = pytest.mark.slow
@@ -90,3 +90,15 @@ def test_the_policy_learns_from_all_its_turns(ranks, tiny_model, tmp_path):
     logged = ranks(2, run_method, "grpo", tmp_path / "run", config)[0]
     # One reply has room for three vowels.
     assert logged[1]["train/reward"] < 1.5 and logged[8]["train/reward"] > 3.1
+
+
+def test_a_run_outlives_a_rollout_in_which_every_episode_fails(ranks, tiny_model, tmp_path):
+    codes = ["Outcome(vowels(action.text))", "1 / 0"]
+    rows = write_rows(tmp_path / "codes.jsonl", [{"question": "?", "code": code} for code in codes])
+    config = episodes_config(tmp_path, tiny_model, {}, grpo={"num_prompts_per_step": 1})
+    config |= {"data": {"train": rows, "shuffle": False}, "environment": f"{write_environments(tmp_path)}:Obedient"}
+    logged = ranks(1, run_method, "grpo", tmp_path / "run", config)[0]
+    assert [(step["train/episode_errors"], step["train/grad_norm"] > 0) for step in logged.values()] == [
+        (0, True),
+        (1, False),
+    ]
