@@ -15,5 +15,7 @@ if not torch.cuda.device_count() and importlib.util.find_spec("vllm"):
     vllm.prepare_environment("cpu")
     modules += ["tp.methods.training", "tp.device.vllm_cpu", "vllm.entrypoints.llm", "vllm.v1.engine.llm_engine"]
     modules += ["vllm.model_executor.models.qwen3", "vllm.v1.worker.cpu_model_runner", "vllm.v1.core.sched.scheduler"]
+if importlib.util.find_spec("megatron.energon"):
+    modules += ["megatron.energon"]
 for module in modules:
     importlib.import_module(module)

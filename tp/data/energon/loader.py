@@ -1,5 +1,6 @@
 """One replica's pass over a data set, by Energon's savable loader."""
 
+import gc
 import json
 import multiprocessing
 import warnings
@@ -112,16 +113,21 @@ class Pass:
         self._workers: set[Any] = set()
 
     def next(self) -> Parcel | None:
-        others = None if self._started else set(multiprocessing.active_children())
         try:
-            with warnings.catch_warnings(action="ignore", category=UserWarning):  # of more workers than cores
-                parcel: Parcel | None = next(self._parcels, None)
+            return next(self._parcels, None) if self._started else self._first()
         except Exception as error:
             raise self._shards.unreadable(error) from None
+
+    def _first(self) -> Any:
+        """Asking for the first parcel forks the workers."""
+        others = set(multiprocessing.active_children())
+        gc.freeze()  # or each worker would walk, and so copy, all of this process's objects
+        try:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # of more workers than cores
+                return next(self._parcels, None)
         finally:
-            if others is not None:
-                self._started, self._workers = True, set(multiprocessing.active_children()) - others
-        return parcel
+            gc.unfreeze()
+            self._started, self._workers = True, set(multiprocessing.active_children()) - others
 
     def state(self) -> Any:
         while self._started:
