@@ -143,8 +143,13 @@ def test_a_sweep(site, page):
     expect(page.locator("[data-chart$=kind] .xtick")).to_have_text([tagged, "a"])
 
 
-def test_the_methods_with_a_plugins(site, page, toy):
+def test_the_methods_with_those_of_plugins(site, page, toy, tmp_path, monkeypatch):
+    (info := tmp_path / "plugin/torn-1.0.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Name: torn\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[tp]\ntorn = absent\n")
+    monkeypatch.syspath_prepend(info.parent)
     site.open(page, "/methods")
+    expect(page.get_by_text("The plugin torn has a fault")).to_contain_text("absent cannot be imported")
     row = ["rate", "float", "1.0", "> 0", "What a step adds to the weight."]
     expect(cells(page, "[id='toy/count']", "What a step adds")).to_have_text(row)
     expect(page.locator("[id='tp/grpo']")).to_contain_text("nemo-rl/grpo")

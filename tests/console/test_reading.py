@@ -48,7 +48,7 @@ def test_a_runs_page_reads_nothing_twice(site, opened):
     run = site.add("ant", metrics={"train/loss": [1, 2]})
     run.log.write_text("hello")
     MetricsWriter(run.dir).log_samples(1, [{"completion": "x"}])
-    parts = [f"/runs/ant/{part}" for part in ("head", "history", "phases", "samples", "log", "config")]
+    parts = [f"/runs/ant/{part}" for part in ("head", "restarts", "phases", "samples", "log", "config")]
     tags = {address: site.get(address).headers["ETag"] for address in (*parts, "/api/curves?run=ant&metric=train/loss")}
     opened.clear()
     assert {site.get(address, **{"If-None-Match": tag}).status_code for address, tag in tags.items()} == {304}

@@ -14,7 +14,7 @@ import pytest
 
 from tp.runs.metrics import MetricsWriter
 
-PARTS = ("head", "history", "phases", "samples", "log", "config", "script")
+PARTS = ("head", "restarts", "checkpoints", "phases", "samples", "log", "config", "script")
 
 
 def everything(name):

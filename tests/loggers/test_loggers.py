@@ -13,6 +13,7 @@ from tests.fixtures.toy import until
 from tp.extend import registry
 from tp.launch.forward import Forwarders
 from tp.runs.records import ConfigRecord
+from tp.runs.slurm import call
 
 
 @pytest.fixture
@@ -136,3 +137,17 @@ def test_the_manuals_examples(toy, tp, tmp_path, monkeypatch):
     assert (run.dir / "metrics.txt").read_text().endswith("3 {'val/accuracy': 3.0}\n")
     (toy.root / "experiments/toy/config.yaml").write_text(config)
     assert tp("config", "toy", "--json").json()["logger"]["wandb"]["mode"] == "offline"
+
+
+@pytest.mark.slow
+@pytest.mark.slurm
+def test_a_requeue_on_slurm_loses_no_step_and_repeats_none(slurm, toy, spy):
+    run = toy.submit("cpu", steps=400, hold=2, **{"logger.flaky_enabled": True, "logger.flaky.fail_at": -1})
+    until((run.dir / "sent").exists)
+    call("scancel", "--batch", "--signal=USR2", run.launch.job)
+    until(lambda: len(run.history().attempts) > 1)
+    (run.dir / "go").touch()
+    logs_ended(run, 1)
+    sent = (run.dir / "sent").read_text().split()
+    assert sent.pop(run.history().attempts[1].checkpoint) == "requeued"
+    assert sent == [*map(str, range(1, 401)), "completed"]

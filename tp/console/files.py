@@ -2,15 +2,17 @@
 
 import os
 import stat
+import time
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tp.errors import InputError
 from tp.runs.run import Run
 
 _T = TypeVar("_T")
+_TICK_NS = 2 * 10**9
 
 
 class Stamp(NamedTuple):
@@ -41,9 +43,16 @@ def own(run: Run, path: Path) -> Path:
 
 def read(run: Run, path: Path, reader: Callable[[Run, Path], _T]) -> _T:
     """What ``reader`` last gave for this file or folder, unless that has changed since."""
-    return _remembered(run, path, reader, stamp(own(run, path)))
+    seen, memory = stamp(own(run, path)), _memory(path, reader)
+    # A folder can change again within one tick of a coarse clock, and keep its stamp.
+    if seen and not seen.regular and abs(time.time_ns() - seen.changed) < _TICK_NS:
+        return reader(run, path)
+    kept = memory.get("last")
+    if kept is None or kept[0] != seen:
+        kept = memory["last"] = (seen, reader(run, path))
+    return kept[1]
 
 
 @lru_cache(maxsize=1024)
-def _remembered(run: Run, path: Path, reader: Callable[[Run, Path], _T], seen: Stamp | None) -> _T:
-    return reader(run, path)
+def _memory(path: Path, reader: object) -> dict[str, tuple[Stamp | None, Any]]:
+    return {}

@@ -93,7 +93,11 @@ class RunIndex:
 
     def _names(self) -> list[str]:
         try:
-            return [name for name in os.listdir(self.folder) if name != SWEEPS and not name.startswith(".")]
+            return [
+                name
+                for name in os.listdir(self.folder)
+                if name not in (SWEEPS, "lost+found") and not name.startswith(".")
+            ]
         except FileNotFoundError:
             return []
 
@@ -103,7 +107,8 @@ class RunIndex:
         if old and not thorough and not old.row.status.active and folder == old.folder:
             return old
         files = {file: stamp(path + file) for file in _WATCHED}
-        if not (files["run.json"] or files["history.json"] or files["progress.json"]):
+        closed = folder and not files["run.json"] and not os.access(path, os.X_OK)
+        if not (closed or files["run.json"] or files["history.json"] or files["progress.json"]):
             return None  # no run, or one that is being submitted
         if (log := files["job.log"]) and log.regular:  # a status may quote it, but its growth is no news
             files["job.log"] = None
@@ -158,7 +163,7 @@ def _read(run: Run, old: _Watch | None, changed: set[str]) -> tuple[Row, bool]:
     if not old or "config.json" in changed:
         config = run.config()
         row = replace(row, config=flatten(config.values), origins=config.origins)
-    if not old or "progress.json" in changed:
+    if not old or changed & {"progress.json", "history.json"}:  # two quick last steps may have one stamp
         row = replace(row, progress=run.progress())
     if not old or "evals" in changed:
         for file in run.dir.glob("evals/*.json"):

@@ -13,7 +13,7 @@ from tp.console.index import Row, RunIndex
 from tp.console.matrix import Matrix
 from tp.console.wording import metric_order, unicode
 from tp.errors import InputError
-from tp.extend.registry import components
+from tp.extend import registry
 from tp.lab import catalogue
 
 _COMPARED = range(2, 5)
@@ -27,7 +27,7 @@ class Pages:
     def route(self, app: Flask) -> None:
         routes: dict[str, Any] = {
             "/runs/<name>": self.run,
-            "/runs/<name>/<any(head, history, phases, samples, log, config, script):part>": self.run_part,
+            "/runs/<name>/<any(head, restarts, checkpoints, phases, samples, log, config, script):part>": self.run_part,
             "/compare": self.compare,
             "/compare/<any(head, differences, samples):part>": self.compare_part,
             "/sweeps": self.sweeps,
@@ -77,13 +77,15 @@ class Pages:
         return render_template("ranking.j2", sweep=self._sweep(name))
 
     def methods(self) -> str:
-        found = []
-        for recipe in sorted(components("recipes").values(), key=lambda one: (one.name[:3] != "tp/", one.name)):
+        registry.forget()  # a plugin may have been installed since the console started
+        recipes, found = registry.components("recipes").values(), []
+        for recipe in sorted(recipes, key=lambda one: (not one.name.startswith("tp/"), one.name)):
             try:
                 found.append((recipe, catalogue.keys(recipe), None))
             except Exception as error:  # a plugin's schema can raise anything
                 found.append((recipe, [], str(error) if isinstance(error, InputError) else repr(error)))
-        return render_template("methods.j2", methods=found, catalogue=catalogue)
+        broken = [(plugin.name, fault) for plugin in registry.plugins() for fault in registry.faults(plugin)]
+        return render_template("methods.j2", methods=found, broken=broken, catalogue=catalogue)
 
     def matrix_json(self) -> Response:
         return Response(self.matrix.changes(request.args.get("since", 0, int)), mimetype="application/json")

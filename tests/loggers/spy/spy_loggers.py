@@ -32,6 +32,9 @@ class Flaky:
         if "train/loss" in metrics:
             self.close(step)
 
+    def rewind(self, step):
+        pass
+
     def close(self, outcome):
         with self.file.open("a") as file:
             print(outcome, file=file)
