@@ -76,5 +76,7 @@ class SampledPolicyConfig(PolicyConfig):
             shape = known_shape(self.model_name, context)
         except InputError:
             return  # reported above
+        if shape is not None and shape.vision and not shape.language_model:
+            yield Finding("model_name", f"tp cannot sample from a {shape.family} model; train it with SFT or DPO")
         if shape is not None and size not in (sizes := shape.tensor_parallel_sizes()):
             yield Finding(key, f"{size} does not divide this model's heads; choose from {sizes}")

@@ -90,7 +90,7 @@ class Feed(Generic[_T]):
 
     def restore(self, saved: Mapping[str, Any], checkpoint: Path) -> None:
         for key, what in (("rows", "training data"), ("seed", "seed or shuffling")):
-            if saved[key] != self.state()[key]:
+            if saved.get(key) != self.state()[key]:
                 raise InputError(
                     f"the {what} has changed since the checkpoint, so the run cannot go on where it was; "
                     "restore it, or start a new run with --init-from"

@@ -123,6 +123,10 @@ class EnergonLoaderConfig(Section):
             raise ValueError("a cooker without has_subflavors takes every sample; have only one, and put it last")
         return self
 
+    def miniature(self) -> dict[str, Any]:
+        sizes = {"num_workers": min(self.num_workers, 1), "shuffle_buffer_size": min(self.shuffle_buffer_size, 8)}
+        return sizes | {"packing_buffer_size": self.packing_buffer_size and min(self.packing_buffer_size, 8)}
+
     def cooker_for(self, subflavors: Mapping[str, Any], name: object) -> EnergonCookerConfig:
         for cooker in self.cookers:
             if cooker.cooks(subflavors):

@@ -41,11 +41,13 @@ def _run_on_shards(job: Job, data: EnergonData) -> None:
 
     training = Training(job, job.config.sft)
     feed, held_out = open_feeds(job, data, training)
+
+    def step(packs: list[list[Sample]]) -> dict[str, float]:
+        metrics = training.trainer.step([[sample] for pack in packs for sample in pack], LOSS)
+        return metrics | {"skipped_rows": feed.skipped}
+
     with closing(feed):
-        training.run_on(
-            feed,
-            held_out,
-            job.config.policy.train_global_batch_size,
-            step=lambda packs: training.trainer.step([[sample] for pack in packs for sample in pack], LOSS),
-            validate=lambda rows: training.trainer.evaluate(rows, LOSS),
-        )
+        size = job.config.policy.train_global_batch_size
+        training.run_on(feed, held_out, size, step, validate=lambda rows: training.trainer.evaluate(rows, LOSS))
+    if feed.skipped and job.rank == 0:
+        print(f"{feed.skipped} broken samples were skipped, as data.skip_bad_rows allows")

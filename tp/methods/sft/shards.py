@@ -18,6 +18,14 @@ FORMAT = 1
 _REPORTED = 5
 
 
+@dataclass
+class _Tally:
+    rows: int = 0
+    long: int = 0
+    broken: int = 0
+    ended: bool = False
+
+
 @dataclass(kw_only=True)
 class ShardFeed:
     """A row is a sample or a pack of them. No replica starts a pass until all have ended the one before."""
@@ -37,7 +45,7 @@ class ShardFeed:
     """What must stay the same for a saved position to mean the same, by the name that a user knows."""
 
     def __post_init__(self) -> None:
-        self.dropped = self._taken = self._lap = self._reported = 0
+        self.dropped = self.skipped = self._taken = self._lap = self._reported = 0
         self._live = list(self.readers)  # those with samples left in this pass
         self._pass: Pass | None = None
         self._resumed: Any = None
@@ -54,16 +62,17 @@ class ShardFeed:
                 seat = (self._live.index(world.rank()) - self._taken) % len(self._live)
                 quota = len(range(seat, end - self._taken, len(self._live)))
             with self.clock.phase("data"):
-                rows, dropped, ended = self._read(quota)
+                rows, tally = self._read(quota)
             mine += rows
-            reports = world.gather((len(rows), dropped, ended))
-            self._taken += sum(report[0] for report in reports)
-            self.dropped += sum(report[1] for report in reports)
-            self._live = [rank for rank in self._live if not reports[rank][2]]
-            if not self._taken and (not self._live or self.dropped >= self.survey.rows):
+            tallies = world.gather(tally)
+            self._taken += sum(one.rows for one in tallies)
+            self.dropped += sum(one.long for one in tallies)
+            self.skipped += sum(one.broken for one in tallies)
+            self._live = [rank for rank in self._live if not tallies[rank].ended]
+            if not self._taken and (not self._live or self.dropped + self.skipped >= self.survey.rows):
                 raise InputError(
-                    f"all {self.dropped} samples in the split {self.shards.split} of {self.shards.path} are too long "
-                    "or broken; raise policy.max_total_sequence_length"
+                    f"the split {self.shards.split} of {self.shards.path} has no usable sample: {self.skipped} are "
+                    f"broken and {self.dropped} too long; repair them, or raise policy.max_total_sequence_length"
                 )
             if not self._live:
                 self._lap, self._live = self._lap + 1, list(self.readers)
@@ -72,7 +81,7 @@ class ShardFeed:
         return mine if self._taken > first else None
 
     def state(self) -> tuple[dict[str, Any], Any]:
-        shared = {"pass": self._lap, "taken": self._taken, "dropped": self.dropped}
+        shared = {"pass": self._lap, "taken": self._taken, "dropped": self.dropped, "skipped": self.skipped}
         shared |= {"reading": [self.readers.index(rank) for rank in self._live]}
         return shared, self._pass.state() if self._pass else self._resumed
 
@@ -91,7 +100,8 @@ class ShardFeed:
                 f"{' and '.join(changed)} changed since the checkpoint, so the run cannot go on where it was; "
                 "restore that, or start a new run with --init-from"
             )
-        self._lap, self._taken, self.dropped = saved["pass"], saved["taken"], saved["dropped"]
+        self._lap, self._taken = saved["pass"], saved["taken"]
+        self.dropped, self.skipped = saved["dropped"], saved["skipped"]
         self._live = [self.readers[replica] for replica in saved["reading"]]
         if world.rank() in self.readers:
             try:
@@ -107,21 +117,26 @@ class ShardFeed:
             self._pass.close()
             self._pass = None
 
-    def _read(self, quota: int) -> tuple[list[list[Sample]], int, bool]:
-        """Looks at ``quota`` parcels: their rows, how many are dropped, and whether this replica's pass has ended."""
-        rows = []
-        for seen in range(quota):
+    def _read(self, quota: int) -> tuple[list[list[Sample]], _Tally]:
+        """Looks at ``quota`` parcels, unless this replica's pass ends first."""
+        rows, tally = [], _Tally()
+        for _ in range(quota):
             self._pass = self._pass or Pass(self.shards, self._lap, self._resumed)
             self._resumed = None
             if (parcel := self._pass.next()) is None:
                 self.close()
-                return rows, seen - len(rows), True
+                tally.ended = True
+                break
             self.clock.beat()
             if parcel.problem:
                 self._skip(f"{parcel.origin}: {parcel.problem}")
+                tally.broken += 1
             elif parcel.samples:
                 rows.append([self.to_sample(sample) for sample in parcel.samples])
-        return rows, quota - len(rows), False
+                tally.rows += 1
+            else:
+                tally.long += 1
+        return rows, tally
 
     def _skip(self, problem: str) -> None:
         if not self.skip_bad_rows:

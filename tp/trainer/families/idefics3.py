@@ -8,9 +8,12 @@ from tp.errors import InputError
 from tp.extend.family import ModelFamily, ModelShape
 from tp.trainer.families import llama
 
+# Older configs leave out what equals Llama's defaults.
+_DEFAULTS = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "max_position_embeddings": 2048}
+
 
 def shape(config: Mapping[str, Any]) -> ModelShape:
-    text = config["text_config"]
+    text = _DEFAULTS | config["text_config"]
     if (kind := text.get("model_type", "llama")) != "llama":
         raise InputError(f"the model's language model is a {kind}, and tp supports only llama there")
     return replace(llama.shape({**text, **config}), prefix="model.text_model.", vision="smolvlm")
