@@ -1,5 +1,6 @@
 """GRPO: sample a group of episodes for each prompt, and move towards those that beat their group."""
 
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,8 +17,15 @@ from tp.runs.job import Job
 from tp.trainer.batch import Loss, Sample, with_extra
 from tp.trainer.trainer import Trainer
 
+Estimator = Callable[[list[float]], Sequence[float]]
+
 
 def run(job: Job) -> None:
+    run_grpo(job, lambda rewards: advantages(rewards, job.config.grpo))
+
+
+def run_grpo(job: Job, estimator: Estimator) -> None:
+    """``estimator`` turns the rewards of one group into an advantage for each."""
     config: GRPOConfig = job.config
     environment = Arena(config.environment, job.context) if config.environment else nullcontext()
     with Scorer(config.rewards, config.scoring, job.context) as scorer, environment as arena:
@@ -28,7 +36,7 @@ def run(job: Job) -> None:
             groups = sampled = rollouts.sample(prompts)
             if config.grpo.use_dynamic_sampling:
                 groups, sampled = rollouts.fill(groups)
-            return rollouts.report(sampled, "train") | learn(config, training.trainer, groups)
+            return rollouts.report(sampled, "train") | learn(config, training.trainer, groups, estimator)
 
         def validate(prompts: list[Prompt]) -> dict[str, float]:
             return rollouts.report(rollouts.sample(prompts, validation=True), "validation")
@@ -36,11 +44,11 @@ def run(job: Job) -> None:
         training.run(config.grpo.num_prompts_per_step, training.sampler.prompt, step, validate)
 
 
-def learn(config: GRPOConfig, trainer: Trainer, groups: list[Group]) -> dict[str, float]:
+def learn(config: GRPOConfig, trainer: Trainer, groups: list[Group], estimator: Estimator) -> dict[str, float]:
     """One update, or one for each train batch of the rollout."""
     size, (numbers, count) = config.grpo.num_generations_per_prompt, places(groups)
     batch = config.policy.train_global_batch_size or size * count
-    samples = [_samples(config, group, n * size) for n, group in zip(numbers, groups, strict=True)]
+    samples = [_samples(config, group, n * size, estimator) for n, group in zip(numbers, groups, strict=True)]
     if not any(world.gather(any(not sample.skip for group in samples for sample in group))):
         # Nothing is to be learned. One group is computed all the same, so that every step has its log-prob gap.
         samples = [[replace(one, skip=n > 0) for one in group] for n, group in zip(numbers, samples, strict=True)]
@@ -59,10 +67,11 @@ def learn(config: GRPOConfig, trainer: Trainer, groups: list[Group]) -> dict[str
     return {name: fmean(result[name] for result in results if name in result) for name in names}
 
 
-def _samples(config: GRPOConfig, group: Group, first: int) -> list[Sample]:
+def _samples(config: GRPOConfig, group: Group, first: int, estimator: Estimator) -> list[Sample]:
     """Every sequence of an episode has its advantage. ``first`` numbers the group's first episode in the rollout."""
     samples = []
-    for i, advantage in zip(group.rewards, advantages([*group.rewards.values()], config.grpo), strict=True):
+    estimates = map(float, estimator([*group.rewards.values()]) if group.rewards else ())
+    for i, advantage in zip(group.rewards, estimates, strict=True):
         episode = group.episodes[i]
         counted = not (config.grpo.overlong_filtering and episode.truncated)
         skip = advantage == 0 and not config.loss_fn.reference_policy_kl_penalty
