@@ -29,6 +29,8 @@ _PUBLIC = {
     "Sample": "tp.trainer.batch",
     "Batch": "tp.trainer.batch",
     "Loss": "tp.trainer.batch",
+    "GRPOConfig": "tp.methods.grpo.config",
+    "run_grpo": "tp.methods.grpo.loop",
     "Logger": "tp.extend.logger",
     "LoggedRun": "tp.extend.logger",
     "Reward": "tp.extend.reward",
