@@ -27,6 +27,8 @@ from tp.extend.reward import Reward as Reward
 from tp.methods.config import BatchedPolicyConfig as BatchedPolicyConfig
 from tp.methods.config import CheckpointingConfig as CheckpointingConfig
 from tp.methods.config import LoopConfig as LoopConfig
+from tp.methods.grpo.config import GRPOConfig as GRPOConfig
+from tp.methods.grpo.loop import run_grpo as run_grpo
 from tp.methods.training import Training as Training
 from tp.runs.job import Job as Job
 from tp.trainer.batch import Batch as Batch

@@ -5,11 +5,14 @@ import inspect
 import re
 import shlex
 from pathlib import Path
+from statistics import fmean, median
 
 import pytest
 
 import tp as api
+from tests.support.jobs import grpo_config, make_job
 from tp.extend.registry import KINDS
+from tp.runs.metrics import read_metrics, read_samples
 
 DOCS = Path(__file__).parents[2] / "docs"
 # Each name, with its members. Those in brackets are a callable's first parameters, in order.
@@ -29,6 +32,7 @@ LIGHT = {
     "BatchedPolicyConfig": "train_global_batch_size max_total_sequence_length",
     "DataConfig": "need",
     "CheckpointingConfig": "",
+    "GRPOConfig": "grpo policy rewards",
     "Example": "messages prompt answer chosen rejected tools extra origin",
     "Reward": "name function summary options group timeout_seconds",
     "Completion": "(text,prompt,answer,extra,tokens,truncated)",
@@ -51,6 +55,7 @@ HEAVY = {
     "Loss": "(function,per)",
     "Batch": "logprobs entropy sum mean spread __getitem__",
     "Training": "(job,loop,reference) run(self,size,encode,step,validate)",
+    "run_grpo": "(job,estimator)",
     "GenericSFT": "encode pack",
 }
 
@@ -80,3 +85,21 @@ def test_their_members_stay(names):
 def test_the_manuals_commands_work(tp, lab, page):
     lines = "".join(re.findall(r"^```sh\n(.*?)^```", (DOCS / page).read_text(), re.M | re.S)).splitlines()
     assert lines and [line for line in lines if tp(*shlex.split(line)[1:]).code] == []
+
+
+def run_with_the_manuals_estimator(folder, config):
+    scope = {}
+    exec(re.search("```python\n(.*?)```", (DOCS / "api.md").read_text(), re.S)[1], scope)
+    scope["run"](make_job("grpo", folder, config))
+
+
+@pytest.mark.slow
+def test_a_plugins_estimator_gives_grpo_its_advantages(ranks, tiny_model, tmp_path):
+    changes = {"grpo": {"max_num_steps": 1, "num_prompts_per_step": 1, "val_at_end": False}}
+    changes["loss_fn"] = {"token_level_loss": False, "reference_policy_kl_penalty": 0}
+    ranks(1, run_with_the_manuals_estimator, tmp_path / "run", grpo_config(tmp_path, tiny_model, **changes))
+    rewards = [sample["reward"] for sample in read_samples(tmp_path / "run", 1)]
+    # Every ratio is 1 in the first step. tp's own advantages sum to 0, and so would its loss.
+    expected = median(rewards) - fmean(rewards)
+    assert len(rewards) == 4 and abs(expected) > 1e-3
+    assert read_metrics(tmp_path / "run")[0]["train/loss"] == pytest.approx(expected, abs=1e-4)

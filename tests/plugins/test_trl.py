@@ -96,7 +96,8 @@ def test_kto_learns_on_two_nodes_and_goes_on_after_a_stop(lab, tp, slurm, tiny_m
     finally:
         tp("job", "stop", run.id)
     until(lambda: not status(Run(run.dir)).active)
-    assert (stopped := Checkpoints(run.dir).latest()), run.log.read_text()
+    stopped = Checkpoints(run.dir).latest()
+    assert stopped, run.log.read_text()
     before, last = read_metrics(run.dir), stopped.step + 5
 
     finished(tp("job", "resume", run.id, *settings(max_steps=last, save_total_limit=1), "--wait", "--json"))
@@ -122,8 +123,8 @@ def test_grpo_scores_whole_groups_that_span_ranks(lab, tp, tiny_model):
     (lab.root / "profiles/here.yaml").write_text("inherits: local\ndevice: cpu\n")
     folder = finished(tp("submit", "x", "--profile", "here:2", *flags, "--wait", "--json"))
     first, second = read_metrics(folder)
-    assert first["train/rewards/whole"] == 4 and first["train/reward_errors"] == 0 and first["train/grad_norm"] > 0
-    assert first["train/reward"] == pytest.approx(first["train/rewards/vowels"] + 2, abs=1e-4)
-    assert second["val/rewards/whole"] == 4 and second["val/reward"] >= 2
+    assert first["train/reward/whole"] == 4 and first["train/reward_errors"] == 0 and first["train/grad_norm"] > 0
+    assert first["train/reward"] == pytest.approx(first["train/reward/vowels"] + 2, abs=1e-4)
+    assert second["val/reward/whole"] == 4 and second["val/reward"] >= 2
     assert {sample["split"] for sample in read_samples(folder, 2)} == {"train", "validation"}
     assert (Checkpoints(folder).find("2").path / "adapter_model.safetensors").exists()

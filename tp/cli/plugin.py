@@ -61,12 +61,13 @@ def ls(as_json: bool) -> None:
 
 def _describe(one: registry.Plugin) -> dict[str, Any]:
     provides = {kind: [item.name for item in one.provides(kind)] for kind in registry.KINDS if one.provides(kind)}
+    problems = registry.faults(one)
     return {
         "name": one.name,
         "version": one.distribution.version,
-        "digest": None if one.name == registry.OWN else Package.of(one).digest(),
+        "digest": None if problems or one.name == registry.OWN else Package.of(one).digest(),
         "provides": provides,
-        "problems": registry.faults(one),
+        "problems": problems,
     }
 
 

@@ -37,8 +37,10 @@ def install(spec: str, *, editable: bool = False) -> str:
     if asked := [item["metadata"]["name"] for item in installed if item["requested"]]:
         return canonical(asked[0])
     # It was there already.
-    name = os.path.basename(spec).partition("-")[0] if spec.endswith(".whl") and " @ " not in spec else spec.strip()
-    return canonical(re.split(r"[^\w.-]", name)[0])
+    if spec.endswith(".whl"):
+        _pip("install", "--force-reinstall", "--no-deps", spec)  # one that was built again keeps its version
+        return canonical(os.path.basename(spec).partition("-")[0])
+    return canonical(re.split(r"[^\w.-]", spec.strip())[0])
 
 
 def uninstall(name: str) -> None:

@@ -61,9 +61,9 @@ class PluginLock:
         """Raises `InputError` unless every locked plugin is installed as it was, and works."""
         for name, pin in self.read().items():
             plugin = self._installed(name, pin)
-            self._compare(pin, Package.of(plugin))
             if faults := registry.faults(plugin):
                 raise InputError(f"{Place(self.file)}: the plugin {name} cannot be used: {faults[0]}")
+            self._compare(pin, Package.of(plugin))
 
     def copy(self, snapshot: Path) -> None:
         for name, pin in self.read().items():

@@ -57,7 +57,7 @@ class _Rewards:
         share = groups[len(groups) * job.rank // job.world_size : len(groups) * (job.rank + 1) // job.world_size]
         scores = gather_object([score for group in self.scorer.score(share) for score in group])
         for name in scores[0].parts:
-            log_metric(f"rewards/{name}", fmean(score.parts[name] for score in scores))
+            log_metric(f"reward/{name}", fmean(score.parts[name] for score in scores))
         log_metric("reward_errors", sum(score.error is not None for score in scores))
         samples = [
             {"split": split[0], "prompt": one.prompt, "completion": one.text, "answer": one.answer, "reward": s.total}
