@@ -80,6 +80,13 @@ def test_every_way_to_name_images(tp, folder):
     assert found == [(chat(question, "A"), images) for _, question, images in cases]
 
 
+def test_images_are_not_passed_over_in_silence(tp, folder):
+    write_rows(folder / "rows.jsonl", [{"image": "cat.png", "question": "Q", "answer": "A"}])
+    assert "the model does not see 'image'" in tp("data", "rows.jsonl", "--as", "conversations").err
+    assert not tp("data", "rows.jsonl", "--to-energon", "out").err
+    assert "holds Energon shards" in tp("data", "out").err
+
+
 def test_parquet_holds_its_images_and_tools_are_kept(tp, folder):
     import pyarrow.parquet
 

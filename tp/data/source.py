@@ -14,7 +14,7 @@ from tp.data.example import Example
 from tp.data.files import find_files, read_rows
 from tp.data.formats import to_example
 from tp.data.prompts import template_parts
-from tp.data.rows import BadRow
+from tp.data.rows import BadRow, column_name
 from tp.errors import InputError
 
 _Finish = Callable[[Example], Example]
@@ -71,6 +71,8 @@ class Source:
                     raise BadRow(row.problem)
                 columns = self._columns(tuple(row.values))
                 example = to_example(row, columns, self.need, self._template, self._system)
+                if first is None and self.need and not self.formats:
+                    self._note_images(columns)
                 first = first or columns
                 if example.answer is None and example.chosen is None and columns is not first:
                     _require_answer(first, columns)
@@ -80,6 +82,11 @@ class Source:
             else:
                 self.formats[columns.style + (" pairs" if example.chosen else "")] += 1
                 yield example
+
+    def _note_images(self, columns: Columns) -> None:
+        for name in columns.extra:
+            if column_name(name) in ("image", "images"):
+                self.notes.append(f"{self.name}: the model does not see {name!r}; for SFT, run tp data --to-energon")
 
     def _skip(self, problem: str, hint: bool) -> None:
         if not self.config.skip_bad_rows:
