@@ -44,7 +44,8 @@ Qwen/Qwen3-235B-A22B:
 Qwen/Qwen3.5-9B: &qwen3-5
   {family: qwen3_5, layers: 32, hidden: 4096, ffn: 12288, heads: 16, kv_heads: 4, head_dim: 256, vocab: 248320,
    vision: qwen,
-   tied: false, max_positions: 262144, qk_norm: true, gated_attention: true, zero_centred_norms: true, vision: qwen,
+   tied: false, max_positions: 262144, qk_norm: true, gated_attention: true, zero_centred_norms: true,
+   vision: qwen, language_model: Qwen3_5ForCausalLM,
    delta_net: &net {period: 4, key_heads: 16, value_heads: 32, key_dim: 128, value_dim: 128, kernel: 4}}
 Qwen/Qwen3.5-0.8B: &qwen3-5-small
   {<<: *qwen3-5, layers: 24, hidden: 1024, ffn: 3584, heads: 8, kv_heads: 2, tied: true,
