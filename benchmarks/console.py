@@ -55,7 +55,7 @@ def write_runs(runs: Path) -> None:
 
 
 def timed(context: BrowserContext, address: str, shown: str) -> tuple[float, Page]:
-    for earlier in context.pages:
+    for earlier in context.pages[1:]:  # the first keeps the browser's session, and so its cookie
         earlier.close()
     page, start = context.new_page(), time.perf_counter()
     page.goto(address, wait_until="commit")
@@ -73,11 +73,11 @@ def measure(context: BrowserContext, url: str, server: psutil.Process, runs: Pat
     report(
         f"matrix, {RUNS} × {METRICS + SETTINGS}, warm", [timed(context, base, MATRIX_SHOWN)[0] for _ in range(REPEATS)]
     )
-    print(f"cells in the page: {context.pages[0].locator('.ag-cell').count()}")
+    print(f"cells in the page: {context.pages[-1].locator('.ag-cell').count()}")
     print(f"long run, empty browser cache: {timed(context, f'{base}/runs/run-0', CURVES_SHOWN)[0]:.2f} s")
     times = [timed(context, f"{base}/runs/run-{n}", CURVES_SHOWN)[0] for n in range(1, REPEATS + 1)]
     report(f"run of {STEPS} steps × {len(LOGGED)} metrics", times)
-    context.pages[0].close()
+    context.pages[-1].close()
 
     version = context.request.get(f"{base}/api/runs").json()["version"]
     MetricsWriter(runs / "run-1").log(STEPS, {"train/loss": 1})
