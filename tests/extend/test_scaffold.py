@@ -21,7 +21,8 @@ def test_a_name_that_would_do_harm_is_refused(tp, tmp_path, monkeypatch, name):
 
 
 def scaffold(tp, python, folder, kind):
-    assert tp("plugin", "new", source := folder / f"my-{kind}", "--kind", kind).code == 0
+    source = folder / f"my-{kind}"
+    assert tp("plugin", "new", source, "--kind", kind).code == 0
     python.ok("-m", "pytest", "-q", "-p", "no:hypothesispytest", cwd=source)
     return source
 

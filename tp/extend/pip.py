@@ -50,7 +50,7 @@ def uninstall(name: str) -> None:
 def _pip(action: str, *arguments: str) -> None:
     if find_spec("pip") is None:
         raise InputError(printable(f"{sys.executable} has no pip; run `{sys.executable} -m ensurepip`"))
-    command = [sys.executable, "-P", "-m", "pip", action, "--quiet", "--disable-pip-version-check", *arguments]
+    command = [sys.executable, "-P", "-m", "pip", action, "--disable-pip-version-check", *arguments]
     if subprocess.run(command, stdout=2).returncode:
         # Without the spec, since a URL may hold a token.
         raise InputError(f"pip could not {action} it, for the reason above; no lock was changed")
