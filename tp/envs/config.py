@@ -1,17 +1,15 @@
 """Which environment is played, and an episode's limits."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
-
-from pydantic import model_validator
 
 from tp.config.schema import Context, Finding, Section, setting
 from tp.envs.local import FOLDER, read_local
 from tp.errors import InputError
 from tp.extend.environment import Environment
 from tp.extend.local import is_local, suggest_component
-from tp.extend.options import check_options, with_options
-from tp.extend.registry import components, contested, load, missing
+from tp.extend.options import ComponentConfig
+from tp.extend.registry import components, load, missing
 from tp.rewards.config import RewardConfig
 
 
@@ -33,7 +31,8 @@ def _suggest(name: str, known: list[str], context: Context) -> str:
     return hint if len(hint) < 300 else f"`tp plugin ls` shows the {len(known)} that are installed"
 
 
-class EnvironmentConfig(Section):
+class EnvironmentConfig(ComponentConfig):
+    kind = "environments"
     name: str = setting(..., "A registered environment, or a class of the lab: common/environments/FILE.py:CLASS.")
     options: dict[str, Any] = setting({}, "The environment's own settings.")
     max_turns: int = setting(64, "Most replies in an episode.", ge=1)
@@ -44,39 +43,15 @@ class EnvironmentConfig(Section):
     concurrency: int = setting(256, "Episodes in flight in each vLLM engine, each with a process.", ge=1, le=4096)
     reproducible: bool = setting(False, "Sample only while no environment is busy, so that a run repeats exactly.")
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
-    @classmethod
-    def variant(cls, given: Mapping[str, str]) -> type[Section]:
-        return with_options(EnvironmentConfig, "environments", given.get("name", ""))
+    def find(self, context: Context) -> tuple[Environment, type[Section]]:
+        return find_environment(self.name, context)
 
     def load(self, context: Context) -> tuple[Environment, dict[str, Any]]:
-        """The environment, and the keyword arguments of its factory."""
-        for finding in self.check(context):
-            if not finding.warning:
-                raise InputError(f"environment {self.name}: {finding.key}: {finding.message}")
-        environment, schema = find_environment(self.name, context)
-        options = schema.model_validate(self.options)
-        given = options.model_dump(exclude_unset=True) if is_local(self.name) else dict(options)
-        return environment, {**environment.arguments, **given}
-
-    def check(self, context: Context) -> Iterable[Finding]:
-        try:
-            _, schema = find_environment(self.name, context)
-        except InputError as error:
-            yield Finding("name", str(error))
-            return
-        yield from (Finding("name", line, warning=True) for line in contested("environments", self.name))
-        yield from check_options(schema, self.options, context)
+        environment, options = super().load(context)
+        return environment, {**environment.arguments, **options}
 
     def miniature(self) -> dict[str, Any]:
         return {"max_turns": min(3, self.max_turns)}
-
-    def fetch(self, context: Context) -> None:
-        find_environment(self.name, context)[1].model_validate(self.options).fetch(context)
 
 
 def check_single_player(

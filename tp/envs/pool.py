@@ -82,8 +82,9 @@ class Pool:
             self._tell("kill" if busy else "close", key)
 
     def close(self) -> None:
-        for connection in (*self._connections.values(), self._control, self._selector):
+        for connection in (*self._connections.values(), self._control):
             connection.close()
+        self._selector.close()
         try:
             self._host.wait(2 * GRACE)
         except subprocess.TimeoutExpired:

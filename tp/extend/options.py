@@ -1,16 +1,61 @@
 """A component's own settings, which a config gives under ``options``."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from pydantic import create_model
+from pydantic import create_model, model_validator
 
 from tp.config.node import Node, Place, dotted
 from tp.config.problems import explain
 from tp.config.schema import Context, Finding, Section
-from tp.extend.registry import components
+from tp.errors import InputError
+from tp.extend.local import is_local
+from tp.extend.registry import components, contested
+
+
+class ComponentConfig(Section):
+    """Names a registered component, or code in the lab. Its name alone will do for the whole mapping."""
+
+    kind: ClassVar[str]
+    if TYPE_CHECKING:  # a subclass declares them, in its own words
+        name: str
+        options: dict[str, Any]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @classmethod
+    def variant(cls, given: Mapping[str, str]) -> type[Section]:
+        return with_options(cls, cls.kind, given.get("name", ""))
+
+    def find(self, context: Context) -> tuple[Any, type[Section]]:
+        """The component and the schema of its options."""
+        raise NotImplementedError
+
+    def load(self, context: Context) -> tuple[Any, dict[str, Any]]:
+        """The component, and the keyword arguments of its code."""
+        for finding in self.check(context):
+            if not finding.warning:
+                raise InputError(f"{self.kind.removesuffix('s')} {self.name}: {finding.key}: {finding.message}")
+        component, schema = self.find(context)
+        options = schema.model_validate(self.options)
+        return component, options.model_dump(exclude_unset=True) if is_local(self.name) else dict(options)
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        try:
+            _, schema = self.find(context)
+        except InputError as error:
+            yield Finding("name", str(error))
+            return
+        yield from (Finding("name", line, warning=True) for line in contested(self.kind, self.name))
+        yield from check_options(schema, self.options, context)
+
+    def fetch(self, context: Context) -> None:
+        self.find(context)[1].model_validate(self.options).fetch(context)
 
 
 def check_options(schema: type[Section], given: dict[str, Any], context: Context) -> Iterator[Finding]:

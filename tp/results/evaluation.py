@@ -56,7 +56,7 @@ def run(job: Job) -> None:
         dtype=world.precision(policy.precision, device),
     )
     trained = FrozenPolicy(weights.trained(), shape, updates=1)
-    step, metrics = weights.checkpoint.step if weights.checkpoint else 0, {}
+    step, metrics = weights.checkpoint.step if weights.checkpoint else 0, dict[str, float]()
     job.rewind(-1)
     environment = Arena(config.environment, context) if config.environment else nullcontext()
     with Scorer(config.rewards, config.scoring, context) as scorer, environment as arena:

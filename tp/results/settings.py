@@ -125,7 +125,7 @@ def inherited_settings(values: dict[str, Any], own_data: bool) -> dict[str, Any]
         raise InputError("the run's data is in shards, which `tp eval` does not read; give a file with --data FILE")
     data = {key: value for key, value in data.items() if key in PromptData.model_fields}
     taken["data"] = data or None
-    sources = data.get("train") if isinstance(data.get("train"), list) else [data.get("train") or {}]
+    sources: Any = data.get("train") if isinstance(data.get("train"), list) else [data.get("train") or {}]
     validates = data.get("validation") or data.get("holdout") or any(s.get("split_validation_size") for s in sources)
     if own_data:
         taken["data"] = {"default": data.get("default", {})}

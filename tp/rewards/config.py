@@ -1,15 +1,11 @@
 """Which rewards score a completion, and how they are run."""
 
-from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pydantic import model_validator
-
-from tp.config.schema import Context, Finding, Section, setting
-from tp.errors import InputError
+from tp.config.schema import Context, Section, setting
 from tp.extend.local import is_local, suggest_component
-from tp.extend.options import check_options, with_options
-from tp.extend.registry import components, contested, load, missing
+from tp.extend.options import ComponentConfig
+from tp.extend.registry import components, load, missing
 from tp.extend.reward import Reward
 from tp.rewards.local import FOLDER, read_local
 
@@ -25,42 +21,16 @@ def find_reward(name: str, context: Context) -> tuple[Reward, type[Section]]:
     return reward, load("rewards", name, reward.options) if reward.options else Section
 
 
-class RewardConfig(Section):
+class RewardConfig(ComponentConfig):
+    kind = "rewards"
     name: str = setting(..., "A registered reward, or a function of the lab: common/rewards/FILE.py:FUNCTION.")
     weight: float = setting(1.0, "Its factor in the total.")
     options: dict[str, Any] = setting({}, "The reward's own settings.")
     label: str | None = setting(None, "The name that it is logged under; null is its own.", pattern=r"^[\w.-]+$")
     timeout_seconds: float | None = setting(None, "Its own time limit; null is scoring.timeout_seconds.", gt=0, le=1e5)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
-    @classmethod
-    def variant(cls, given: Mapping[str, str]) -> type[Section]:
-        return with_options(RewardConfig, "rewards", given.get("name", ""))
-
-    def load(self, context: Context) -> tuple[Reward, dict[str, Any]]:
-        """The reward, and the keyword arguments of its function."""
-        for finding in self.check(context):
-            if not finding.warning:
-                raise InputError(f"reward {self.name}: {finding.key}: {finding.message}")
-        reward, schema = find_reward(self.name, context)
-        options = schema.model_validate(self.options)
-        return reward, options.model_dump(exclude_unset=True) if is_local(self.name) else dict(options)
-
-    def check(self, context: Context) -> Iterable[Finding]:
-        try:
-            _, schema = find_reward(self.name, context)
-        except InputError as error:
-            yield Finding("name", str(error))
-            return
-        yield from (Finding("name", line, warning=True) for line in contested("rewards", self.name))
-        yield from check_options(schema, self.options, context)
-
-    def fetch(self, context: Context) -> None:
-        find_reward(self.name, context)[1].model_validate(self.options).fetch(context)
+    def find(self, context: Context) -> tuple[Reward, type[Section]]:
+        return find_reward(self.name, context)
 
 
 class ScoringConfig(Section):

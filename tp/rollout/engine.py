@@ -26,7 +26,8 @@ _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what vLLM's kernels come
 class Policy(Protocol):
     """Where weights come from."""
 
-    updates: int
+    @property
+    def updates(self) -> int: ...
 
     def weights(self, base: bool = False) -> Iterator[tuple[str, Tensor]]: ...
 

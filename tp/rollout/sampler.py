@@ -54,7 +54,7 @@ class Sampler:
         with self.clock.phase("sample"):
             # The ranks of one engine must schedule alike, so each runs the requests of all.
             theirs = world.exchange(dict.fromkeys(peers(self.config.vllm_cfg.tensor_parallel_size), requests))
-            core, finished = self.engine.core, {}
+            core, finished = self.engine.core, dict[str, Any]()
             for rank in sorted(theirs):
                 for i, request in enumerate(theirs[rank]):
                     self._add(f"{rank}.{i}", request, validation)

@@ -85,7 +85,8 @@ class Rollouts:
     def report(self, groups: Sequence[Group], split: str) -> dict[str, float]:
         """Keeps the first few episodes, and returns the means over all ranks."""
         values: dict[str, list[float]] = defaultdict(list)
-        shown, most = [], self.job.config.grpo.samples_to_log
+        shown: list[tuple[int, dict[str, object]]] = []
+        most = self.job.config.grpo.samples_to_log
         for group in groups:
             for i in range(len(group.episodes)):
                 for name, value in self._metrics(group, i, split).items():
