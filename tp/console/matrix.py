@@ -23,6 +23,7 @@ def mount_grid(server: Flask) -> Dash:
         style={"height": "100%"},
         dashGridOptions={
             "rowHeight": 28,
+            "rowBuffer": 3,
             "headerHeight": 44,
             "animateRows": False,
             "enableBrowserTooltips": True,

@@ -2,7 +2,7 @@
 
 import { el, momentText, numberText, runAddress } from "./dom.js";
 
-const FACTS = { step: 104, created: 108, experiment: 120, method: 96, profile: 84, project: 110, sweep: 220 };
+const FACTS = { step: 110, created: 108, experiment: 120, method: 96, profile: 84, project: 110, sweep: 220 };
 const PLACES = ["step", "objective", "headline", "few settings", "eval", "val", "train", "other", "config", "run", "perf"];
 const HEADLINES = ["train/reward", "train/loss"];
 const FEW = 8;
@@ -130,12 +130,14 @@ export class Column {
   }
 }
 
+const stepText = (step) => (step < 1e4 ? step : `${Number((step / 1e3).toPrecision(3))}k`);
+
 const SPECIAL = {
   created: { valueFormatter: ({ value }) => momentText(value) },
   sweep: { cellRenderer: Sweep },
   step: {
     cellClass: "number step",
-    valueFormatter: ({ value, data }) => (data.total ? `${value ?? 0} / ${data.total}` : (value ?? "")),
+    valueFormatter: ({ value, data }) => (data.total ? `${stepText(value ?? 0)} / ${stepText(data.total)}` : (value ?? "")),
     cellStyle: ({ value, data }) => ({ "--done": `${data.total ? Math.min(100, (100 * value) / data.total) : 0}%` }),
   },
 };

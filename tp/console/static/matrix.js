@@ -31,7 +31,8 @@ function searcher() {
   return (row) => words.every(([part, matches]) => matches((row.text ??= searchText(row))[part]));
 }
 
-function defineColumns(rows) {
+/** The grid's option, where that has changed. */
+function newColumns(rows) {
   const shown = columns.filter((column) => isShown(column, view));
   const definitions = [
     ...fixed(rows, (id) => view.ticked.includes(id)),
@@ -42,8 +43,9 @@ function defineColumns(rows) {
     return { ...definition, ...sort, width: view.widths[definition.colId] ?? definition.width };
   });
   const outline = JSON.stringify(definitions.map(({ colId, pinned, width, sort }) => [colId, pinned, width, sort]));
-  if (outline !== defined) grid.setGridOption("columnDefs", definitions);
+  if (outline === defined) return {};
   defined = outline;
+  return { columnDefs: definitions };
 }
 
 function showControls() {
@@ -66,10 +68,11 @@ function render(newRows) {
   passing = new Set(pass(FILTERS));
   const sound = [...(passing.size ? passing : rows)].filter((row) => row.status !== "damaged");
   columns = surveyed(columns, sound);
-  defineColumns(rows);
-  if (newRows) grid.setGridOption("rowData", rows);
-  else grid.onFilterChanged();
-  grid.refreshCells({ force: true, columns: grid.getAllDisplayedVirtualColumns().filter((column) => column.getColDef().cellStyle) });
+  // A cell's tint depends on the other runs, so it may change where its value has not.
+  const tinted = grid.getAllDisplayedVirtualColumns().filter((column) => column.getColDef().cellStyle);
+  grid.updateGridOptions({ ...newColumns(rows), ...(newRows && { rowData: rows }) });
+  if (!newRows) grid.onFilterChanged();
+  if (tinted.length) grid.refreshCells({ force: true, columns: tinted.map((column) => column.getColId()) });
   for (const name of FILTERS) showFilter(name, rows, pass(FILTERS.filter((other) => other !== name)), view, changed);
   showPanel(columns, view, changed);
   showControls();
