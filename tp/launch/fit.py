@@ -36,7 +36,7 @@ class Fit:
 
     @property
     def record(self) -> dict[str, Any] | None:
-        return self.plan and kept(self.plan)
+        return kept(self.plan) if self.plan else None
 
     def check(self) -> list[str]:
         """Returns the warnings. A lack of RAM on a CPU is one of them, since not every site enforces the limit."""

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from tp.extend.family import ModelShape, Source, Weight
-from tp.plan.shards import weight_map
+from tp.plan.shards import sample_map
 
 MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -42,7 +42,7 @@ def peft_name(tensor: str, factor: str) -> str:
 
 def adaptable(model: ModelShape) -> tuple[str, ...]:
     """The modules of this model that can take an adapter."""
-    weights = weight_map(model)
+    weights = sample_map(model)
     return tuple(module for module in MODULES if any(_matching(weight, [module]) for weight in weights))
 
 

@@ -48,12 +48,9 @@ class _Entry:
 
 
 class Census:
-    """It reads one layer of each kind, since the whole map of a large model takes a tenth of a second to make."""
-
     def __init__(self, shape: ModelShape, adapter: Adapter | None = None) -> None:
         self._shape, net = shape, shape.delta_net
-        sample = replace(shape, layers=2 if net else 1, delta_net=net and replace(net, layers=frozenset([1])))
-        weights = shards.weight_map(sample)
+        weights = shards.sample_map(shape)
         trained = [own for base in weights for own in adapter.weights(base)] if adapter else weights
         self._model, self._trained = ([_Entry.of(one, one.layer == 1) for one in some] for some in (weights, trained))
         self._sizes: dict[tuple[int, int], list[list[int]]] = {}

@@ -12,7 +12,9 @@ _S = TypeVar("_S", bound=Section)
 AUTO = "auto"
 
 if TYPE_CHECKING:  # whatever computes with these reads them from a settled section
-    AutoCount, AutoShare, AutoFlag = int, float, bool
+    AutoCount = int
+    AutoShare = float
+    AutoFlag = bool
 else:
     AutoCount = Annotated[int, Field(ge=1)] | Literal["auto"]
     AutoShare = Annotated[float, Field(gt=0, le=1)] | Literal["auto"]

@@ -33,6 +33,11 @@ def read_shape(folder: Path) -> ModelShape:
         shape: ModelShape = families[kind].shape(config)
     except KeyError as error:
         raise InputError(f"{file} lacks {error}; save the model again with transformers") from None
+    except (TypeError, AttributeError, ZeroDivisionError) as error:
+        raise InputError(f"{file} has a wrong value ({error}); save the model again with transformers") from None
+    for name in ("layers", "hidden", "ffn", "heads", "kv_heads", "head_dim", "vocab"):
+        if type(size := getattr(shape, name)) is not int or size < 1:
+            raise InputError(f"{file} gives {size!r} for the model's {name}; a size is a whole number from 1")
     return shape
 
 

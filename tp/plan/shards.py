@@ -49,6 +49,12 @@ def weight_map(model: ModelShape) -> list[Weight]:
     return list(components("model_families")[model.family].weights(model))
 
 
+def sample_map(model: ModelShape) -> list[Weight]:
+    """With one layer of each kind: 0 has full attention, and 1 linear. A large model's whole map is slow to make."""
+    net = model.delta_net
+    return weight_map(replace(model, layers=2 if net else 1, delta_net=net and replace(net, layers=frozenset([1]))))
+
+
 def parts(weight: Weight, layout: Layout) -> int:
     """Into how many different shards the weight is cut."""
     return {"whole": 1, "experts": layout.ep}.get(weight.split, layout.tp)

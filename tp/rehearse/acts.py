@@ -35,7 +35,7 @@ def prepare(scratch: Scratch) -> Iterator[Entry]:
     yield Entry(check="model", detail=f"a random {family} of {parameters / 1e6:.1f}M parameters stands in")
 
 
-def train(scratch: Scratch, rank: int, port: int, step: int) -> Iterator[Entry]:
+def train(scratch: Scratch, step: int, port: int, rank: int) -> Iterator[Entry]:
     """The first step ends as it would at a time limit. The second, in new processes, resumes."""
     ranks = scratch.brief.ranks
     place = Placement(rank, rank, ranks, ranks, "localhost", "127.0.0.1")
@@ -45,8 +45,16 @@ def train(scratch: Scratch, rank: int, port: int, step: int) -> Iterator[Entry]:
     attempt.dir.mkdir(exist_ok=True)
     if step == 1:
         attempt.raise_flag("halt")
-    place_of_job: dict[str, Any] = {"rank": rank, "local_rank": rank, "world_size": ranks}
-    job = Job(config=config, context=context, dir=scratch.run, rehearsal=True, attempt=attempt, **place_of_job)
+    job = Job(
+        config=config,
+        context=context,
+        dir=scratch.run,
+        rehearsal=True,
+        attempt=attempt,
+        rank=rank,
+        local_rank=rank,
+        world_size=ranks,
+    )
     with suppress(Interrupted):
         resolve_name(entry)(job)
     from tp.device import world

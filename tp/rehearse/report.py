@@ -7,6 +7,8 @@ from typing import Any, Literal
 from tp.plan.choice import Choice
 from tp.runs.files import Part, Record
 
+CORES = 2
+
 
 class Brief(Record):
     inputs: dict[str, Any]

@@ -4,6 +4,7 @@ Importing the engines is most of a start. So it imports them once, while the qui
 """
 
 import os
+import random
 import shutil
 import signal
 import sys
@@ -21,7 +22,7 @@ from tp.launch.worker import explain
 from tp.methods.config import SampledPolicyConfig
 from tp.plan.shapes import read_shape
 from tp.rehearse import acts
-from tp.rehearse.report import Entry, Scratch
+from tp.rehearse.report import CORES, Entry, Scratch
 
 # A GPU install has these, and the engines use what they can import. Without a driver that fails.
 GPU_ONLY = ("triton", "transformer_engine", "apex", "flash_attn", "flashinfer", "fla", "causal_conv1d", "mamba_ssm")
@@ -30,6 +31,8 @@ _Act = Callable[[], Iterable[Entry]]
 
 
 def main(scratch: Scratch) -> None:
+    cores = sorted(os.sched_getaffinity(0))  # drawn, so that a login node's users do not all take the first two
+    os.sched_setaffinity(0, random.sample(cores, min(CORES, len(cores))))
     absent: dict[str, Any] = dict.fromkeys(GPU_ONLY)
     sys.modules.update(absent)
     signal.signal(signal.SIGTERM, lambda *_: _strike(scratch))
@@ -48,10 +51,8 @@ def _direct(scratch: Scratch) -> Iterable[Entry]:
         vllm.engine_options("cpu", scratch.model, read_shape(scratch.model), 2)  # imports the model's class
     for step in (1, 2):
         with reserve_port() as holder:
-            ranks = (
-                partial(acts.train, scratch, rank, holder.getsockname()[1], step) for rank in range(scratch.brief.ranks)
-            )
-            _await([_fork(scratch, f"step {step}", act) for act in ranks])
+            train = partial(acts.train, scratch, step, holder.getsockname()[1])
+            _await([_fork(scratch, f"step {step}", partial(train, rank)) for rank in range(scratch.brief.ranks)])
     _await([_fork(scratch, "export", partial(acts.export, scratch))])
     return ()
 

@@ -1,7 +1,6 @@
 """Starts a rehearsal, holds it to its share of the login node, and clears up after it."""
 
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -20,10 +19,10 @@ from tp.launch import process
 from tp.plan.choice import Choice
 from tp.plan.workload import GIB
 from tp.rehearse.miniature import small_choice
-from tp.rehearse.report import Brief, Entry, Scratch
+from tp.rehearse.report import CORES, Brief, Entry, Scratch
 from tp.trainer.config import PolicyConfig
 
-CORES, MEMORY, PATIENCE = 2, 8 * GIB, 1200
+MEMORY, PATIENCE = 8 * GIB, 1200
 
 
 def rehearse(resolved: Resolved, planned: Choice) -> Generator[Entry, None, None]:
@@ -43,9 +42,6 @@ def rehearse(resolved: Resolved, planned: Choice) -> Generator[Entry, None, None
             environment = _environment(resolved, scratch, ranks)
             stage = process.spawn(command, environment, orphaned=signal.SIGTERM, stdout=log, stderr=subprocess.STDOUT)
         try:
-            # Drawn, so that the users of a login node do not all take its first two.
-            cores = sorted(os.sched_getaffinity(0))
-            os.sched_setaffinity(stage.pid, random.sample(cores, min(CORES, len(cores))))
             yield from _follow(stage, scratch)
         finally:
             members = _members(stage)
@@ -105,7 +101,8 @@ def _follow(stage: subprocess.Popen[bytes], scratch: Scratch) -> Iterator[Entry]
 def _members(stage: subprocess.Popen[bytes]) -> list[psutil.Process]:
     with suppress(psutil.Error):
         if stage.returncode is None:
-            return [(leader := psutil.Process(stage.pid)), *leader.children(recursive=True)]
+            leader = psutil.Process(stage.pid)
+            return [leader, *leader.children(recursive=True)]
     return []
 
 
