@@ -6,6 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
+from tp.runs.files import replace
 from tp.runs.metrics import MetricsWriter
 
 pytestmark = pytest.mark.slow
@@ -166,7 +167,7 @@ def test_it_follows_runs_as_they_come_change_break_and_go(site, page, grid):
     site.open(page)
     expect(page.get_by_text("Start one with tp submit")).to_be_visible()
     live, broken, doomed = site.add("live", None), site.add("broken"), site.add("doomed")
-    (broken.dir / "run.json").write_text("{")
+    replace(broken.dir / "run.json", "{")
     grid.has_rows("doomed", "live", "broken")
     expect(grid.cell("broken", "status")).to_have_text("damaged")
     page.get_by_label("Tick live").check()

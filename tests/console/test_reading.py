@@ -39,7 +39,7 @@ def test_a_refresh_reads_and_sends_only_what_changed(site, opened):
     assert site.get(f"/api/runs?since={first['version']}").json["rows"] == opened == []
     MetricsWriter(runs[2].dir).log(2, {"train/loss": 0.5})
     opened.clear()
-    news = until(lambda: (found := site.get(f"/api/runs?since={first['version']}").json)["rows"] and found)
+    news = site.get(f"/api/runs?since={first['version']}").json
     assert ([row["id"] for row in news["rows"]], news["columns"]) == (["run-2"], None)
     assert opened == ["run-2/progress.json"]
 

@@ -21,6 +21,11 @@ class Stamp(NamedTuple):
     size: int
     regular: bool
 
+    @property
+    def young(self) -> bool:
+        """A folder can change again within one tick of a coarse clock, and keep its stamp."""
+        return abs(time.time_ns() - self.changed) < _TICK_NS
+
 
 def stamp(path: Path | str) -> Stamp | None:
     """None where there is nothing to see. A link is not followed."""
@@ -44,8 +49,7 @@ def own(run: Run, path: Path) -> Path:
 def read(run: Run, path: Path, reader: Callable[[Run, Path], _T]) -> _T:
     """What ``reader`` last gave for this file or folder, unless that has changed since."""
     seen, memory = stamp(own(run, path)), _memory(path, reader)
-    # A folder can change again within one tick of a coarse clock, and keep its stamp.
-    if seen and not seen.regular and abs(time.time_ns() - seen.changed) < _TICK_NS:
+    if seen and not seen.regular and seen.young:
         return reader(run, path)
     kept = memory.get("last")
     if kept is None or kept[0] != seen:

@@ -104,8 +104,9 @@ class RunIndex:
     def _look(self, name: str, thorough: bool) -> _Watch | None:
         path, old = f"{self.folder}/{name}/", self._watches.get(_shown(name))
         folder = stamp(path)
-        if old and not thorough and not old.row.status.active and folder == old.folder:
+        if old and not thorough and not old.row.status.active and folder and folder == old.folder:
             return old
+        settled = None if folder and folder.young else folder
         files = {file: stamp(path + file) for file in _WATCHED}
         closed = folder and not files["run.json"] and not os.access(path, os.X_OK)
         if not (closed or files["run.json"] or files["history.json"] or files["progress.json"]):
@@ -114,7 +115,7 @@ class RunIndex:
             files["job.log"] = None
         changed = {file for file in _WATCHED if not old or files[file] != old.files[file]}
         if old and not changed:
-            old.folder = folder
+            old.folder = settled
             return old
         run = Run(self.folder / name)
         try:
@@ -124,7 +125,7 @@ class RunIndex:
             row, guessed = _read(run, old if old and old.row.record else None, changed)
         except (InputError, OSError) as error:
             row, guessed = Row(run, Status("failed", str(error), damaged=True)), False
-        return _Watch(row, folder, files, guessed)
+        return _Watch(row, settled, files, guessed)
 
     def _consult_slurm(self) -> None:
         """In a thread of its own, since a busy controller can take a minute to answer."""

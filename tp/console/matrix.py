@@ -16,7 +16,13 @@ from tp.console.wording import setting_text, unicode
 
 def mount_grid(server: Flask) -> Dash:
     """An empty grid, which static/matrix.js fills: half a million cells are too many for Dash's own state."""
-    grid = Dash(__name__, server=server, url_base_pathname="/grid/", include_assets_files=False, add_log_handler=False)
+    grid = Dash(
+        __name__,
+        server=server,  # type: ignore[arg-type]  # its annotation leaves out the Flask app that it documents
+        url_base_pathname="/grid/",
+        include_assets_files=False,
+        add_log_handler=False,
+    )
     grid.layout = AgGrid(
         id="matrix",
         getRowId="params.data.id",

@@ -14,6 +14,7 @@ from tp.console.matrix import Matrix
 from tp.console.wording import metric_order, unicode
 from tp.errors import InputError
 from tp.extend import registry
+from tp.extend.recipe import Recipe
 from tp.lab import catalogue
 
 _COMPARED = range(2, 5)
@@ -78,7 +79,8 @@ class Pages:
 
     def methods(self) -> str:
         registry.forget()  # a plugin may have been installed since the console started
-        recipes, found = registry.components("recipes").values(), []
+        recipes = registry.components("recipes").values()
+        found: list[tuple[Recipe, list[dict[str, Any]], str | None]] = []
         for recipe in sorted(recipes, key=lambda one: (not one.name.startswith("tp/"), one.name)):
             try:
                 found.append((recipe, catalogue.keys(recipe), None))

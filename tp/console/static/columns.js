@@ -3,7 +3,19 @@
 import { el, momentText, numberText, runAddress } from "./dom.js";
 
 const FACTS = { step: 110, created: 108, experiment: 120, method: 96, profile: 84, project: 110, sweep: 220 };
-const PLACES = ["step", "objective", "headline", "few settings", "eval", "val", "train", "other", "config", "run", "perf"];
+const PLACES = [
+  "step",
+  "objective",
+  "headline",
+  "few settings",
+  "eval",
+  "val",
+  "train",
+  "other",
+  "config",
+  "run",
+  "perf",
+];
 const HEADLINES = ["train/reward", "train/loss"];
 const FEW = 8;
 const natural = new Intl.Collator("en", { numeric: true }).compare;
@@ -29,7 +41,9 @@ const Name = component(({ value, ticked }) => {
   return el("span", { className: "name" }, box, el("a", { href: runAddress(value) }, value));
 });
 const State = component(({ value }) => el("span", { className: `state ${value}` }, value));
-const Sweep = component(({ value }) => (value ? el("a", { href: `/sweeps/${encodeURIComponent(value)}` }, value) : el("span")));
+const Sweep = component(({ value }) =>
+  value ? el("a", { href: `/sweeps/${encodeURIComponent(value)}` }, value) : el("span"),
+);
 const Heading = component(({ displayName }) => {
   const [prefix, name] = split(displayName);
   return el("span", { className: "heading" }, el("small", {}, prefix), name);
@@ -49,7 +63,9 @@ function comparator(a, b, _nodeA, _nodeB, descending) {
 
 /** Unrounded, or two settings that differ could look alike. */
 function settingText(value) {
-  return typeof value === "number" && value !== 0 && Math.abs(value) < 1e-3 ? value.toExponential() : String(value ?? "");
+  return typeof value === "number" && value !== 0 && Math.abs(value) < 1e-3
+    ? value.toExponential()
+    : String(value ?? "");
 }
 
 /** A key that only one method has does not vary for that alone; one that some runs of a method lack does. */
@@ -87,7 +103,10 @@ export class Column {
   shade(value) {
     if (!this.extent) {
       const values = this.rows.map(this.value).filter((each) => each != null);
-      this.extent = [values.reduce((a, b) => Math.min(a, b), Infinity), values.reduce((a, b) => Math.max(a, b), -Infinity)];
+      this.extent = [
+        values.reduce((a, b) => Math.min(a, b), Infinity),
+        values.reduce((a, b) => Math.max(a, b), -Infinity),
+      ];
     }
     const [low, high] = this.extent;
     const share = value != null && high > low ? (value - low) / (high - low) : 0;
@@ -100,7 +119,8 @@ export class Column {
 
   define() {
     const [prefix, leaf] = split(this.name);
-    const fit = (text, most) => Math.min(most, Math.max(84, 7 * leaf.length + 38, 5.6 * prefix.length + 24, 7.2 * text + 22));
+    const fit = (text, most) =>
+      Math.min(most, Math.max(84, 7 * leaf.length + 38, 5.6 * prefix.length + 24, 7.2 * text + 22));
     const common = {
       colId: this.id,
       headerName: this.name,
@@ -137,7 +157,8 @@ const SPECIAL = {
   sweep: { cellRenderer: Sweep },
   step: {
     cellClass: "number step",
-    valueFormatter: ({ value, data }) => (data.total ? `${stepText(value ?? 0)} / ${stepText(data.total)}` : (value ?? "")),
+    valueFormatter: ({ value, data }) =>
+      data.total ? `${stepText(value ?? 0)} / ${stepText(data.total)}` : (value ?? ""),
     cellStyle: ({ value, data }) => ({ "--done": `${data.total ? Math.min(100, (100 * value) / data.total) : 0}%` }),
   },
 };
@@ -164,7 +185,7 @@ export function surveyed(columns, rows) {
 export function fixed(rows, ticked) {
   const longest = rows.reduce((most, row) => Math.max(most, row.id.length), 12);
   const common = { pinned: "left", lockPinned: true, cellDataType: false, comparator };
-  const width = Math.min(390, 7.4 * longest + 46);
+  const width = Math.min(460, 8 * longest + 48);
   return [
     { field: "id", headerName: "run", width, cellRenderer: Name, cellRendererParams: { ticked }, tooltipField: "id" },
     { field: "status", headerName: "status", width: 104, cellRenderer: State, tooltipField: "reason" },

@@ -112,7 +112,12 @@ export function showCurves(root) {
 
   async function refresh() {
     const wanted = [...charts].filter(([, chart]) => chart.inSight).map(([metric]) => ["metric", metric]);
-    const span = range ? [["from", range[0]], ["to", range[1]]] : [];
+    const span = range
+      ? [
+          ["from", range[0]],
+          ["to", range[1]],
+        ]
+      : [];
     const answer = get(`/api/curves?${new URLSearchParams([...runs.map((run) => ["run", run]), ...wanted, ...span])}`);
     const news = JSON.parse((await Promise.all([answer, plotly()]))[0]);
     const added = news.metrics.filter((metric) => !charts.has(metric));
@@ -176,5 +181,8 @@ export function showHardware(root) {
       });
     }
   }
-  onRestyle(root, keepFresh(root, refresh, (error) => (error.passing && charts.size) || say(root, error.message)));
+  onRestyle(
+    root,
+    keepFresh(root, refresh, (error) => (error.passing && charts.size) || say(root, error.message)),
+  );
 }

@@ -4,7 +4,17 @@ import { Column, facts, fixed, inert, surveyed } from "./columns.js";
 import { get, keepFresh, matcher, remembered } from "./dom.js";
 import { FILTERS, isShown, showFilter, showPanel } from "./panels.js";
 
-const FRESH = { search: "", status: [], project: [], experiment: [], sweep: [], shown: {}, pinned: [], widths: {}, sort: [] };
+const FRESH = {
+  search: "",
+  status: [],
+  project: [],
+  experiment: [],
+  sweep: [],
+  shown: {},
+  pinned: [],
+  widths: {},
+  sort: [],
+};
 const [view, save] = remembered("matrix", { ...FRESH, ticked: [] });
 const byId = (id) => document.getElementById(id);
 
@@ -27,7 +37,10 @@ function searchText(row) {
 }
 
 function searcher() {
-  const words = view.search.split(/\s+/).filter(Boolean).map((word) => [word.includes("=") ? "keyed" : "plain", matcher(word)]);
+  const words = view.search
+    .split(/\s+/)
+    .filter(Boolean)
+    .map((word) => [word.includes("=") ? "keyed" : "plain", matcher(word)]);
   return (row) => words.every(([part, matches]) => matches((row.text ??= searchText(row))[part]));
 }
 
@@ -50,7 +63,8 @@ function newColumns(rows) {
 
 function showControls() {
   const ticked = view.ticked.length;
-  byId("count").textContent = `${passing.size < runs.size ? `${passing.size} of ` : ""}${runs.size} run${runs.size === 1 ? "" : "s"}`;
+  byId("count").textContent =
+    `${passing.size < runs.size ? `${passing.size} of ` : ""}${runs.size} run${runs.size === 1 ? "" : "s"}`;
   byId("compare").disabled = ticked < 2 || ticked > 4;
   byId("compare").textContent = ticked > 4 ? `${ticked} ticked; 4 at most` : `Compare${ticked ? ` ${ticked}` : ""}`;
   byId("untick").hidden = !ticked;
@@ -64,7 +78,8 @@ function showState(state) {
 function render(newRows) {
   const rows = [...runs.values()].sort((a, b) => (b.created ?? 0) - (a.created ?? 0) || (a.id < b.id ? -1 : 1));
   const found = rows.filter(searcher());
-  const pass = (names) => found.filter((row) => names.every((name) => !view[name].length || view[name].includes(row[name])));
+  const pass = (names) =>
+    found.filter((row) => names.every((name) => !view[name].length || view[name].includes(row[name])));
   passing = new Set(pass(FILTERS));
   const sound = [...(passing.size ? passing : rows)].filter((row) => row.status !== "damaged");
   columns = surveyed(columns, sound);
@@ -93,9 +108,15 @@ function note(change) {
 
 async function connect() {
   const api = await dash_ag_grid.getApiAsync("matrix");
-  api.updateGridOptions({ isExternalFilterPresent: () => true, doesExternalFilterPass: ({ data }) => passing.has(data) });
+  api.updateGridOptions({
+    isExternalFilterPresent: () => true,
+    doesExternalFilterPass: ({ data }) => passing.has(data),
+  });
   api.addEventListener("sortChanged", ({ source }) => {
-    const sorted = api.getColumnState().filter((state) => state.sort).sort((a, b) => a.sortIndex - b.sortIndex);
+    const sorted = api
+      .getColumnState()
+      .filter((state) => state.sort)
+      .sort((a, b) => a.sortIndex - b.sortIndex);
     if (source === "uiColumnSorted") note({ sort: sorted.map((state) => [state.colId, state.sort]) });
   });
   api.addEventListener("columnResized", ({ finished, column, source }) => {
@@ -132,7 +153,8 @@ function download() {
   grid?.exportDataAsCsv({
     fileName: "runs.csv",
     processHeaderCallback: ({ column }) => inert(column.getColDef().headerName),
-    processCellCallback: ({ column, value }) => (column.getColId() === "run:created" && value ? moment(value) : inert(value)),
+    processCellCallback: ({ column, value }) =>
+      column.getColId() === "run:created" && value ? moment(value) : inert(value),
   });
 }
 
@@ -161,7 +183,8 @@ byId("untick").onclick = () => {
   note({ ticked: [] });
   grid.refreshCells({ force: true, columns: ["id"] });
 };
-byId("compare").onclick = () => location.assign(`/compare?${new URLSearchParams(view.ticked.map((id) => ["run", id]))}`);
+byId("compare").onclick = () =>
+  location.assign(`/compare?${new URLSearchParams(view.ticked.map((id) => ["run", id]))}`);
 byId("csv").onclick = download;
 
 keepFresh(document.body, refresh, (error) => {

@@ -32,7 +32,9 @@ function filterRows(root) {
 /** New content would take away what the reader is copying or typing. */
 function inUse(box) {
   const selection = getSelection();
-  return (!selection.isCollapsed && box.contains(selection.anchorNode)) || box.querySelector("input:is(:focus, :active)");
+  return (
+    (!selection.isCollapsed && box.contains(selection.anchorNode)) || box.querySelector("input:is(:focus, :active)")
+  );
 }
 
 function keepLive(box) {

@@ -18,7 +18,12 @@ function fill(box, entries, build) {
 export function showFilter(name, rows, others, view, changed) {
   const menu = document.getElementById(`${name}-filter`);
   const chosen = view[name];
-  const counts = new Map([...chosen, ...rows.map((row) => row[name])].filter(Boolean).sort().map((value) => [value, 0]));
+  const counts = new Map(
+    [...chosen, ...rows.map((row) => row[name])]
+      .filter(Boolean)
+      .sort()
+      .map((value) => [value, 0]),
+  );
   for (const row of others) if (row[name]) counts.set(row[name], counts.get(row[name]) + 1);
   menu.querySelector("b").textContent = chosen.length > 1 ? chosen.length : (chosen[0] ?? "");
   const entries = [...counts].map(([value, count]) => [value, count, chosen.includes(value)]);
@@ -74,13 +79,23 @@ export function showPanel(columns, view, changed) {
   fill(panel.querySelector(".list"), entries, ({ title, count, id, name, value, checked, pinned }) => {
     if (title) return el("h2", {}, title, " ", el("small", {}, count));
     const box = el("input", { type: "checkbox", checked, ariaLabel: name, onchange: () => show([id], box.checked) });
-    const label = el("label", { title: value ? `${name} = ${value}` : name }, box, el("span", {}, name), el("small", {}, value));
+    const label = el(
+      "label",
+      { title: value ? `${name} = ${value}` : name },
+      box,
+      el("span", {}, name),
+      el("small", {}, value),
+    );
     const button = { ariaPressed: pinned, ariaLabel: `Pin ${name}`, onclick: () => pin(id, !pinned) };
     return el("div", { className: "choice" }, label, el("button", button, pinned ? "Pinned" : "Pin"));
   });
   search.oninput = () => showPanel(columns, view, changed);
   for (const button of panel.querySelectorAll("[data-show]")) {
-    button.onclick = () => show(found.map((column) => column.id), JSON.parse(button.dataset.show || "null"));
+    button.onclick = () =>
+      show(
+        found.map((column) => column.id),
+        JSON.parse(button.dataset.show || "null"),
+      );
   }
 }
 

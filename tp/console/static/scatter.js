@@ -25,7 +25,8 @@ export function showScatter(root) {
     for (const { key, scale, values } of keys) {
       const x = scale === "category" ? values.map(asText) : values;
       const distinct = [...new Set(x)];
-      const ticks = scale !== "category" && distinct.length <= 8 && { tickvals: distinct, ticktext: distinct.map(numberText) };
+      const ticks = scale !== "category" &&
+        distinct.length <= 8 && { tickvals: distinct, ticktext: distinct.map(numberText) };
       const points = {
         x,
         y: runs.map((run) => run.value),
@@ -45,5 +46,8 @@ export function showScatter(root) {
       await chartOf(key).draw([points], { hovermode: "closest", uirevision: key, xaxis });
     }
   }
-  onRestyle(root, keepFresh(root, refresh, (error) => (error.passing && charts.size) || say(root, error.message)));
+  onRestyle(
+    root,
+    keepFresh(root, refresh, (error) => (error.passing && charts.size) || say(root, error.message)),
+  );
 }
