@@ -47,7 +47,7 @@ def main() -> None:
         install_for_cpu(requirements())
         pip("install", "--no-deps", "--editable", str(ROOT))
     for plugin in sorted(ROOT.glob("plugins/*/pyproject.toml")):
-        pip("install", "--no-deps", "--editable", str(plugin.parent))
+        pip("install", "--no-warn-conflicts", "--editable", str(plugin.parent))
 
 
 if __name__ == "__main__":
