@@ -69,5 +69,5 @@ def _print(entry: Entry, err: bool) -> None:
     mark, colour = _MARKS[entry.status]
     click.echo(f"{click.style(mark, fg=colour)} {entry.check:<12}{plain(entry.detail)}", err=err)
     if entry.sample:
-        text = "".join(marked(text, trained) for text, trained in entry.sample).rstrip("\n")
+        text = "".join(marked(text, trained) for text, trained in entry.sample)
         click.echo(" " * 14 + text.replace("\n", "\n" + " " * 14), err=err)

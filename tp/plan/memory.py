@@ -84,23 +84,23 @@ class Accountant:
         each = Activations(work.shape, choice, self.width, self.hardware.gpu, frozen=work.adapter is not None)
         full, recurrent = each.layer(False), each.layer(True) if stage.recurrent else 0
         in_flight = min(layout.pp - stage.number, self._groups(layout))
-        if choice.recompute:
-            kept = in_flight * stage.layers * each.between + max(full, recurrent)
-        else:
-            kept = in_flight * ((stage.layers - stage.recurrent) * full + stage.recurrent * recurrent)
-        vocabulary = work.shape.vocab / layout.tp
-        # The embedding's gradient is whole before it is added up. A tied one waits there for the output layer's.
+        whole = (stage.layers - stage.recurrent) * full + stage.recurrent * recurrent
+        one = stage.layers * each.between if choice.recompute else whole
+        kept = tokens * in_flight * one
+        peak = kept + tokens * (each.backward + max(full, recurrent) * choice.recompute)
+        vocabulary, logits = work.shape.vocab / layout.tp, 0.0
+        # The gradient of the embedding or of the output layer is whole before it is added up.
         table = 0 if work.adapter else vocabulary * work.shape.hidden * self.width
-        activations, logits = tokens * (kept + each.backward), 0.0
+        waiting = table * (work.shape.tied and layout.pp == 1)  # the output layer's, for the embedding's
+        if stage.number == 0:
+            peak = max(peak, kept - tokens * one + table) + waiting
         if stage.number == layout.pp - 1:
-            activations = max(activations, tokens * (kept + 2 * each.between + work.shape.hidden * self.width))
             chunk = min(work.chunk, tokens) * vocabulary
             # The next chunk is made while the last one's logits and odds still exist.
             forward = chunk * (8 if tokens <= work.chunk else 12 if self.width == 4 else 14)
-            logits = max(forward, table + 8 * chunk, 3 * table * (work.shape.tied and layout.pp == 1) - activations)
-        elif stage.number == 0:
-            activations = max(activations, tokens * kept * (in_flight - 1) / in_flight + table)
-        return {"activations": activations, "logits": logits}
+            logits = max(forward, table + 8 * chunk)
+            peak = max(peak, kept + tokens * (2 * each.between + work.shape.hidden * self.width) + logits)
+        return {"activations": peak - logits, "logits": logits}
 
     def tokens(self, choice: Choice, layout: Layout) -> int:
         """In the largest micro-batch: the budget, but no more than a replica has and no less than one sequence."""

@@ -117,7 +117,8 @@ def _stretches(sample: dict[str, Any]) -> tuple[tuple[str, bool], ...]:
     """A response is text. An episode is a list of messages."""
     if isinstance(sample["completion"], str):
         return (sample["prompt"], False), (sample["completion"], True)
-    stretches = [(f"{turn['role']}: {turn['content']}\n", False) for turn in sample["prompt"]]
-    for turn in sample["completion"]:
-        stretches += [(f"{turn['role']}: ", False), (turn["content"], turn["role"] == "assistant"), ("\n", False)]
+    stretches: list[tuple[str, bool]] = []
+    for sampled, turn in [(part == "completion", turn) for part in ("prompt", "completion") for turn in sample[part]]:
+        label = "\n" * bool(stretches) + f"{turn['role']}: "
+        stretches += [(label, False), (turn["content"], sampled and turn["role"] == "assistant")]
     return tuple(stretches)

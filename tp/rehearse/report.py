@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field
+
 from tp.plan.choice import Choice
 from tp.runs.files import Part, Record
 
@@ -24,7 +26,7 @@ class Entry(Part):
     check: str
     status: Literal["passed", "warning", "skipped", "failed"] = "passed"
     detail: str
-    figures: dict[str, float] = {}
+    figures: dict[str, float] = Field(default={})
     sample: tuple[tuple[str, bool], ...] = ()
     """Stretches of text, each with whether its tokens are trained."""
     traceback: str = ""
