@@ -73,7 +73,7 @@ def test_seeds_and_ranks_draw_different_samples_and_stop_strings_end_them(ranks,
     for seed in (1, 2):
         ranks(2, run_method, "grpo", tmp_path / str(seed), merged(config, {"grpo": {"seed": seed}}))
         drawn += [sample["completion"] for sample in read_samples(tmp_path / str(seed), 1)]
-    long = [text for text in drawn if len(text) > 3]
+    long = [text for text in drawn if len(text.partition("<|")[0]) > 3]
     assert len(set(long)) == len(long) > 16
     assert not any(stop in text[:-1] for text in drawn for stop in "aE")
     assert any(text.endswith(("a", "E")) for text in drawn)

@@ -92,7 +92,8 @@ class _TorchForSchedules:
         return getattr(torch, name)
 
     def zeros(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return torch.zeros(*args, **kwargs | {"device": "cpu"})
+        kwargs["device"] = "cpu"
+        return torch.zeros(*args, **kwargs)
 
 
 class _CudaMeansCpu(TorchFunctionMode):

@@ -145,7 +145,7 @@ class Optimizer:
                     yield shard, pieces, tensors
 
     def _sharded(self) -> dict[str, Any]:
-        sharded = {}
+        sharded: dict[str, Any] = {}
         for shard, pieces, tensors in self._owned():
             for piece in pieces:
                 for kind, flat in tensors.items():

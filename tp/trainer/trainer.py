@@ -139,9 +139,9 @@ class Trainer:
         self._optimizer.load(folder, self.updates)
 
     def _measure(self, groups: Groups, loss: Loss, train: bool) -> dict[str, float]:
-        counts = [[sample.targets for sample in group] for group in groups]
-        units = {"token": sum, "sample": lambda group: sum(map(bool, group)), "group": any}[loss.per]
-        divisor = max(1, sum(world.gather(sum(map(units, counts)))))
+        counts = [[sample.targets for sample in group if sample.targets] for group in groups]
+        units = {"token": sum(map(sum, counts)), "sample": sum(map(len, counts)), "group": sum(map(bool, counts))}
+        divisor = max(1, sum(world.gather(units[loss.per])))
         sums: dict[str, Any] = defaultdict(float)
         entries: dict[str, int] = defaultdict(int)
 
