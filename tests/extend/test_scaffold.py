@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from importlib.metadata import version
 
 import pytest
 import yaml
@@ -88,6 +89,6 @@ def test_what_is_no_plugin_or_would_replace_torch_is_not_locked(tp, lab, python,
     tp("plugin", "new", "greedy", "--kind", "reward")
     project = lab.root / "greedy/pyproject.toml"
     project.write_text(project.read_text().replace("dependencies = [", 'dependencies = ["torch<2", '))
-    for spec, complaint in (("greedy", "(constraint) torch=="), ("pytest", "is no plugin")):
+    for spec, complaint in (("greedy", f"=={version('torch')}"), ("pytest", "is no plugin")):
         code, _, err = python.tp("plugin", "install", spec, "--exp", "x")
         assert code == 2 and complaint in err and not lock.exists()

@@ -65,7 +65,7 @@ def test_real_ray_on_two_nodes_and_verls_real_config(lab, tp, slurm, flags, tiny
     python = Python(tmp_path / "verl")
     python.ok("-m", "pip", "install", "--no-deps", "--no-compile", "-r", HERE / "verl-requirements.txt")
     profile = f"inherits: cpu\ndevices_per_node: 1\ncpus_per_device: 1\npython: {python.path}\n"
-    (lab.root / "profiles/ray.yaml").write_text(profile)
+    (lab.root / "profiles/ray.yaml").write_text(f"{profile}env: {{HF_DATASETS_CACHE: {tmp_path}/cache}}\n")
     shutil.copy(HERE / "verl_stand_in.py", lab.root / "experiments/x")
     odd = "it's \\'a, ${b} = [c] \\"
     flags += ["--model", tiny_model, "-s", "entrypoint=verl_stand_in", "-s", f"project={odd}"]

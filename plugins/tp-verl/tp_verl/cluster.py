@@ -46,8 +46,10 @@ class RayNode:
         """Runs the template's command, and enters once all nodes have joined."""
         if self._job.rank:
             self.wait(lambda: self._joined(0), _JOIN_SECONDS)
-        # Ray's sockets go in here, and their paths must be short.
-        with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
+        # The rank's folder is removed even after a kill. But Ray's sockets go in here, and their paths must be short.
+        own = str(self._job.pulse.parent) if self._job.pulse else "/tmp"
+        parent = own if len(own) <= 24 else "/tmp"
+        with tempfile.TemporaryDirectory(prefix="ray-", dir=parent, ignore_cleanup_errors=True) as scratch:
             self.env["RAY_TMPDIR"] = scratch
             try:
                 with self._start():
