@@ -1,8 +1,11 @@
 """What each of Energon's workers does: read, cook, shuffle, encode and pack."""
 
 import faulthandler
+import multiprocessing
+import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -133,6 +136,17 @@ class _Once(_Wrapper):
         self._ended = True
 
 
+def _live_as_long_as_the_rank() -> None:
+    # Slurm sends it to every process when it pre-empts a job, and the rank then needs its workers to save.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    def follow(rank: Any) -> None:
+        rank.join()
+        os._exit(1)  # a usual exit would wait for ever to send the pixels that are still queued
+
+    threading.Thread(target=follow, args=[multiprocessing.parent_process()], daemon=True).start()
+
+
 class _Watched(_Wrapper):
     """The outermost layer of a worker."""
 
@@ -142,8 +156,7 @@ class _Watched(_Wrapper):
 
     def __iter__(self) -> Iterator[Parcel]:
         if self.worker_config.num_workers:
-            # Slurm sends it to every process when it pre-empts a job, and the rank then needs its workers to save.
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            _live_as_long_as_the_rank()
         if self._seconds is None:
             yield from self.dataset
             return
