@@ -27,7 +27,7 @@ def with_images(example: Example) -> Example:
     if listed and not media_parts(messages):
         messages = _marked(messages, len(listed))
     waiting = [part for part in media_parts(messages) if _place(part) is None]
-    order = [part.get("media_index", part.get("index")) for part in waiting]
+    order: list[Any] = [part.get("media_index", part.get("index")) for part in waiting]
     order = [number if index is None else index for number, index in enumerate(order)]
     if not all(type(index) is int for index in order) or sorted(order) != list(range(len(listed))):
         raise BadRow(

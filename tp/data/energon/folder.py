@@ -35,7 +35,8 @@ class _Part:
 
 def locate(source: EnergonSourceConfig, context: Context) -> Path:
     """Shards are read where they lie, never from a run's snapshot."""
-    return (Context(*context.elsewhere[:2]) if context.elsewhere else context).locate(source.path).absolute()
+    live = Context(context.elsewhere[0], context.elsewhere[1]) if context.elsewhere else context
+    return live.locate(source.path).absolute()
 
 
 def check_source(key: str, source: EnergonSourceConfig, data: EnergonData, context: Context) -> Iterator[Finding]:

@@ -47,7 +47,7 @@ def open_feeds(job: Job, data: EnergonData, training: Training) -> tuple[ShardFe
     def opener(source: EnergonSourceConfig, **reading: Any) -> partial[ShardFeed]:
         place = {"replica": replicas[world.rank()], "replicas": len(readers)}
         shards = Shards(path=locate(source, job.context), split=source.split, pipeline=pipeline, **place, **reading)
-        common = {"to_sample": to_sample, "clock": training.clock, "skip_bad_rows": data.skip_bad_rows}
+        common: dict[str, Any] = {"to_sample": to_sample, "clock": training.clock, "skip_bad_rows": data.skip_bad_rows}
         return partial(ShardFeed, shards=shards, survey=shards.survey(), readers=readers, **common)
 
     batches = data.train.virtual_epoch_length * loop.max_num_epochs

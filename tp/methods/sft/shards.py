@@ -82,8 +82,8 @@ class ShardFeed:
 
     def state(self) -> tuple[dict[str, Any], Any]:
         shared = {"pass": self._lap, "taken": self._taken, "dropped": self.dropped, "skipped": self.skipped}
-        shared |= {"reading": [self.readers.index(rank) for rank in self._live]}
-        return shared, self._pass.state() if self._pass else self._resumed
+        reading = [self.readers.index(rank) for rank in self._live]
+        return {**shared, "reading": reading}, self._pass.state() if self._pass else self._resumed
 
     def save(self, state: tuple[dict[str, Any], Any], checkpoint: Path) -> Mapping[str, Any]:
         if world.rank() in self.readers:
