@@ -21,8 +21,14 @@ DOCS = Path(__file__).parents[2] / "docs"
 TP, PP = (f"policy.megatron_cfg.{kind}_model_parallel_size" for kind in ("tensor", "pipeline"))
 LLAMA = ("--model", "meta-llama/Llama-3.1-70B-Instruct")
 EIGHT_B = {
-    "model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12288,
-    "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 150000, "max_position_embeddings": 32768,
+    "model_type": "qwen3",
+    "num_hidden_layers": 36,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 150000,
+    "max_position_embeddings": 32768,
 }
 
 
@@ -211,14 +217,6 @@ def test_submit_warns_of_a_small_disk(tp, monkeypatch):
     assert f"checkpoints may take {5 * 12 * 70_553_706_496 / 2**30:,.0f} GiB" in tp(*submit).err
     for setting in ("checkpointing.enabled=false", "grpo.max_num_steps=10", "policy.lora_cfg.enabled=true"):
         assert tp(*submit, "-s", setting).err == ""
-
-
-@pytest.mark.slow
-@pytest.mark.slurm
-def test_submit_shows_the_expected_start(slurm, toy):
-    profile = toy.profile("later", inherits="cpu", memory_per_device="1G", sbatch=["--begin=now+2days"])
-    done = toy.call("submit", "toy", "--profile", profile)
-    assert re.search(r"Slurm expects it to start at \d{4}-\d\d-\d\d \d\d:\d\d", done.stdout), done.stderr
 
 
 def test_the_manual(tp, experiment):

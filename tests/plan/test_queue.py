@@ -1,0 +1,13 @@
+"""What `tp submit` says of the real queue."""
+
+import re
+
+import pytest
+
+
+@pytest.mark.slow
+@pytest.mark.slurm
+def test_submit_shows_the_expected_start(slurm, toy):
+    profile = toy.profile("later", inherits="cpu", memory_per_device="1G", sbatch=["--begin=now+2days"])
+    done = toy.call("submit", "toy", "--profile", profile)
+    assert re.search(r"Slurm expects it to start at \d{4}-\d\d-\d\d \d\d:\d\d", done.stdout), done.stderr
