@@ -61,5 +61,18 @@ def _resident(trainer):
 def _peak(action):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         action()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    blocks, changes = {}, []
+    for event in sorted(_allocations(profile.profiler.kineto_results.experimental_event_tree())):
+        _, address, size = event
+        if size > 0:
+            blocks[address] = event
+        elif address in blocks:  # the profiler misses a free on gloo's threads, so only whole lifetimes count
+            changes += [blocks.pop(address), event]
+    return max(accumulate(size for _, _, size in sorted(changes)))
+
+
+def _allocations(events):
+    for event in events:
+        if event.tag == torch._C._profiler._EventType.Allocation:
+            yield event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size
+        yield from _allocations(event.children)
