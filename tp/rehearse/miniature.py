@@ -12,14 +12,31 @@ from tp.plan.choice import KEYS, Choice
 from tp.plan.shapes import read_shape
 
 _TEXT = {
-    "num_hidden_layers": 2, "max_window_layers": 2, "hidden_size": 64, "intermediate_size": 64,
-    "num_attention_heads": 2, "num_key_value_heads": 2,
-    "num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64,
-    "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+    "num_hidden_layers": 2,
+    "max_window_layers": 2,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_experts": 4,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
 }
 _VISION = {
-    "depth": 1, "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 64,
-    "num_heads": 2, "num_attention_heads": 2, "fullatt_block_indexes": [0], "deepstack_visual_indexes": [0],
+    "depth": 1,
+    "num_hidden_layers": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "out_hidden_size": 64,
+    "num_heads": 2,
+    "num_attention_heads": 2,
+    "fullatt_block_indexes": [0],
+    "deepstack_visual_indexes": [0],
 }
 _COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model")
 
