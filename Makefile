@@ -23,7 +23,7 @@ lint: setup
 	$(BIN)/lint-imports --no-cache
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --durations 10
 
 test-quick: setup
 	$(BIN)/pytest -m "not slow"

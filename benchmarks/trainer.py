@@ -1,8 +1,8 @@
 """The trainer alone, on random weights: tokens a second, and model FLOPs utilisation. It needs no download and no vLLM.
 
-    python benchmarks/trainer.py                      # one GPU, 1.7B parameters, 4,096-token sequences
-    torchrun --nproc-per-node 8 benchmarks/trainer.py
-    python benchmarks/trainer.py --layers 2 --length 512 --sequences 2 --vocab 4096   # small enough for a CPU
+python benchmarks/trainer.py                      # one GPU, 1.7B parameters, 4,096-token sequences
+torchrun --nproc-per-node 8 benchmarks/trainer.py
+python benchmarks/trainer.py --layers 2 --length 512 --sequences 2 --vocab 4096   # small enough for a CPU
 """
 
 import argparse

@@ -95,7 +95,7 @@ def _write_shards(folder: Path, names: list[str], read: Callable[[str], Tensor])
     if len(contents) == 1:
         (folder / "0").rename(folder / "model.safetensors")
         return
-    files = {}
+    files: dict[str, str] = {}
     for number, held in enumerate(contents):
         file = (folder / str(number)).rename(folder / f"model-{number + 1:05}-of-{len(contents):05}.safetensors")
         files |= dict.fromkeys(held, file.name)
