@@ -135,7 +135,7 @@ def test_the_latest_and_the_best_are_kept_and_a_failed_save_harms_none(ranks, ti
     ranks(1, run_method, "sft", run := tmp_path / "run", config)
     assert ([one.step for one in Checkpoints(run).all()], Checkpoints(run).find("best").step) == ([1, 3], 1)
     longer = merged(config, {"sft": {"max_num_epochs": 2}})
-    with pytest.raises(JobError, match="cannot write the checkpoint of step 4 .* Earlier checkpoints are whole"):
+    with pytest.raises(JobError, match=r"cannot write the checkpoint of step 4 .* Earlier checkpoints are whole"):
         ranks(2, on_a_small_disk, "sft", run, longer)
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step_1", "step_3"]
     assert list(ranks(1, run_method, "sft", run, longer)[0]) == [4, 5, 6]

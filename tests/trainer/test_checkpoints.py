@@ -135,14 +135,17 @@ def test_an_exported_adapter_gives_the_trainers_logprobs_in_peft_in_vllm_and_mer
     assert ranks(1, by_vllm, tiny_model, adapter, sample)[0] == expected
 
 
-def test_export_keeps_the_bases_types_and_both_copies_of_a_tied_embedding(ranks, tiny_model, tmp_path):
+def test_export_loses_nothing_by_its_types_and_writes_both_copies_of_a_tied_embedding(ranks, tiny_model, tmp_path):
     base = shutil.copytree(tiny_model, tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors*"))
     halves = {name: tensor.bfloat16() for name, tensor in tensors(tiny_model).items()}
     save_file(halves | {"lm_head.weight": halves["model.embed_tokens.weight"].clone()}, base / "model.safetensors")
-    ranks(1, trained, base, tmp_path)
-    found = tensors(exported(base, tmp_path, 1, tmp_path / "same"))
-    assert {tensor.dtype for tensor in found.values()} == {torch.bfloat16}
-    assert torch.equal(found["lm_head.weight"], found["model.embed_tokens.weight"])
-    assert not torch.equal(found["lm_head.weight"], halves["model.embed_tokens.weight"])
-    wide = exported(base, tmp_path, 1, tmp_path / "wide", dtype="float32")
-    assert {tensor.dtype for tensor in tensors(wide).values()} == {torch.float32}
+    ranks(1, save_at, base, tmp_path / "untrained", [{}])
+    torch.testing.assert_close(tensors(exported(base, tmp_path / "untrained", 0, tmp_path / "same")), tensors(base))
+    for precision in ("bfloat16", "float32"):
+        ranks(1, trained, base, tmp_path / precision, precision=precision)
+        found = tensors(exported(base, tmp_path / precision, 1, tmp_path / f"as-{precision}"))
+        assert {tensor.dtype for tensor in found.values()} == {getattr(torch, precision)}
+        assert torch.equal(found["lm_head.weight"], found["model.embed_tokens.weight"])
+        assert not torch.equal(found["lm_head.weight"].bfloat16(), halves["model.embed_tokens.weight"])
+    narrow = exported(base, tmp_path / "float32", 1, tmp_path / "narrow", dtype="float16")
+    assert {tensor.dtype for tensor in tensors(narrow).values()} == {torch.float16}

@@ -50,7 +50,7 @@ def _start(task: Task, profile: str, queueing: Queueing, dry_run: bool, as_json:
 @click.option("--to", required=True, metavar="DIR", help="The folder to write, which must be new or empty.")
 @_step
 @click.option("--merge", is_flag=True, help="Merge a LoRA adapter into the model.")
-@click.option("--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), help="By default the base model's.")
+@click.option("--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), help="By default as trained.")
 @_profile("Run it as a job there, instead of here.", required=False)
 @_wait
 @queueing_options

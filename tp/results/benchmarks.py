@@ -44,7 +44,7 @@ def run(job: Job) -> None:
     folder = job.dir / "model" if weights.checkpoint else weights.folder
     if weights.checkpoint and job.rank == 0:
         folder.mkdir(exist_ok=True)
-        write_model(weights, folder, dtype="float32" if job.device == "cpu" else None)
+        write_model(weights, folder)
     world.barrier()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     length = task.length or min(_LENGTH, weights.shape.max_positions)

@@ -19,7 +19,7 @@ from tp.results.tasks import Export
 from tp.results.weights import Weights
 from tp.runs.job import Job
 from tp.runs.run import Run
-from tp.trainer.stored import Safetensors, Trained, write_adapter
+from tp.trainer.stored import Safetensors, Stored, Trained, write_adapter
 
 SHARD_BYTES = 2 << 30
 _COMPANIONS = ("*token*.json", "*.model", "vocab.*", "merges.txt", "chat_template.*", "*processor_config.json")
@@ -47,8 +47,9 @@ def export(task: Export) -> None:
 
 
 def write_model(weights: Weights, folder: Path, *, merge: bool = True, dtype: str | None = None) -> bool:
-    """Returns whether it wrote an adapter. Without ``dtype`` each tensor has the type that it had in the base."""
+    """Returns whether it wrote an adapter."""
     stored, original = weights.trained(), Safetensors(weights.folder)
+    dtype = dtype or _needed_dtype(weights, stored, original)
     chosen = getattr(torch, dtype) if dtype else None
     _write_tokenizer(weights, folder)
     if isinstance(stored, Trained) and stored.adapter and not merge:
@@ -71,6 +72,14 @@ def write_model(weights: Weights, folder: Path, *, merge: bool = True, dtype: st
         section["dtype"] = dtype
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return False
+
+
+def _needed_dtype(weights: Weights, stored: Stored, original: Safetensors) -> str | None:
+    """None keeps the base's types. They will not do where the run computed in float32 and they would round that."""
+    if weights.checkpoint is None or weights.checkpoint.state["trainer"]["precision"] != "float32":
+        return None
+    narrow = ((stored.read(name), was) for name in original.shapes() if (was := original.dtype(name)).itemsize < 4)
+    return "float32" if any(not torch.equal(one, one.to(was).to(one.dtype)) for one, was in narrow) else None
 
 
 def _write_shards(folder: Path, names: list[str], read: Callable[[str], Tensor]) -> None:

@@ -41,7 +41,7 @@ def _serve(job: Job, own: Run) -> None:
         if weights.checkpoint:
             folder.mkdir(exist_ok=True)
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            write_model(weights, folder, dtype="float32" if job.device == "cpu" else None)
+            write_model(weights, folder)
         address = Address(host=host, port=_free_port(host, task.port))
         command = [sys.executable, "-P", "-m", "tp.results.server", str(job.dir), str(folder), host, str(address.port)]
         server = process.spawn(command, {name: value for name, value in os.environ.items() if name not in _TOPOLOGY})

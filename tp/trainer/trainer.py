@@ -131,7 +131,8 @@ class Trainer:
         """Writes the tensors into the folder, and returns the rest of the state."""
         self._take_turn()
         self._optimizer.save(folder)
-        return {"updates": self.updates, "adapter": self.adapter and asdict(self.adapter)}
+        precision = "bfloat16" if self._model.config.bf16 else "float32"
+        return {"updates": self.updates, "precision": precision, "adapter": self.adapter and asdict(self.adapter)}
 
     def restore(self, folder: Path, state: Mapping[str, Any]) -> None:
         self._take_turn()
