@@ -15,8 +15,8 @@ from tp.extend.local import is_local
 from tp.extend.registry import components, contested
 
 
-class ComponentConfig(Section):
-    """Names a registered component, or code in the lab. Its name alone will do for the whole mapping."""
+class NamedConfig(Section):
+    """A component's name and options. The name alone will do for the whole mapping."""
 
     kind: ClassVar[str]
     if TYPE_CHECKING:  # a subclass declares them, in its own words
@@ -30,7 +30,11 @@ class ComponentConfig(Section):
 
     @classmethod
     def variant(cls, given: Mapping[str, str]) -> type[Section]:
-        return with_options(cls, cls.kind, given.get("name", ""))
+        return with_options(cls, cls.kind, given.get("name", str(cls.model_fields["name"].default)))
+
+
+class ComponentConfig(NamedConfig):
+    """Names a registered component, or code in the lab."""
 
     def find(self, context: Context) -> tuple[Any, type[Section]]:
         """The component and the schema of its options."""

@@ -60,7 +60,8 @@ def run(job: Job) -> None:
         distributed_executor_backend="external_launcher",
         **options,
     )
-    step, metrics = weights.checkpoint.step if weights.checkpoint else 0, {}
+    step = weights.checkpoint.step if weights.checkpoint else 0
+    metrics: dict[str, float] = {}
     job.rewind(-1)
     for split in ("eval", "eval/base")[: 1 + task.base]:
         if split == "eval/base":

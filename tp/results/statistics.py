@@ -26,7 +26,7 @@ def wilson(values: Sequence[float]) -> tuple[float, float, float]:
 
 def summary(correct: Sequence[int], samples: int) -> dict[str, float]:
     """From each prompt's number of correct samples. k runs over the powers of two, and ``samples`` itself."""
-    metrics = {}
+    metrics: dict[str, float] = {}
     for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
         name = "accuracy" if k == 1 else f"pass@{k}"
         mean, low, high = wilson([pass_at(k, count, samples) for count in correct])

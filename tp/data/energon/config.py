@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import model_validator
 
 from tp.config.schema import Context, Finding, Section, setting
 from tp.errors import InputError, suggest
 from tp.extend.energon import Component
-from tp.extend.options import check_options, with_options
+from tp.extend.options import NamedConfig, check_options
 from tp.extend.registry import components, load, missing
 
 Backend = Literal["files", "energon"]
@@ -32,19 +32,9 @@ class EnergonSourceConfig(Section):
         return own | ({"path": given["data_path"]} if given.get("data_path") else {})
 
 
-class _ComponentConfig(Section):
-    kind: ClassVar[str]
+class _ComponentConfig(NamedConfig):
     name: str
     options: dict[str, Any] = setting({}, "Its own settings.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
-    @classmethod
-    def variant(cls, given: Mapping[str, str]) -> type[Section]:
-        return with_options(cls, cls.kind, given.get("name", cls.model_fields["name"].default))
 
     def find(self) -> Component:
         known: dict[str, Component] = components(self.kind)

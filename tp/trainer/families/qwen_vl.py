@@ -11,7 +11,10 @@ from tp.trainer.families import llama
 def language_model(config: Mapping[str, Any], sections: list[int], interleaved: bool) -> ModelShape:
     """``sections`` says how many pairs of a head turn with each axis, unless the config does."""
     text = {**config.get("text_config", {}), **config}
-    rope = {"mrope_section": sections} | (text.get("rope_parameters") or text.get("rope_scaling") or {})
+    rope: dict[str, Any] = {
+        "mrope_section": sections,
+        **(text.get("rope_parameters") or text.get("rope_scaling") or {}),
+    }
     if "mrope" in (rope.get("type"), rope.get("rope_type")):  # an older name for the default
         rope["rope_type"] = "default"
     shape = llama.shape(text | {"rope_parameters": rope})

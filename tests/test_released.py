@@ -1,0 +1,45 @@
+"""What a release stored still opens. Each lab in tests/released/ has a run of four steps and its second checkpoint."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.fixtures.models import load_model
+from tests.support.jobs import run_method
+
+LABS = sorted(Path(__file__).with_name("released").iterdir())
+
+
+@pytest.fixture(params=LABS, ids=lambda lab: lab.name)
+def run_dir(request, tmp_path, monkeypatch):
+    lab = shutil.copytree(request.param, tmp_path / "lab")
+    monkeypatch.chdir(lab)
+    monkeypatch.delenv("TP_RUNS_DIR", raising=False)
+    (run,) = lab.glob("runs/*")
+    record = run / "snapshot/snapshot.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"lab": str(lab)}))  # the lab has moved
+    return run
+
+
+def test_the_lab_and_its_run_open(run_dir, tp):
+    assert tp("validate", "sums") == (0, "", "")
+    assert tp("job", "status", "sums", "--json").json()["state"] == "completed"
+    assert [row["step"] for row in tp("job", "metrics", "sums", "--json").json()] == [1, 2, 3, 4]
+    assert tp("job", "resume", "sums", "-s", "sft.max_num_steps=6", "--dry-run").code == 0
+
+
+@pytest.mark.slow
+def test_the_checkpoint_exports_and_goes_on_as_it_did(run_dir, tp, ranks):
+    assert tp("export", "sums", "--to", "out").code == 0
+    assert load_model(Path("out")).config.hidden_size == 8
+    then = {row["step"]: row for row in tp("job", "metrics", "sums", "--json").json()}
+    config = json.loads((run_dir / "config.json").read_text())["values"]
+    experiment = run_dir.parents[1] / "experiments/sums"
+    config["policy"]["model_name"] = str(experiment / "model")
+    config["data"]["train"]["data_path"] = str(experiment / "sums.jsonl")
+    (now,) = ranks(1, run_method, "sft", run_dir, config)
+    assert list(now) == [3, 4]
+    for name in ("train/loss", "train/grad_norm"):
+        assert [now[step][name] for step in now] == pytest.approx([then[step][name] for step in now], rel=1e-4)
