@@ -30,3 +30,12 @@ def test_a_job_runs_from_its_snapshot(toy):
     assert "left out of the snapshot (looks like a secret): experiments/toy/.env" in done.stderr
     toy.ended(toy.store.find("toy"))
     assert toy.json("job", "metrics", "toy")[-1]["step"] == 2
+
+
+def test_validate_gives_its_warnings_as_json(tp, experiment):
+    experiment()
+    assert tp("validate", "x", "--json").json() == {"warnings": []}
+    off_policy = ("-s", "policy.train_global_batch_size=8")
+    (warning,) = tp("validate", "x", "--json", "--profile", "h200:8", *off_policy).json()["warnings"]
+    assert "off-policy" in warning
+    assert tp("validate", "x", "--json", "-s", "grpo.seed=-1")[:2] == (2, "")

@@ -21,12 +21,16 @@ def _resolve(experiment: Experiment, spec: str | None, overrides: tuple[str, ...
 
 @click.command()
 @experiment_options
-def validate(experiment: Experiment, profile: str | None, overrides: tuple[str, ...]) -> None:
+@json_option
+def validate(experiment: Experiment, profile: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
     """Check an experiment. Success prints nothing."""
     if profile is None:
-        _resolve(experiment, None, overrides)
+        resolved = resolve(experiment, None, overrides)
     else:
-        warn(resolve_for(experiment, find_profile(profile, experiment.lab.root), overrides).warnings)
+        resolved = resolve_for(experiment, find_profile(profile, experiment.lab.root), overrides)
+    warn(resolved.warnings)
+    if as_json:
+        print_json({"warnings": resolved.warnings})
 
 
 @click.command()
