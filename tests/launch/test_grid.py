@@ -71,3 +71,11 @@ def test_variants_that_differ_only_in_numbers_download_once(toy, monkeypatch):
 def test_two_spellings_of_a_value_or_a_key_that_is_also_set(toy, tp):
     assert "same settings" in tp("sweep", "toy", "--profile", "cpu", "-g", "rate=1,1.0", "--dry-run").err
     assert "both" in tp("sweep", "toy", "--profile", "cpu", "-g", "rate=1,2", "-s", "rate=3", "--dry-run").err
+
+
+def test_early_stopping_needs_periodic_validation(tp, experiment):
+    experiment()
+    sweep = ("sweep", "x", "--profile", "h200:8", "-g", "grpo.seed=1,2", "--dry-run")
+    code, _, err = tp(*sweep, "--early-stop", "-s", "grpo.val_period=0")
+    assert code == 2 and "grpo.val_period is 0" in err
+    assert tp(*sweep, "--early-stop").code == tp(*sweep, "-s", "grpo.val_period=0").code == 0

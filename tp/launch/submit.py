@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tp.config.node import dotted, printable
+from tp.config.validation import sections
 from tp.errors import InputError, JobError
 from tp.lab import snapshot
 from tp.lab.lab import Experiment, Lab
@@ -102,6 +103,9 @@ def plan_sweep(
     dispatch.require_arrays()
     settings = [(variant, [*overrides, *map("=".join, variant.items())]) for variant in variants]
     every = resolve_all(settings, lambda own: resolve_for(experiment, dispatch.profile, own))
+    if early_stop:
+        for resolved in every:
+            _require_rungs(resolved)
     origin = find_origin(dispatch.store, init_from, queueing.after)
     repeats = len(every) - len({json.dumps(resolved.stored, default=str) for resolved in every})
     warnings = warnings_of(every) + [f"warning: {repeats} of the runs have the same settings as another"] * (
@@ -131,6 +135,15 @@ def plan_sweep(
 
     script = dispatch.array_script(dispatch.store.propose(experiment.name, sweep=True), len(every))
     return Plan(script=script, start=start, warnings=warnings, variants=variants)
+
+
+def _require_rungs(resolved: Resolved) -> None:
+    """A run is judged when it validates, so one that never does would silently go on to its end."""
+    objective = resolved.recipe.objective
+    for key, section in sections(resolved.config):
+        if objective.startswith("val/") and getattr(section, "val_period", None) == 0:
+            name = dotted((*key, "val_period"))
+            raise InputError(f"--early-stop compares runs by {objective}, and {name} is 0; set it to a number of steps")
 
 
 def plan_selftest(lab: Lab, profile: str, flags: dict[str, str]) -> Plan:
