@@ -49,6 +49,7 @@ def test_all_errors_come_at_once(tp, experiment):
         ("data.train.datapath=a", "unknown key data.train.datapath; did you mean data.train.data_path?"),
         ("rewards.0.wieght=2", "did you mean rewards.0.weight?"),
         ("rewards.3.weight=2", "rewards must be a list"),
+        ("rewards.1.name=format", "to add one give the whole list"),
         ("grpo.seed=true", "grpo.seed must be a whole number"),
         ("grpo.seed=1.5", "grpo.seed must be a whole number"),
         ("grpo.seed=", "grpo.seed must be a whole number, not null"),

@@ -113,6 +113,8 @@ def _problem(key: Key, detail: ErrorDetails, schema: type[BaseModel], data: Any,
     elif wanted:
         wanted += " or auto" * ("auto" in type_name(annotation).split(" | "))
         message = f"{name} must be {wanted}, not {value}" + "; did you mean null?" * (value in ('"None"', '"none"'))
+        if kind == "list_type" and isinstance(node.value, dict) and any(map(str.isdecimal, node.value)):
+            message += "; an index counts from 0 and names an entry that is there, so to add one give the whole list"
     elif kind in ("value_error", "assertion_error"):
         message = f"{name}: " * bool(key) + str(detail["ctx"]["error"])
     elif kind in ("missing", "too_long") and type_name(annotation).startswith("["):
