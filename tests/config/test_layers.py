@@ -154,6 +154,13 @@ def test_the_legacy_cluster_file_names_the_default_profile(tp, experiment):
     assert tp("config", "x", "--json", "--profile", "h100:8").json()["cluster"]["num_nodes"] == 1
 
 
+def test_a_wrong_default_profile_is_reported_at_its_file(tp, experiment):
+    (experiment().folder / "cluster").write_text("h2000:8\n")
+    code, _, err = tp("validate", "x")
+    assert code == 2 and err.startswith("experiments/x/cluster: unknown profile h2000")
+    assert tp("validate", "x", "--profile", "h200:8").code == 0
+
+
 @pytest.mark.parametrize(
     ("setting", "value"),
     [

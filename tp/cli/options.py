@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from tp.cli import completion
+from tp.config.node import Place
 from tp.errors import InputError
 from tp.lab.lab import Experiment, Lab
 
@@ -30,7 +31,7 @@ def experiment_options(command: Callable[..., Any]) -> Callable[..., Any]:
                 if not value:
                     raise InputError(f"--{flag} is empty; give it a value, or leave it out")
                 overrides.append(f"--{flag}={_absolute(value, is_path=flag != 'model')}")
-        profile = experiment.default_profile if profile is None else profile
+        profile = _default_profile(experiment) if profile is None else profile
         return command(experiment=experiment, profile=profile, overrides=tuple(overrides), **rest)
 
     decorators = [
@@ -54,6 +55,18 @@ def experiment_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for decorator in reversed(decorators):
         decorated = decorator(decorated)
     return decorated
+
+
+def _default_profile(experiment: Experiment) -> str | None:
+    """A mistake in the file that names it is reported there, since the user typed no profile."""
+    if (profile := experiment.default_profile) is not None:
+        from tp.plan.profiles import find_profile
+
+        try:
+            find_profile(profile, experiment.lab.root)
+        except InputError as error:
+            raise InputError(f"{Place(experiment.folder / 'cluster')}: {error}") from None
+    return profile
 
 
 def absolute_setting(setting: str, experiment: Experiment) -> str:
