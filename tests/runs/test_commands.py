@@ -77,6 +77,18 @@ def test_clean_leaves_what_may_not_be_a_run(toy, make_run, tp):
     assert (toy.root / "run.json").exists() and not toy.store.runs()
 
 
+@pytest.mark.parametrize(
+    ("metric", "logged", "warned"),
+    [("val/acuracy", "val/accuracy", True), ("val/accuracy", "val/accuracy", False), ("val/loss", "train/loss", False)],
+)
+def test_a_misspelt_ranking_metric_is_named_in_the_log(tmp_path, capsys, metric, logged, warned):
+    checkpoints = Checkpoints(tmp_path)
+    checkpoints.draft(1).mkdir(parents=True)
+    checkpoints.publish(1, {logged: 0.5}, {"ranking": {"metric": metric}})
+    out = capsys.readouterr().out
+    assert "did you mean val/accuracy?" in out if warned else not out
+
+
 def test_clean_keeps_the_best_and_the_latest_checkpoint(make_run, tp):
     run = make_run("r")
     for step, accuracy in enumerate([0.1, 0.9, 0.2, 0.3], 1):

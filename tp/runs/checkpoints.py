@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tp.errors import InputError
+from tp.errors import InputError, suggest
 
 FORMAT = 1
 _RECORD = "checkpoint.json"
@@ -82,6 +82,11 @@ class Checkpoints:
             file.flush()
             os.fsync(file.fileno())
         draft.rename(self.folder / f"step_{step}")
+        # Only a step that validated has all of a method's metrics, so only there is a missing one a mistake.
+        metric = state.get("ranking", {}).get("metric")
+        if metric and metric not in metrics and any(name.startswith("val/") for name in metrics):
+            problem = f"checkpointing.metric_name: no metric is named {metric}, so checkpoints are ranked by step"
+            print(f"warning: {problem}; {suggest(metric, metrics)}", flush=True)
 
     def prune(self, keep: int) -> None:
         """Keeps the latest, and the best ``keep``."""
