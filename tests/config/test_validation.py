@@ -97,6 +97,16 @@ def test_rollout_and_train_batch(tp, experiment):
     assert code == 2 and "not divisible by 12" in err
 
 
+@pytest.mark.parametrize(
+    ("method", "metric", "fix"), [("grpo", "train/loss", "false"), ("dpo", "val:accuracy", "true")]
+)
+def test_ranking_checkpoints_the_wrong_way_round_is_a_warning(tp, experiment, method, metric, fix):
+    experiment(f"checkpointing: {{metric_name: '{metric}'}}", method=method)
+    code, _, err = tp("validate", "x")
+    assert code == 0 and "worst" in err and f"set it to {fix}" in err
+    assert tp("validate", "x", "-s", f"checkpointing.higher_is_better={fix}") == (0, "", "")
+
+
 def test_checks_run_beside_wrong_keys_but_not_on_them(tp, experiment):
     experiment("grpo: {seed: -1}\npolicy: {train_global_batch_size: 96}\nrewards: [{name: maht}]")
     err = tp("validate", "x").err

@@ -45,6 +45,12 @@ class CheckpointingConfig(Section):
     def _accept_colon(cls, name: str | None) -> str | None:
         return name and name.replace(":", "/", 1)  # NeMo-RL writes val:accuracy
 
+    def check(self, context: Context) -> Iterable[Finding]:
+        better = {"loss": False, "accuracy": True, "reward": True}.get((self.metric_name or "").rpartition("/")[2])
+        if better is not None and better != self.higher_is_better:
+            message = f"the checkpoints with the worst {self.metric_name} are kept; set it to {str(better).lower()}"
+            yield Finding("higher_is_better", message, warning=True)
+
     def miniature(self) -> dict[str, Any]:
         return {"enabled": True, "keep_top_k": None}
 
