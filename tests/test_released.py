@@ -27,6 +27,8 @@ def test_the_lab_and_its_run_open(run_dir, tp):
     assert tp("validate", "sums") == (0, "", "")
     assert tp("job", "status", "sums", "--json").json()["state"] == "completed"
     assert [row["step"] for row in tp("job", "metrics", "sums", "--json").json()] == [1, 2, 3, 4]
+    (run_dir / "job.log").write_text("one\ntwo\nthree\n")
+    assert tp("job", "logs", "sums", "-n", "2", "--json").json() == ["two", "three"]
     assert tp("job", "resume", "sums", "-s", "sft.max_num_steps=6", "--dry-run").code == 0
 
 

@@ -84,9 +84,15 @@ def show_status(name: str, as_json: bool) -> None:
 @_run_argument
 @click.option("-f", "--follow", is_flag=True, help="Go on printing until the run ends, across restarts.")
 @click.option("-n", "--lines", type=click.IntRange(0), help="Start with only the last N lines.")
-def logs(name: str, follow: bool, lines: int | None) -> None:
+@json_option
+def logs(name: str, follow: bool, lines: int | None, as_json: bool) -> None:
     """Print a run's log."""
     run = store().find(name)
+    if as_json and follow:
+        raise InputError("--json prints the log once, as a list of lines; drop it or -f")
+    if as_json:
+        print_json("".join(Tail(run.log, lines).read()).splitlines())
+        return
     if not run.log.exists():
         found = status(run)
         click.echo(plain(f"{run.id} has no log; it is {found.state}: {found.reason}"), err=True)
