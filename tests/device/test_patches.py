@@ -47,3 +47,7 @@ def test_vllms_wheel_still_lacks_cpu_kernels_and_has_the_stale_fallback(ranks):
 
 def test_vllms_qwen3_5_still_imports_image_processors():
     assert "image_processing_qwen2_vl import" in source("vllm", "vllm/model_executor/models/qwen3_vl.py")
+
+
+def test_vllms_cpu_lora_still_indexes_its_weights_by_token():
+    assert "lora_b_weights[lora_indices_tensor]" in source("vllm", "vllm/lora/ops/torch_ops/lora_ops.py")

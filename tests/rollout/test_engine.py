@@ -34,7 +34,7 @@ def calls_of_a_run(folder, config, refuse_reset=False):
     note(DistributedDataParallel, "offload_grad_buffers", "free gradients")
     note(DistributedDataParallel, "restore_grad_buffers", "restore gradients")
     if refuse_reset:
-        LLM.reset_prefix_cache = lambda self: False
+        LLM.reset_prefix_cache = lambda self, **_: False
     run_method("grpo", folder, config)
     return calls
 

@@ -133,13 +133,15 @@ for _op in (
 from vllm.triton_utils.dispatcher import register_kernels  # noqa: E402
 from vllm.v1.worker.cpu_worker import CPUWorker  # noqa: E402
 
+from tp.device import vllm_cpu_lora  # noqa: E402
 from tp.device.vllm_cpu_delta import gated_delta_net  # noqa: E402
 
 
 class Worker(CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        """These two go in last, since starting the platform and building the model put vLLM's own in place."""
+        """These go in last, since starting the platform and building the model put vLLM's own in place."""
         super().load_model(*args, **kwargs)
         # 0.32.0's fallback for this Triton kernel has a stale signature.
         register_kernels({"vllm.v1.worker.block_table.ComputeSlotMappingKernel.kernel": _slot_mapping})
         setattr(torch.ops.vllm, "cpu_gdn_attention_core", gated_delta_net)  # noqa: B010
+        vllm_cpu_lora.install()

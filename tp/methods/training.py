@@ -87,7 +87,7 @@ class Training:
         )
         if generation:
             length = policy.max_total_sequence_length
-            self.sampler = Sampler(engine, self.trainer, self.tokenizer, generation, length, self.clock)
+            self.sampler = Sampler(self.trainer, self.tokenizer, generation, length, self.clock, engine)
 
     def run(
         self, size: int, encode: Callable[[Example], _T | None], step: _Work[Row[_T]], validate: _Work[Row[_T]]

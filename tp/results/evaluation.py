@@ -60,7 +60,7 @@ def run(job: Job) -> None:
     job.rewind(-1)
     environment = Arena(config.environment, context) if config.environment else nullcontext()
     with Scorer(config.rewards, config.scoring, context) as scorer, environment as arena:
-        sampler = Sampler(Engine(setup, Turns()), trained, tokenizer, generation, length, Clock(job.beat))
+        sampler = Sampler(trained, tokenizer, generation, length, Clock(job.beat), Engine(setup, Turns()))
         samplers = {"eval": sampler}
         if task.base:
             samplers["eval/base"] = replace(sampler, policy=FrozenPolicy(weights.base(), shape, updates=0))

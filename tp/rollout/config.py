@@ -13,6 +13,10 @@ class VllmConfig(Section):
     gpu_memory_utilization: AutoShare = setting(AUTO, "Share of each GPU that vLLM holds while it samples.")
     enforce_eager: bool = setting(False, "Turn off vLLM's CUDA graphs, which start slowly and sample faster.")
 
+    def engine_options(self) -> dict[str, Any]:
+        """More arguments for vLLM's engine, from the keys that a method adds."""
+        return {}
+
 
 class GenerationConfig(Section):
     max_new_tokens: int | None = setting(

@@ -4,8 +4,9 @@ import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -21,6 +22,8 @@ from tp.rollout.config import GenerationConfig
 from tp.trainer.stored import write_adapter
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what vLLM's kernels come in
+Weights = Literal["policy", "base"] | Path
+"""Under LoRA, a request may take the model with no adapter, or with the one in a peft folder that never changes."""
 
 
 class Policy(Protocol):
@@ -56,6 +59,7 @@ class Engine:
                 "gpu_memory_utilization": settings.gpu_memory_utilization,
                 "enforce_eager": settings.enforce_eager,
             }
+        options |= settings.engine_options()
         if setup.adapter:
             options |= {"enable_lora": True, "max_lora_rank": min(n for n in _LORA_RANKS if n >= setup.adapter.rank)}
         from vllm import LLM
@@ -77,8 +81,8 @@ class Engine:
         )
         self._llm.apply_model(self._temper)
         self.core = self._llm.llm_engine
-        self.lora: Any = None
-        """What a request passes to use the adapter."""
+        self._loras: dict[Weights, Any] = {"policy": None, "base": None}
+        self._lora_ids = count(1)
         self._version: int | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="tp-adapter-")
 
@@ -98,8 +102,14 @@ class Engine:
                 torch.cuda.empty_cache()
             self._llm.wake_up()  # the KV cache comes last, when the gathered weights are freed
         # Also with unchanged weights: what is cached decides the last bits, and a resumed run must repeat them.
-        if not self._llm.reset_prefix_cache():
+        if not self._llm.reset_prefix_cache(reset_running_requests=self.core.has_unfinished_requests()):
             raise JobError("vLLM kept its prefix cache, which holds the old weights' values; please report this")
+
+    def lora(self, weights: Weights) -> Any:
+        """What a request passes to use them. vLLM loads an adapter when it needs it, and drops the stalest."""
+        if weights not in self._loras:
+            self._loras[weights] = self._lora_request(Path(weights))
+        return self._loras[weights]
 
     def _sleep(self) -> None:
         if self._setup.adapter:
@@ -109,14 +119,18 @@ class Engine:
             self._version = None
 
     def _swap_adapter(self, policy: Policy, adapter: Adapter) -> None:
-        from vllm.lora.request import LoRARequest
-
-        if self.lora:
-            self.core.remove_lora(self.lora.lora_int_id)
+        if old := self._loras["policy"]:
+            self.core.remove_lora(old.lora_int_id)
         folder = Path(self._scratch.name)
         write_adapter(folder, adapter, dict(policy.weights()), str(self._setup.model))
-        self.lora = LoRARequest(f"update-{policy.updates}", policy.updates + 1, str(folder))
-        self.core.add_lora(self.lora)
+        self._loras["policy"] = self._lora_request(folder)
+        self.core.add_lora(self._loras["policy"])
+
+    def _lora_request(self, folder: Path) -> Any:
+        from vllm.lora.request import LoRARequest
+
+        number = next(self._lora_ids)
+        return LoRARequest(f"adapter-{number}", number, str(folder))  # the name is part of the prefix cache's key
 
     def _temper(self, model: torch.nn.Module) -> None:
         """The policy is the distribution after temperature and before top-p and top-k, and vLLM reports log-probs
