@@ -106,6 +106,9 @@ def _build(annotation: Any, data: Any, hidden: set[Key]) -> Any:
             vars(instance).pop(name, None)
             with suppress(NotKnownYet):
                 vars(instance)[name] = _build(field.annotation, data.get(name, {}), below(name))
+    if instance.model_extra is not None:  # the keys that a component hands on are known all together or not at all
+        extra = {name: data[name] for name in data if name not in section.model_fields}
+        instance.__pydantic_extra__ = None if any(map(below, extra)) else extra
     return instance
 
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import traceback
+import zlib
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -15,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from tp.errors import InputError
+from tp.extend import pickled
 
 START_SECONDS = 600
 """Time to import the code, on a file system that a thousand ranks are reading."""
@@ -47,10 +49,13 @@ def connect(descriptor: int) -> Connection:
 def load(path: str) -> Any:
     """What an import path names, or ``/folder/file.py:name``."""
     module, _, name = path.rpartition(":")
+    if module.endswith(pickled.SUFFIX):
+        return pickled.load(Path(module))
     if not module.endswith(".py"):
         return resolve_name(path)
     # Inside a package of its own, a file named math.py or json.py hides nothing, and can import its neighbours.
-    file, package = Path(module), ModuleType("lab_code")
+    file = Path(module)
+    package = ModuleType(f"lab_code_{zlib.crc32(bytes(file.parent)):x}")
     package.__path__ = [str(file.parent)]
     sys.modules[package.__name__] = package
     sys.path.append(str(file.parent))
