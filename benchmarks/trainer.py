@@ -17,7 +17,7 @@ from time import perf_counter
 import torch
 
 from tp.device import world
-from tp.device.clock import peak_memory_gib
+from tp.device.clock import Clock
 from tp.extend.family import ModelShape
 from tp.plan.shards import weight_map
 from tp.trainer.batch import Loss, Sample
@@ -66,7 +66,8 @@ def main() -> None:
     shape = qwen3.FAMILY.shape({"model_type": "qwen3", "tie_word_embeddings": True, **sizes})
     settings = {"sequence_packing": {"train_mb_tokens": options.budget}, "model_name": "random"}
     policy = PolicyConfig.model_validate(settings | {"megatron_cfg": {"tensor_model_parallel_size": options.tp}})
-    trainer = Trainer(Setup(policy=policy, shape=shape, weights=(weights := RandomWeights(shape)), device=device))
+    weights, clock = RandomWeights(shape), Clock()
+    trainer = Trainer(Setup(policy=policy, shape=shape, weights=weights, device=device, clock=clock))
 
     draw, seconds = random.Random(world.rank()), []
     for _ in range(options.steps):
@@ -80,7 +81,8 @@ def main() -> None:
     # Six for each parameter, and causal attention, which sees half of the sequence on average.
     flops = tokens * (6 * parameters + 6 * shape.layers * shape.heads * shape.head_dim * options.length)
     figures = {"parameters": parameters, "tokens_per_s_per_device": tokens, "tflops_per_device": flops / 1e12}
-    figures |= {"peak_memory_gib": peak_memory_gib(), "share_of_matrix_product_rate": flops / product_rate(device)}
+    figures["peak_memory_gib"] = clock.peak_memory_gib()
+    figures["share_of_matrix_product_rate"] = flops / product_rate(device)
     if world.rank() == 0:
         print(json.dumps(figures | ({"mfu": flops / options.peak / 1e12} if options.peak else {}), indent=2))
 
