@@ -24,7 +24,9 @@ def sampler(chat_tokenizer, monkeypatch):
 
     monkeypatch.setattr(world, "rank", lambda: 0)
     monkeypatch.setattr(world, "size", lambda: 1)
-    return ScriptedSampler(chat_tokenizer())
+    yield (scripted := ScriptedSampler(chat_tokenizer()))
+    for pools in scripted.kept.values():
+        pools.close()
 
 
 @pytest.fixture

@@ -3,7 +3,9 @@
 from contextlib import nullcontext
 from types import SimpleNamespace
 
-from tp.rollout.sampler import Response
+import cloudpickle
+
+from tp.rollout.sampler import Response, Ticket
 
 SOURCE = '''
 import asyncio, os, random, signal, subprocess, time
@@ -84,7 +86,14 @@ class ScriptedSampler:
     def __init__(self, tokenizer, say=lambda prompt: "ok"):
         self.tokenizer, self.say = tokenizer, say
         self.clock = SimpleNamespace(beat=lambda: None, phase=nullcontext)
-        self.aborted, self.most = [], 0
+        self.aborted, self.most, self.kept = [], 0, {}
+
+    def submit(self, work, items):
+        """By way of a pickle, as to a rollout pool."""
+        return Ticket(lambda: cloudpickle.loads(cloudpickle.dumps(work))(self, items))
+
+    def keep(self, key, opener):
+        return self.kept.setdefault(key, opener())
 
     def room(self, request):
         return min(self.length - len(request.ids), request.max_tokens or self.length)

@@ -10,6 +10,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any
 
+from tp.config.schema import Context
+from tp.envs.config import EnvironmentConfig
 from tp.envs.host import GRACE
 from tp.errors import InputError, JobError
 from tp.extend.child import START_SECONDS, spawn
@@ -98,3 +100,35 @@ class Pool:
                 send_handle(self._control, handle.fileno(), self._host.pid)
         except ConnectionError:
             raise JobError(f"the process that starts the episodes of {self._name} died; check the memory") from None
+
+
+class Pools:
+    """A pool for each environment, opened when it is first needed. A pickled copy starts with none."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._open: dict[str, Pool] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pools, (self._context,)
+
+    @property
+    def busy(self) -> bool:
+        return any(pool.busy for pool in self._open.values())
+
+    def open(self, config: EnvironmentConfig) -> Pool:
+        if (key := repr((config.name, config.options, config.step_timeout_seconds))) not in self._open:
+            environment, options = config.load(self._context)
+            self._open[key] = Pool(environment.name, environment.factory, options, config.step_timeout_seconds)
+        return self._open[key]
+
+    def poll(self, seconds: float) -> dict[int, Answer]:
+        """As `Pool.poll`. No two episodes may have the same key."""
+        busy = [pool for pool in self._open.values() if pool.busy]
+        if not busy:
+            time.sleep(seconds)
+        return {key: answer for pool in busy for key, answer in pool.poll(seconds / len(busy)).items()}
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()

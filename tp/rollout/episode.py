@@ -1,6 +1,7 @@
 """An episode: the record of a finished one, and the rules and limits of one in play."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Literal, Self
@@ -10,11 +11,11 @@ from tp.data.order import draw
 from tp.envs.config import EnvironmentConfig
 from tp.envs.pool import Answer
 from tp.errors import InputError
-from tp.extend.environment import Action, Outcome, Task
+from tp.extend.environment import Action, Observation, Outcome, Task
 from tp.extend.reward import Completion
 from tp.rewards.scorer import Score, Scorer
 from tp.rollout.conversation import EMPTY, Conversation, Trace
-from tp.rollout.sampler import Request, Response, Sampler
+from tp.rollout.sampler import Handle, Request, Response
 
 End = Literal["outcome", "turns", "tokens", "error"]
 
@@ -31,6 +32,8 @@ class Turn:
     truncated: bool
     reward: float = 0.0
     invalid: bool = False
+    well_formed: bool = True
+    """Whether an action could be read from the text, where a prompt template looks for one."""
 
 
 @dataclass(frozen=True)
@@ -106,16 +109,26 @@ def score_episodes(
     return [[total(episode) for episode in group] for group in groups]
 
 
-class Play:
-    """An episode in play. Call `observe` and `reply` in turn, until the first gives the finished episode."""
+Move = list[Request] | Future[Response | str]
+"""What a turn waits for: vLLM, or an outside player, whose failure is a text."""
 
-    def __init__(self, task: Task, seed: int, config: EnvironmentConfig, sampler: Sampler) -> None:
-        self._seed, self._config, self._sampler = seed, config, sampler
+
+class Play:
+    """An episode in play. Call `observe` and `reply` in turn, until the first gives the finished episode.
+
+    The policy has every seat. A subclass may seat others.
+    """
+
+    _length_key = "policy.max_total_sequence_length"
+
+    def __init__(self, task: Task, seed: int, config: EnvironmentConfig, sampler: Handle) -> None:
+        self.task, self.config, self._seed, self._sampler = task, config, seed, sampler
         self._seats = [Conversation(sampler.tokenizer) for _ in range(task.players)]
         self._turns: list[Turn] = []
         self._asked: list[Message] = []
+        self._room = 0
 
-    def observe(self, answer: Answer) -> Request | Episode:
+    def observe(self, answer: Answer) -> Move | Episode:
         if isinstance(answer, str):
             return self._finish("error", answer)
         if isinstance(answer, Outcome):
@@ -124,32 +137,36 @@ class Play:
             return replace(self._finish("outcome", answer.reason, answer.reward), metrics=answer.metrics)
         if self._turns:
             self._turns[-1] = replace(self._turns[-1], reward=answer.reward, invalid=answer.invalid)
-        config, length = self._config, self._sampler.length
+        config = self.config
         left = config.max_tokens - sum(turn.tokens for turn in self._turns) if config.max_tokens else None
         if len(self._turns) >= config.max_turns:
             return self._finish("turns", f"reached environment.max_turns ({config.max_turns})")
         if left == 0:
             return self._finish("tokens", f"reached environment.max_tokens ({config.max_tokens})")
-        try:
-            ids = self._seats[answer.seat].ask(answer)
-        except InputError as error:
-            return self._finish("error", str(error))
-        if len(ids) >= length:
-            reason = f"{len(ids)} tokens leave no room for a reply in policy.max_total_sequence_length ({length})"
-            return self._finish("tokens" if self._turns else "error", reason)
         self._observation = answer
-        self._request = Request(ids, draw(self._seed, len(self._turns)), left)
-        return self._request
+        return self._ask(answer, draw(self._seed, len(self._turns)), left)
 
-    def reply(self, response: Response) -> Action:
-        seat, shown, room = self._observation.seat, self._observation.messages, self._sampler.room(self._request)
+    def reply(self, responses: Sequence[Response]) -> Action:
+        seat, shown, [response] = self._observation.seat, self._observation.messages, responses
         assert isinstance(shown, list)
-        self._turns.append(Turn(seat, shown, response.text, len(response.ids), room, response.truncated))
+        self._turns.append(Turn(seat, shown, response.text, len(response.ids), self._room, response.truncated))
         self._asked = self._seats[seat].messages
         return self._seats[seat].reply(response)
 
+    def _ask(self, observation: Observation, seed: int, left: int | None) -> Move | Episode:
+        try:
+            ids, length = self._seats[observation.seat].ask(observation), self._sampler.length
+        except InputError as error:
+            return self._finish("error", str(error))
+        if len(ids) >= length:
+            reason = f"{len(ids)} tokens leave no room for a reply in {self._length_key} ({length})"
+            return self._finish("tokens" if self._turns else "error", reason)
+        request = Request(ids, seed, left)
+        self._room = self._sampler.room(request)
+        return [request]
+
     def _finish(self, end: End, reason: str, final: tuple[float, ...] = ()) -> Episode:
-        rewards = list(final or [self._config.unfinished_reward] * len(self._seats))
+        rewards = list(final or [self.config.unfinished_reward] * len(self._seats))
         for turn in self._turns:
             rewards[turn.seat] += turn.reward
         return Episode(self._turns, [seat.traces for seat in self._seats], rewards, self._asked, end, reason)
