@@ -109,6 +109,7 @@ def _build(annotation: Any, data: Any, hidden: set[Key]) -> Any:
     if instance.model_extra is not None:  # the keys that a component hands on are known all together or not at all
         extra = {name: data[name] for name in data if name not in section.model_fields}
         instance.__pydantic_extra__ = None if any(map(below, extra)) else extra
+    instance.model_post_init(None)  # where a section derives some values from others
     return instance
 
 

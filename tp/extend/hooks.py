@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tp.extend.logger import Logger
     from tp.extend.recipe import Recipe
     from tp.extend.reward import Reward
+    from tp.extend.selfplay import SelfPlayComponent
 
 hookimpl = pluggy.HookimplMarker("tp")
 _hookspec = pluggy.HookspecMarker("tp")
@@ -33,6 +34,12 @@ def tp_rewards() -> list[Reward]:
 @_hookspec
 def tp_environments() -> list[Environment]:
     """The environments that a plugin provides."""
+    return []
+
+
+@_hookspec
+def tp_selfplay() -> list[SelfPlayComponent]:
+    """The samplers, buffers, prompt templates and reward transformations that a plugin gives self-play."""
     return []
 
 

@@ -37,10 +37,10 @@ def adopt_weights(run: Run) -> None:
         return
     source = Checkpoints(Path(origin.dir)).find(origin.step)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".init-") as scratch:
-        draft = shutil.copytree(source.path, Path(scratch, "init"), copy_function=_link)
+        draft = shutil.copytree(source.path, Path(scratch, "init"), copy_function=link)
         # An adapter means nothing without the weights under it.
         if source.state.get("trainer", {}).get("adapter") and (under := initial_weights(Run(Path(origin.dir)))):
-            shutil.copytree(under, draft / "init", copy_function=_link)
+            shutil.copytree(under, draft / "init", copy_function=link)
         try:
             draft.rename(target)
         except OSError:
@@ -48,7 +48,7 @@ def adopt_weights(run: Run) -> None:
                 raise
 
 
-def _link(source: str, target: str) -> None:
+def link(source: str, target: str) -> None:
     try:
         os.link(source, target)
     except OSError:

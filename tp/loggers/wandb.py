@@ -18,11 +18,12 @@ class Writer:
         project: str | None,
         entity: str | None,
         name: str | None,
+        id: str | None,
         tags: list[str],
         mode: Literal["online", "offline"] | None,
     ) -> None:
         self._run = wandb.init(
-            id=run.key,
+            id=id or run.key,
             resume="allow",
             reinit="finish_previous",
             dir=run.dir,

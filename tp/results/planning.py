@@ -55,6 +55,8 @@ def chained(
     if not values.get("checkpointing", {}).get("enabled"):
         raise InputError("--then needs a checkpoint of tp's trainer, and this run saves none; drop it, or turn them on")
     if "eval" in names:
+        if "model_name" not in values["policy"]:
+            raise InputError("--then eval needs the run's data or environment, and self-play evaluates itself; drop it")
         inherited_settings(values, own_data=False)
     flags = {name: value for name, value in queueing.flags.items() if name != "time"}
 

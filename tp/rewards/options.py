@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Iterable
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, field_validator
+from pydantic import AfterValidator
 
+from tp.config.endpoint import Address, KeyVariable
 from tp.config.schema import Context, Finding, Section, setting
 
 
@@ -50,7 +50,7 @@ class LengthOptions(Section):
 
 
 class JudgeOptions(Section):
-    base_url: str = setting(..., "The endpoint, such as http://judge-node:8000/v1.")
+    base_url: Address = setting(..., "The endpoint, such as http://judge-node:8000/v1.")
     model: str = setting(..., "The judge's name at that endpoint.", min_length=1)
     rubric: str = setting(
         "Grade how correct and helpful the response is. If there is a reference answer, it must agree with that.",
@@ -58,27 +58,10 @@ class JudgeOptions(Section):
         min_length=1,
     )
     max_score: float = setting(10, "The judge grades from 0 to this, and the grade is divided by it.", gt=0)
-    api_key_env: str | None = setting(None, "The environment variable that holds the key; null sends none.")
+    api_key_env: KeyVariable | None = setting(None, "The environment variable that holds the key; null sends none.")
     temperature: float | None = setting(0.0, "The judge's temperature; null is the endpoint's own.", ge=0)
     max_tokens: int | None = setting(None, "Most tokens in the judge's reply; null is the endpoint's own.", ge=1)
     retries: int = setting(3, "Further tries when the endpoint is busy or out of reach.", ge=0)
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _is_variable(cls, name: str | None) -> str | None:
-        if name is not None and not re.fullmatch("[A-Z_][A-Z0-9_]*", name):  # it may be the key, so it is not shown
-            raise ValueError("should be the name of a variable, such as JUDGE_KEY, and not the key itself")
-        return name
-
-    @field_validator("base_url")
-    @classmethod
-    def _is_endpoint(cls, url: str) -> str:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError("should be an address such as http://judge-node:8000/v1")
-        if parts.username or parts.password or parts.query:
-            raise ValueError("must hold no password or query, as configs are stored; use api_key_env")
-        return url.rstrip("/").removesuffix("/chat/completions")
 
     def check(self, context: Context) -> Iterable[Finding]:
         if self.api_key_env and not os.environ.get(self.api_key_env):

@@ -1,5 +1,6 @@
 """One player's side of an episode, as token ids. What was sampled stays as it was sampled."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -30,8 +31,11 @@ EMPTY = Trace([], [], [])
 class Conversation:
     """Call `ask` and `reply` in turn."""
 
-    def __init__(self, tokenizer: ChatTokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: ChatTokenizer, render: Callable[[list[Message]], str | None] = lambda _: None
+    ) -> None:
+        """Where ``render`` gives a text, that takes the place of the chat template's."""
+        self._tokenizer, self._own_text = tokenizer, render
         self.messages: list[Message] = []
         self.traces: list[Trace] = []
         self._tools: list[dict[str, Any]] = []
@@ -40,10 +44,15 @@ class Conversation:
         """What the ids so far stand for."""
         self._before, self._given = EMPTY, list[int]()
 
-    def ask(self, observation: Observation) -> list[int]:
-        """The ids to sample from. They go on from the last sequence wherever the template's text does."""
+    def show(self, observation: Observation) -> list[Message]:
+        """In place of `ask`, for a player who takes messages and not ids."""
         assert isinstance(observation.messages, list)
         self.messages = observation.messages if observation.fresh else self.messages + observation.messages
+        return self.messages
+
+    def ask(self, observation: Observation) -> list[int]:
+        """The ids to sample from. They go on from the last sequence wherever the template's text does."""
+        self.show(observation)
         if observation.tools is not None and observation.tools != self._tools:
             self._tools = observation.tools
             self._knows_tools = not self._tools or self._render(self.messages, self._tools) != self._render(
@@ -71,4 +80,5 @@ class Conversation:
         return Action(response.text, tool_calls=calls, truncated=response.truncated)
 
     def _render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
-        return self._tokenizer.prompt_text(Example(messages, tools=tools or None, origin="an observation"))
+        example = Example(messages, tools=tools or None, origin="an observation")
+        return self._own_text(messages) or self._tokenizer.prompt_text(example)

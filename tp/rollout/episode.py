@@ -109,8 +109,8 @@ def score_episodes(
     return [[total(episode) for episode in group] for group in groups]
 
 
-Move = list[Request] | Future[Response | str]
-"""What a turn waits for: vLLM, or an outside player, whose failure is a text."""
+Move = list[Request] | Future[str]
+"""What a turn waits for: vLLM, or the text of an outside player, who fails with an `InputError`."""
 
 
 class Play:

@@ -11,6 +11,7 @@ from typing import Any
 from tp.device import world
 from tp.envs.config import EnvironmentConfig
 from tp.envs.pool import Answer, Pool, Pools
+from tp.errors import InputError
 from tp.rollout.episode import Episode, Play
 from tp.rollout.sampler import Orders, Response, Sampler
 
@@ -50,7 +51,7 @@ class _Schedule:
         """The episode of each request that is being sampled."""
         self._replies: dict[int, dict[int, Response | None]] = {}
         """By episode and request. A turn may take several."""
-        self._outside: dict[int, Future[Response | str]] = {}
+        self._outside: dict[int, Future[str]] = {}
         self.finished: dict[int, Episode] = {}
 
     def advance(self, responses: Mapping[int, Response]) -> Orders | None:
@@ -98,10 +99,12 @@ class _Schedule:
     def _answers(self) -> dict[int, Answer]:
         answers: dict[int, Answer] = {}
         for key in [key for key, future in self._outside.items() if future.done()]:
-            if isinstance(reply := self._outside.pop(key).result(), str):
-                answers[key] = reply
+            try:
+                text = self._outside.pop(key).result()
+            except InputError as error:
+                answers[key] = str(error)
             else:
-                self._reply(key, [reply])
+                self._reply(key, [Response([], [], text, truncated=False)])
         answers |= self._pools.poll(0 if self._owners else _IDLE_SECONDS)
         while self._rollout.reproducible and self._pools.busy:
             self._sampler.clock.beat()

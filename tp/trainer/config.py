@@ -17,7 +17,7 @@ from tp.plan.shapes import known_shape
 from tp.plan.workload import Demand, Workload
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
-_Module = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+Module = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _MEGATRON, _PEFT = "policy.megatron_cfg.optimizer", "policy.megatron_cfg.peft"
 
 
@@ -94,7 +94,8 @@ class LoraConfig(Section):
     enabled: bool = setting(False, "Train a LoRA adapter, and leave the model as it is.", also=[f"{_PEFT}.enabled"])
     dim: int = setting(8, "The adapter's rank.", ge=1, le=512, also=[f"{_PEFT}.dim"])
     alpha: float = setting(32.0, "Its output is scaled by alpha / dim.", gt=0, also=[f"{_PEFT}.alpha"])
-    target_modules: list[_Module] = setting(
+    dropout: float = setting(0.0, "Share of its inputs that training drops.", ge=0, lt=1, also=[f"{_PEFT}.dropout"])
+    target_modules: list[Module] = setting(
         [], "The modules that it adapts; empty is all that the model has.", also=[f"{_PEFT}.target_modules"]
     )
 

@@ -6,13 +6,30 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
+from tp.data.order import draw
 from tp.extend.family import Weight
 from tp.plan.adapters import Adapter
 from tp.plan.shards import Piece
 from tp.trainer.layers import empty, summed_over_ranks
+
+
+class _Dropout:
+    """A layer's masks in one update. They are numbered, so a layer that is recomputed gets the same ones again."""
+
+    def __init__(self, share: float, seed: int) -> None:
+        self._share, self._seed = share, seed
+        self._calls = {False: 0, True: 0}
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        recomputing = ModuleTracker().is_bw
+        self._calls[recomputing] += 1
+        generator = torch.Generator(inputs.device).manual_seed(draw(self._seed, self._calls[recomputing]))
+        kept = torch.empty_like(inputs, dtype=torch.bool).bernoulli_(1 - self._share, generator=generator)
+        return inputs * kept / (1 - self._share)
 
 
 class Lora(nn.Module):
@@ -29,6 +46,7 @@ class Lora(nn.Module):
             if piece.source in targets:
                 self.owner[piece.start // inputs : piece.stop // inputs, targets.index(piece.source)] = adapter.scale
         self.enabled = True
+        self.dropout: _Dropout | None = None
         # The thin activation crosses ranks where the layer's own input or output does.
         if base.split == "columns":
             summed_over_ranks(self.up, config.sequence_parallel)
@@ -51,7 +69,8 @@ class Lora(nn.Module):
         if not self.enabled:
             return outputs
         up = (self.up[:, None] * self.owner).flatten(1).to(self.up.dtype)
-        return outputs[0] + F.linear(self.cross(F.linear(inputs[0], self.down)), up), None
+        read = self.dropout(inputs[0]) if self.dropout else inputs[0]
+        return outputs[0] + F.linear(self.cross(F.linear(read, self.down)), up), None
 
 
 @contextmanager
@@ -64,3 +83,17 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
     finally:
         for adapter in adapters:
             adapter.enabled = True
+
+
+@contextmanager
+def dropping(model: nn.Module, share: float, seed: int, update: int) -> Iterator[None]:
+    """Dropout on the adapters' inputs. The TP ranks of a replica draw alike, as they must where they have one input."""
+    adapters = {name: module for name, module in model.named_modules() if share and isinstance(module, Lora)}
+    place = parallel_state.get_data_parallel_rank(), parallel_state.get_pipeline_model_parallel_rank()
+    for name, adapter in adapters.items():
+        adapter.dropout = _Dropout(share, draw(seed, update, place, name))
+    try:
+        yield
+    finally:
+        for adapter in adapters.values():
+            adapter.dropout = None

@@ -1,0 +1,153 @@
+"""Self-play through real vLLM and Megatron."""
+
+import json
+import os
+import signal
+from pkgutil import resolve_name
+
+import pytest
+
+from tests.fixtures.models import load_model, save_model
+from tests.support.games import selfplay_config
+from tests.support.jobs import make_job, run_method
+from tp.runs.metrics import read_metrics, read_samples
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_tiny_model_learns_a_tiny_game(ranks, tiny_model, tmp_path):
+    changes = {"training_iterations": 8, "evaluation_runs_per_env": 100, "vllm_config": {"top_k": None, "top_p": 1}}
+    learner = {"local_batch_size": 48, "max_generation_len": 1, "epochs": 1}
+    config = selfplay_config(tmp_path, tiny_model, learner=learner, **changes)
+    logged = ranks(1, run_method, "reinforce", tmp_path / "run", config)[0]
+    first, last = logged[0], logged[8]
+    assert last["val/reward"] - first["val/reward"] > first["val/reward_ci95"] + last["val/reward_ci95"]
+    assert last["val/rating"] > last["val/rating/random"]
+    for step in range(1, 9):
+        assert logged[step]["train/logprob_gap"] < 1e-4 and logged[step]["train/batch_turns"] == 48
+    assert sorted(path.name for path in (tmp_path / "run/outputs/default").iterdir()) == ["iteration-8", "ratings.json"]
+
+
+def _killed(folder, config):
+    def kill(step, metrics, progress):
+        if step == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    resolve_name("tp.methods.reinforce.loop:run")(make_job("reinforce", folder, config, listeners=[kill]))
+
+
+def test_a_killed_run_resumes_exactly_and_another_run_continues_it(ranks, tiny_model, tmp_path):
+    def outcome(name):
+        rows = [row for row in read_metrics(tmp_path / name) if row["step"] > 2]
+        last = tmp_path / name / "checkpoints/step_4"
+        files = [(last / file).read_bytes() for file in ("selfplay.json", "adapter/adapter_model.safetensors")]
+        return [{key: value for key, value in row.items() if "perf/" not in key} for row in rows], files
+
+    config = selfplay_config(
+        tmp_path,
+        tiny_model,
+        {"options": {"rounds": 2, "fresh": False, "delay": 0.01}},
+        training_iterations=4,
+        model_sampler={"type": "asynchronous", "k": 2, "opponent_temperature": 0.5},
+        learner={"lora_cfg": {"lora_dropout": 0.1}, "lr_scheduler_type": "linear"},
+        checkpointing={"save_period": 2},
+    )
+    ranks(1, run_method, "reinforce", tmp_path / "unbroken", config)
+    with pytest.raises(FileNotFoundError):  # it leaves no result
+        ranks(1, _killed, tmp_path / "killed", config)
+    assert not (tmp_path / "killed/outputs/default/iteration-1").exists()  # pruned since the checkpoint
+    ranks(1, run_method, "reinforce", tmp_path / "killed", config)
+    start = {"policy": {"path": "unbroken/checkpoints/step_2"}}
+    ranks(1, run_method, "reinforce", tmp_path / "continued", config | {"checkpoint": start})
+    assert outcome("killed") == outcome("unbroken") == outcome("continued")
+
+    saved = json.loads((tmp_path / "unbroken/checkpoints/step_2/selfplay.json").read_bytes())
+    assert saved["buffer"] and len(saved["states"]["final.role_advantage RoleAdvantage"]) == 2
+    assert len({one["mu"] for one in saved["ladder"]["rated"]}) > 1
+
+
+def _adapter(model, folder, rank, seed):
+    """A peft folder with weights that matter, and the model under it."""
+    import peft
+    import torch
+
+    torch.manual_seed(seed)
+    settings = peft.LoraConfig(r=rank, lora_alpha=8, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    (adapted := peft.get_peft_model(load_model(model), settings)).save_pretrained(folder)
+    return adapted
+
+
+def _mixed_batch_then_a_run(folder, config, adapters):
+    from tp.methods.reinforce import loop
+    from tp.rollout.sampler import Request
+
+    trainings = []
+    start = loop.Training
+    loop.Training = lambda *arguments: trainings.append(start(*arguments)) or trainings[0]
+    logged = run_method("reinforce", folder, config)
+    requests = [Request(list(range(5, 45)), seed=1, max_tokens=2, adapter=adapter) for adapter in adapters]
+    return logged, trainings[0].sampler.generate(requests)
+
+
+def test_peft_adapters_as_the_start_and_as_opponents_with_delays_at_tp2(ranks, tiny_model, tmp_path):
+    import torch
+
+    models = {"base": load_model(tiny_model)}
+    for name, rank in (("start", 4), ("rival", 16)):
+        models[tmp_path / name] = _adapter(tiny_model, tmp_path / name, rank, seed=rank)
+    engines = {
+        "megatron_cfg": {"tensor_model_parallel_size": 2},
+        "generation": {"vllm_cfg": {"tensor_parallel_size": 2}},
+    }
+    config = selfplay_config(
+        tmp_path,
+        tiny_model,
+        {"options": {"rounds": 2, "delay": 0.05}},
+        training_iterations=7,
+        checkpoint={"policy": {"uid": "mine", "path": "start"}, "iteration": 5},
+        model_sampler={"type": "fixed", "opponents": ["base", "rival", "random"]},
+        action_sampler={"type": "majority_voting", "k": 3},
+        learner={"learning_rate": 0, "lora_cfg": {"target_modules": ["q_proj", "up_proj"]}},
+        vllm_config={"lora_config": {"lora_rank": 16}},
+        environment={"reproducible": False},
+        policy=engines,
+        logging_dir=str(tmp_path / "scratch"),
+        run="named",
+    )
+    # With a learning rate of 0 the policy stays the adapter that it started from. Three adapters share two slots.
+    models["policy"] = models[tmp_path / "start"]
+    logged, responses = ranks(2, _mixed_batch_then_a_run, tmp_path / "run", config, [*models])[0]
+    assert [*logged] == [5, 6, 7] and (tmp_path / "scratch/named/run/iteration-7").is_dir()
+    assert all(logged[step]["train/logprob_gap"] < 1e-4 < logged[step]["train/grad_norm"] for step in (6, 7))
+    assert {f"train/rating/{name}" for name in ("base", "rival", "random")} < {*logged[7]}
+    assert read_samples(tmp_path / "run", 5)[0]["players"] == "mine (learner), random"
+    for model, response in zip(models.values(), responses, strict=True):
+        ids = torch.tensor([[*range(5, 45), *response.ids]])
+        logprobs = (model(ids).logits[0, 39:-1] / 0.7).log_softmax(-1).gather(1, ids[0, 40:, None])
+        assert response.logprobs == pytest.approx(logprobs[:, 0].tolist(), abs=1e-4)
+    assert len({round(response.logprobs[0], 3) for response in responses}) == 3
+
+
+@pytest.mark.field
+def test_unstables_config_plays_connect_four(ranks, field_data, opponent, experiment, tmp_path, monkeypatch):
+    from tp.lab.resolve import resolve
+
+    monkeypatch.setenv("OPPONENT_KEY", "k3y-of-the-opponent")
+    opponent.says = r"\boxed{0}"
+    made = experiment(method="unstable/reinforce")
+    made.config_file.write_bytes((field_data / "reinforce.yaml").read_bytes())
+    model = save_model(tmp_path / "model", num_hidden_layers=1, max_position_embeddings=2048)
+    sizes = "training_iterations=2 evaluation_runs_per_env=2 learner.local_batch_size=4 vllm_config.max_tokens=4"
+    overrides = [*sizes.split(), "vllm_config.max_model_len=2048", f"--model={model}"]
+    overrides += [f"opponent_endpoint.base_url={opponent.url}", "opponent_endpoint.api_key_env=OPPONENT_KEY"]
+    config = resolve(made, None, overrides).stored
+    logged = ranks(1, run_method, "reinforce", tmp_path / "run", config)[0]
+    for step in (1, 2):
+        metrics = {name.removeprefix("train/ConnectFour-v0-train/"): value for name, value in logged[step].items()}
+        assert metrics["format_failures"] == metrics["invalid_moves"] == metrics["game_length"] == 1
+        assert metrics["seat_0/loss_rate"] == metrics["seat_1/win_rate"] == 1 and metrics["train/grad_norm"] > 0
+    assert logged[2]["val/SimpleTak-v0-train/loss_rate"] == 1 and logged[2]["val/game_length"] == 1.5
+    assert [(key, request["model"]) for _, key, request in opponent.requests] == 2 * [
+        ("Bearer k3y-of-the-opponent", "google/gemini-2.5-flash-lite")
+    ]
+    assert not any(b"k3y-of" in file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file())

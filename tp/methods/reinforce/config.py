@@ -1,0 +1,199 @@
+"""Self-play's settings, under Unstable Baselines' key names."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from tp.config.derived import omitting
+from tp.config.schema import Context, Finding, NotKnownYet, Section, setting
+from tp.envs.config import EnvironmentConfig
+from tp.errors import InputError
+from tp.methods.config import CheckpointingConfig, LoopConfig
+from tp.methods.reinforce.components import (
+    ActionSamplerConfig,
+    BufferConfig,
+    EnvSamplerConfig,
+    GameConfig,
+    ModelSamplerConfig,
+    TrainGameConfig,
+)
+from tp.methods.reinforce.learner import PLANNED, Engines, LearnerConfig, Policy, SamplerConfig, policy_of
+from tp.methods.reinforce.opponents import EndpointConfig, adapter_folder, fixed_opponent, read_adapter
+from tp.plan.workload import Demand
+from tp.runs.checkpoints import Checkpoint
+
+_Limits = omitting(EnvironmentConfig, ["name", "options", "concurrency"])
+
+
+class StartingPolicyConfig(Section):
+    uid: str = setting("base", "The name of the policy that the run starts with, in samples and ratings.", min_length=1)
+    path: str | None = setting(
+        None, "A self-play run's checkpoints/step_N to go on from, or a peft folder for the adapter's first weights."
+    )
+
+
+class StartConfig(Section):
+    policy: StartingPolicyConfig = StartingPolicyConfig()
+    iteration: int = setting(0, "The iterations that are done already. A run's checkpoint knows its own.", ge=0)
+    wandb_id: str | None = setting(None, "The W&B run to go on logging to.", min_length=1)
+
+    def whole(self, context: Context) -> Checkpoint | None:
+        """The checkpoint to go on from, where the path names more than an adapter."""
+        if self.policy.path and (record := context.locate(f"{self.policy.path}/checkpoint.json")).is_file():
+            return Checkpoint.read(record.parent)
+        return None
+
+    def miniature(self) -> dict[str, Any]:
+        return {"iteration": 0, "policy": StartingPolicyConfig(uid=self.policy.uid)}
+
+
+class ReinforceConfig(Section):
+    model_name: str = setting(..., "A Hugging Face model id, or a folder with safetensors.", min_length=1, often=True)
+    training_iterations: int = setting(2000, "The run ends after this many batches.", ge=1, often=True)
+    run: str = setting("default", "Names the folder in logging_dir, and the W&B run.", pattern=r"^\w[^/\x00]*$")
+    logging_dir: str = setting("outputs", "Gets the adapters and their ratings. It starts at the run's folder.")
+    seed: int = setting(42, "Every random draw derives from it.", ge=0, lt=2**32)
+    collection_workers: int = setting(250, "Most games in flight in training, each with a process.", ge=1, le=4096)
+    evaluation_workers: int = setting(128, "The same in evaluation.", ge=1, le=4096)
+    evaluation_every_iterations: int = setting(
+        20, "Iterations between evaluations, besides those at the start and the end; 0 is never.", ge=0
+    )
+    evaluation_runs_per_env: int = setting(256, "Games of each kind in one evaluation.", ge=1)
+    games_to_log: int = setting(4, "Games of each kind to keep from each iteration and each evaluation.", ge=0)
+    checkpoint: StartConfig = StartConfig()
+    env_sampler: EnvSamplerConfig
+    action_sampler: ActionSamplerConfig = ActionSamplerConfig()
+    model_sampler: ModelSamplerConfig = ModelSamplerConfig()
+    learner: LearnerConfig = LearnerConfig()
+    replay_buffer: BufferConfig = BufferConfig()
+    vllm_config: SamplerConfig = SamplerConfig()
+    opponent_endpoint: EndpointConfig = EndpointConfig()
+    checkpointing: CheckpointingConfig = CheckpointingConfig()
+    if TYPE_CHECKING:
+        environment: Section
+        policy: Policy
+    else:
+        environment: _Limits = _Limits()
+        policy: Engines = Engines()
+
+    def model_post_init(self, _: Any) -> None:
+        """The rest of tp reads ``policy`` and ``logger``, so the keys that stand for theirs are carried over."""
+        vars(self)["policy"] = policy_of(self)
+        with suppress(AttributeError):  # NotKnownYet is one
+            logger = vars(self).get("logger")
+            wandb = logger.wandb  # type: ignore[union-attr]
+            names = {"name": wandb.name or (None if self.run == "default" else self.run)}
+            wandb = wandb.model_copy(update=names | {"id": self.checkpoint.wandb_id or wandb.id})
+            vars(self)["logger"] = logger.model_copy(update={"wandb": wandb})  # type: ignore[union-attr]
+
+    @property
+    def data(self) -> None:
+        return None
+
+    @property
+    def batch_size(self) -> int:
+        return self.learner.local_batch_size * (self.learner.num_gpus or 1)
+
+    @property
+    def val_period(self) -> int:
+        return self.evaluation_every_iterations if self.env_sampler.eval else 0
+
+    @property
+    def loop(self) -> LoopConfig:
+        rhythm = {"val_at_start": bool(self.val_period), "val_at_end": bool(self.val_period)}
+        return LoopConfig(max_num_steps=self.training_iterations, val_period=self.val_period, seed=self.seed, **rhythm)
+
+    def actors(self, game: TrainGameConfig) -> int:
+        return game.num_actors or (game.num_players if self.model_sampler.type == "mirror" else 1)
+
+    def environment_of(self, game: GameConfig) -> EnvironmentConfig:
+        return EnvironmentConfig(name=game.id, options=game.options, **dict(self.environment))
+
+    def trainer_devices(self) -> int | None:
+        return self.learner.num_gpus
+
+    def demand(self) -> Demand:
+        return Demand(samples=self.batch_size, steps=self.training_iterations)
+
+    def miniature(self) -> dict[str, Any]:
+        sizes = {"training_iterations": 2, "evaluation_runs_per_env": 2, "games_to_log": 4, "logging_dir": "outputs"}
+        return sizes | {"environment": self.environment.model_copy(update={"max_turns": 3})}
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        checks = (self._check_repeats, self._check_sizes, self._check_samplers, self._check_opponents)
+        for check in (*checks, self._check_start, self._check_wandb, self.policy.findings):
+            with suppress(NotKnownYet):
+                yield from check(context)
+
+    def _check_repeats(self, context: Context) -> Iterable[Finding]:
+        """A YAML anchor is a copy, which a change to the top-level key leaves behind."""
+        name, learner, vllm = self.model_name, self.learner, self.vllm_config
+        if (trained := learner.model_name or name) != (sampled := vllm.model_name or name):
+            key = "learner.model_name" if trained != name else "vllm_config.model_name"
+            yield Finding(key, f"the learner has {trained} and vLLM {sampled}; set model_name at the top alone")
+        elif trained != name:
+            yield Finding("learner.model_name", f"gives way to model_name, {name}, as vllm_config's does", True)
+        if learner.total_training_steps not in (None, steps := self.training_iterations):
+            yield Finding("learner.total_training_steps", f"gives way to training_iterations, {steps}", True)
+        for key, value in (vllm.lora_config.model_dump(exclude_unset=True) if vllm.lora_config else {}).items():
+            if (own := getattr(learner.lora_cfg, key)) != value and (key != "lora_rank" or value < own):
+                yield Finding(f"vllm_config.lora_config.{key}", f"gives way to the learner's, {own}", True)
+        for key, (source, wish) in PLANNED.items():
+            if wish(self) not in (None, attrgetter(key)(self.policy)):
+                yield Finding(source, f"gives way to policy.{key}", True)
+
+    def _check_sizes(self, context: Context) -> Iterable[Finding]:
+        if (room := self.replay_buffer.max_buffer_size) < self.batch_size:
+            batch = f"{self.batch_size} (learner.local_batch_size × learner.num_gpus)"
+            yield Finding("replay_buffer.max_buffer_size", f"{room} turns can never fill a batch of {batch}; raise it")
+        if (self.vllm_config.max_tokens or 0) > self.learner.max_generation_len:
+            message = "lets replies be longer than learner.max_generation_len, which then only scales the loss"
+            yield Finding("vllm_config.max_tokens", message, True)
+
+    def _check_samplers(self, context: Context) -> Iterable[Finding]:
+        if self.model_sampler.type != "mirror" and all(self.actors(g) == g.num_players for g in self.env_sampler.train):
+            message = "has no seat to fill, since the learner takes all; lower num_actors in env_sampler.train"
+            yield Finding("model_sampler.type", message, True)
+        if self.action_sampler.type != "default" and not self.val_period:
+            yield Finding("action_sampler.type", "is used only in evaluation, and this run has none", True)
+
+    def _check_opponents(self, context: Context) -> Iterable[Finding]:
+        games = enumerate(self.env_sampler.eval if self.val_period else ())
+        names = {
+            f"env_sampler.eval.{i}.fixed_opponent": game.fixed_opponent for i, game in games if game.num_players > 1
+        }
+        names |= {f"model_sampler.opponents.{i}": name for i, name in enumerate(self.model_sampler.listed())}
+        for key, name in names.items():
+            try:
+                player = fixed_opponent(name, context)
+                rank = read_adapter(context.locate(player.folder)).rank if player.folder else 0
+            except InputError as error:
+                yield Finding(key, str(error))
+                continue
+            if rank > self.policy.generation.vllm_cfg.max_lora_rank:
+                yield Finding(key, f"its rank is {rank}; raise vllm_config.lora_config.lora_rank to that")
+            if player.kind == "endpoint" and not (endpoint := self.opponent_endpoint).key():
+                message = f"{endpoint.key_variable} is not set here, so games against {name} will not count; export it"
+                yield Finding(key, message, True)
+
+    def _check_start(self, context: Context) -> Iterable[Finding]:
+        start, own, done = self.checkpoint, self.learner.lora_cfg, self.checkpoint.iteration
+        try:
+            whole = start.whole(context)
+            found = read_adapter(adapter_folder(start.policy.path, context)) if start.policy.path else None
+        except InputError as error:
+            yield Finding("checkpoint.policy.path", str(error))
+            return
+        modules = set(own.target_modules or (found.modules if found else ()))
+        if found and (found.rank, found.alpha, set(found.modules)) != (own.lora_rank, own.lora_alpha, modules):
+            has = f"rank {found.rank}, alpha {found.alpha:g} and the modules {', '.join(found.modules)}"
+            yield Finding("checkpoint.policy.path", f"its adapter has {has}; set learner.lora_cfg to that")
+        if whole and done not in (0, whole.step):
+            yield Finding("checkpoint.iteration", f"the checkpoint is of iteration {whole.step}; write that, or 0")
+        elif (done := whole.step if whole else done) >= self.training_iterations:
+            yield Finding("training_iterations", f"counts from 0, and {done} are done already; raise it")
+
+    def _check_wandb(self, context: Context) -> Iterable[Finding]:
+        if self.checkpoint.wandb_id and not getattr(vars(self).get("logger"), "wandb_enabled", True):
+            yield Finding("checkpoint.wandb_id", "has no effect until logger.wandb_enabled is true", True)

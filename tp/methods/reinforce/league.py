@@ -1,0 +1,183 @@
+"""Who plays what, and what becomes of the results. The first rank alone holds this, and so each component."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from random import Random
+from statistics import fmean
+from typing import Any
+
+from tp.data.order import draw
+from tp.errors import InputError, JobError
+from tp.methods.reinforce.components import named
+from tp.methods.reinforce.config import ReinforceConfig
+from tp.methods.reinforce.ladder import Ladder
+from tp.methods.reinforce.match import Match
+from tp.methods.reinforce.opponents import Player, fixed_opponent
+from tp.methods.reinforce.replay import Replay
+from tp.rollout.episode import Episode
+from tp.runs.job import Job
+from tp.selfplay import Checkpoint, Game, Turn
+
+_FILE, _FORMAT = "selfplay.json", 1
+Results = Sequence[tuple[Match, Episode]]
+
+
+class League:
+    def __init__(self, job: Job) -> None:
+        self._job, context = job, job.context
+        self._config: ReinforceConfig = job.config
+        config = self._config
+        self.ladder, self.replay = Ladder(_folder(job)), Replay(config.replay_buffer, context)
+        self._env_sampler, self._model_sampler = config.env_sampler.build(context), config.model_sampler.build(context)
+        for key in ("opponent_temperature", "opponent_top_k"):  # its constructor need not take them
+            vars(self._model_sampler).setdefault(key, getattr(config.model_sampler, key))
+        self._train = named(config.env_sampler.train)
+        self._games = {name: Game(name, one.num_players, one.options) for name, one in self._train.items()}
+        self.pending: list[Match] = []
+        """Matches that are arranged, and whose results are not in."""
+        self._played = 0
+        self._turns_per_game: float | None = None
+
+    @property
+    def lacking(self) -> int:
+        """Turns, until the buffer holds a batch."""
+        return self._config.batch_size - len(self.replay.buffer.turns)
+
+    def arrange(self) -> list[Match]:
+        """A tenth more games than should fill the batch. What is left over waits in the buffer, and grows stale."""
+        if self.lacking > 0 and not self.pending:
+            count = math.ceil(1.1 * self.lacking / max(self._turns_per_game or 4, 0.5))
+            count = count if self._turns_per_game else min(count, self._config.collection_workers)
+            self.pending = [self._match(number) for number in range(self._played, self._played + count)]
+        return self.pending
+
+    def record(self, results: Results) -> None:
+        turns = 0
+        for match, episode in results:
+            if episode.end == "error":
+                continue
+            rewards = episode.rewards
+            ours, theirs = [rewards[seat] for seat in match.actors], [rewards[seat] for seat in match.opponents]
+            self._env_sampler.update(self._games[match.game], fmean(ours), fmean(theirs) if theirs else None)
+            for seat in match.opponents:
+                self._model_sampler.update(match.players[seat].name, fmean(ours), rewards[seat])
+            self.ladder.rate(match.players, rewards)
+            turns += self.replay.add(match, episode, self._random("buffer", match.number))
+        self._played += len(results)
+        self._turns_per_game, self.pending = turns / len(results), []
+
+    def batch(self, step: int) -> list[Turn]:
+        return self.replay.take(self._config.batch_size, self._random("batch", step), jitter=self._job.rehearsal)
+
+    def trials(self) -> list[Match]:
+        """An evaluation's games. The policy takes each seat in turn, and the tasks are the same each time."""
+        config, current, matches = self._config, self.ladder.current, []
+        for name, game in named(config.env_sampler.eval).items():
+            for i in range(config.evaluation_runs_per_env):
+                players = [self._opponent(game.fixed_opponent) for _ in range(game.num_players - 1)]
+                players.insert(i % game.num_players, self._actor())
+                seeds = draw(config.seed, "trial", i) % 2**31, draw(config.seed, "trial", name, current.iteration, i)
+                matches.append(Match(name, i, current.iteration, tuple(players), *seeds))
+        return matches
+
+    def promote(self, uid: str, iteration: int) -> None:
+        """Makes the adapter that has just been written the current policy."""
+        self.ladder.add(uid, iteration)
+        playing = {player.name for match in self.pending for player in match.players}
+        self.ladder.prune(playing | {one.uid for one in self._model_sampler.keep(self.ladder.checkpoints)})
+
+    def _match(self, number: int) -> Match:
+        random, games = self._random("match", number), [*self._games.values()]
+        if (game := self._env_sampler.sample(games, random)) not in games:
+            raise JobError(f"the environment sampler gave {game!r:.80}; return one of the games that it is given")
+        actors = self._config.actors(self._train[game.name])
+        players = [self._actor()] * actors
+        for _ in range(game.num_players - actors):
+            players.append(self._opponent(self._model_sampler.sample_opponent(self.ladder.checkpoints, random)))
+        random.shuffle(players)
+        seeds = random.getrandbits(31), random.getrandbits(63)
+        return Match(game.name, number, self.ladder.current.iteration, tuple(players), *seeds)
+
+    def _actor(self) -> Player:
+        return self._own(Player(self.ladder.current.uid, "actor"))
+
+    def _opponent(self, chosen: object) -> Player:
+        if isinstance(chosen, Checkpoint) and chosen.uid in self.ladder.stored:
+            player = self._own(Player(chosen.uid, "checkpoint"))
+        elif isinstance(chosen, str) and (chosen == "base" or chosen not in self.ladder.rated):
+            player = fixed_opponent(chosen, self._job.context)
+            if self._job.rehearsal and player.kind != "random":  # no adapter fits its model, and endpoints cost money
+                player = Player(chosen, "base")
+        else:
+            fix = "return one of the checkpoints that it is given, or the name of a fixed opponent"
+            raise JobError(f"the model sampler gave {chosen!r:.120}; {fix}")
+        sampler = self._model_sampler
+        return replace(player, temperature=sampler.opponent_temperature, top_k=sampler.opponent_top_k)
+
+    def _own(self, player: Player) -> Player:
+        """By its folder even for the current policy, so that a game keeps the adapter that it began with."""
+        if player.kind not in ("actor", "checkpoint"):
+            return player
+        return replace(player, folder=str(self.ladder.adapter(self.ladder.rated[player.name].iteration)))
+
+    def _random(self, *labels: object) -> Random:
+        return Random(draw(self._config.seed, *labels))
+
+    def _stateful(self) -> Iterator[tuple[str, Any]]:
+        """A component whose class has changed starts afresh."""
+        parts = {"env_sampler": self._env_sampler, "model_sampler": self._model_sampler} | self.replay.parts
+        return ((f"{key} {type(part).__name__}", part) for key, part in parts.items())
+
+    def save(self, checkpoint: Path) -> None:
+        saved = {
+            "format": _FORMAT,
+            "played": self._played,
+            "turns_per_game": self._turns_per_game,
+            "pending": [*map(asdict, self.pending)],
+            "ladder": self.ladder.save(checkpoint),
+            "states": {key: _storable(key, part.state) for key, part in self._stateful()},
+            "buffer": [*map(vars, self.replay.buffer.turns)],
+        }
+        with (checkpoint / _FILE).open("w") as file:
+            json.dump(saved, file)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def restore(self, checkpoint: Path) -> None:
+        if (saved := json.loads((checkpoint / _FILE).read_bytes()))["format"] > _FORMAT:
+            raise InputError(f"{checkpoint} was written by a newer tp; upgrade tp to read it")
+        self._played, self._turns_per_game = saved["played"], saved["turns_per_game"]
+        self.ladder.restore(saved["ladder"], checkpoint)
+        for key, part in self._stateful():
+            part.state = saved["states"].get(key, part.state)
+        self.replay.buffer.turns[:] = [Turn(**turn) for turn in saved["buffer"]]
+        self.pending = [
+            Match(**match | {"players": tuple(self._own(Player(**player)) for player in match["players"])})
+            for match in saved["pending"]
+            if match["game"] in self._games
+        ]
+
+
+def _folder(job: Job) -> Path:
+    """Outside the run's own folder, each run gets one of its own."""
+    home = job.dir.resolve()
+    folder = (home / os.path.expanduser(job.config.logging_dir) / job.config.run).resolve()
+    folder = folder if folder.is_relative_to(home) else folder / home.name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"logging_dir: cannot make {folder}: {error.strerror}; choose another") from None
+    return folder
+
+
+def _storable(key: str, state: Any) -> Any:
+    try:
+        if json.loads(json.dumps(state)) == state:
+            return state
+    except (TypeError, ValueError):
+        pass
+    raise JobError(f"the state of the {key} would not survive JSON; use text keys, lists, numbers and text alone")

@@ -1,0 +1,55 @@
+"""Self-play: play games until the buffer holds a batch of turns, and move towards the turns that did well."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from statistics import fmean
+
+from tp.device import world
+from tp.envs.pool import Pools
+from tp.errors import InputError
+from tp.methods.reinforce.config import ReinforceConfig
+from tp.methods.reinforce.league import League
+from tp.methods.reinforce.learner import LearnerConfig
+from tp.methods.reinforce.loss import grouped, reinforce_loss
+from tp.methods.reinforce.season import Season
+from tp.methods.training import Training
+from tp.runs.job import Job
+from tp.selfplay import Turn
+from tp.trainer.batch import Loss
+from tp.trainer.trainer import Trainer
+
+
+def run(job: Job) -> None:
+    config: ReinforceConfig = job.config
+    with closing(Pools(job.context)) as pools:
+        league = League(job) if job.rank == 0 else None  # a component that cannot be built fails before the engines
+        training = Training(job, config.loop)
+        season = Season(job, pools, league, training)
+        season.begin()
+
+        def step(_: object) -> dict[str, float]:
+            metrics, turns = season.fill(), season.batch()
+            if training.sampler.overlaps and training.step < config.training_iterations:
+                season.play_ahead()
+            metrics |= learn(config.learner, training.trainer, turns, training.step - 1)
+            season.promote(f"iteration-{training.step}", training.step)
+            return metrics
+
+        held_out = (lambda: season) if config.val_period else None
+        training.run_on(season, held_out, config.batch_size, step, season.evaluate, start=config.checkpoint.iteration)
+
+
+def learn(config: LearnerConfig, trainer: Trainer, turns: Sequence[Turn], iteration: int) -> dict[str, float]:
+    """One update for each epoch. ``iteration`` is that of the trainer's weights."""
+    groups, limit = grouped(turns, config.max_train_len, iteration), config.max_train_len
+    if turns and not any(sample.targets for group in groups for sample in group):
+        raise InputError(f"learner.max_train_len ({limit}) leaves nothing of any reply in a batch; raise it")
+    loss = Loss(partial(reinforce_loss, config.max_generation_len), "sample")
+    results = [trainer.step(groups, loss) for _ in range(config.epochs)]
+    means = {name: fmean(result[name] for result in results) for name in ("loss", "grad_norm")}
+    facts = {
+        "staleness": [iteration - turn.iteration for turn in turns],
+        "cut_turns": [len(turn.ids) > limit for turn in turns if limit],
+    }
+    return results[0] | means | world.means(facts) | {"batch_turns": sum(world.gather(len(turns)))}
