@@ -11,7 +11,10 @@ __version__ = "0.1.0"
 
 # Loaded on first use, so that `import tp` costs nothing and needs neither pydantic nor torch.
 _PUBLIC = {
+    "train": "tp.api.train",
+    "get_algorithm_config": "tp.api.config",
     "InputError": "tp.errors",
+    "JobError": "tp.errors",
     "Section": "tp.config.schema",
     "setting": "tp.config.schema",
     "Finding": "tp.config.schema",

@@ -1,4 +1,6 @@
 from tp import report as report
+from tp.api.config import get_algorithm_config as get_algorithm_config
+from tp.api.train import train as train
 from tp.config.schema import Context as Context
 from tp.config.schema import Finding as Finding
 from tp.config.schema import Section as Section
@@ -7,6 +9,7 @@ from tp.data.config import DataConfig as DataConfig
 from tp.data.energon.encoder import GenericSFT as GenericSFT
 from tp.data.example import Example as Example
 from tp.errors import InputError as InputError
+from tp.errors import JobError as JobError
 from tp.extend.contract import check_plugin as check_plugin
 from tp.extend.energon import Conversation as Conversation
 from tp.extend.energon import Cooker as Cooker

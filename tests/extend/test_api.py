@@ -17,7 +17,10 @@ from tp.runs.metrics import read_metrics, read_samples
 DOCS = Path(__file__).parents[2] / "docs"
 # Each name, with its members. Those in brackets are a callable's first parameters, in order.
 LIGHT = {
+    "train": "(config,profile,name,init_from,time,partition,account)",
+    "get_algorithm_config": "(method)",
     "InputError": "",
+    "JobError": "",
     "hookimpl": "",
     "check_plugin": "(module,options,extra)",
     "Section": "check(self,context) fetch(self,context)",

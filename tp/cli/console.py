@@ -24,7 +24,7 @@ def console(port: int | None, as_json: bool) -> None:
 
     It listens on loopback only, and needs the token in the address that it prints. Reach it through an ssh tunnel.
     """
-    lab = Lab.find()
+    lab = Lab.of_runs()
     try:
         from waitress import serve
 

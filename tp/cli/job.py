@@ -30,7 +30,7 @@ _run_argument = click.argument("name", metavar="RUN")
 
 
 def store() -> RunStore:
-    return RunStore(Lab.find().runs)
+    return RunStore(Lab.of_runs().runs)
 
 
 def find(name: str) -> Run | Sweep:
@@ -208,7 +208,7 @@ def resume(name: str, profile: str | None, settings: tuple[str, ...], queueing: 
     if settings:
         experiment = Snapshot.read((found.dir if isinstance(found, Sweep) else found.home) / "snapshot").experiment()
         settings = tuple(absolute_setting(setting, experiment) for setting in settings)
-    return plan_resume(Lab.find(), found, profile, settings, queueing)
+    return plan_resume(Lab.of_runs(), found, profile, settings, queueing)
 
 
 @job.command()

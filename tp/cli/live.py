@@ -15,7 +15,7 @@ from tp.plan.durations import in_words
 from tp.runs.follow import watch
 from tp.runs.records import Progress
 from tp.runs.run import Run
-from tp.runs.status import statuses
+from tp.runs.status import Status, statuses
 
 Show = Callable[[str, int | None, int | None], None]
 
@@ -38,19 +38,34 @@ def headline(progress: Progress, objective: str, *, running: bool = True) -> str
 def wait_for_run(run: Run) -> None:
     """Raises JobError unless the run completes."""
     try:
-        with _display() as show:
-            for status in watch(run):
-                progress = run.progress()
-                line = headline(progress, run.record.objective, running=status.state == "running")
-                if status.state == "pending" or (status.active and (status.reason or not line)):
-                    line = f"{status.state}: {status.reason or 'starting'}"
-                show(line, progress.step, progress.total)
+        status = follow(run)
     except KeyboardInterrupt:
-        if not run.launch.local:
-            _leave(run.id)
-        click.echo("\nSaving and stopping; Ctrl-C again does not wait for the save.", err=True)
-        control.stop([run])
-        status = control.settle([run], run.launch.warning + 30)[0]
+        status = interrupt(run) or sys.exit(130)
+    require_completed(run, status)
+
+
+def follow(run: Run) -> Status:
+    with _display() as show:
+        for status in watch(run):
+            progress = run.progress()
+            line = headline(progress, run.record.objective, running=status.state == "running")
+            if status.state == "pending" or (status.active and (status.reason or not line)):
+                line = f"{status.state}: {status.reason or 'starting'}"
+            show(line, progress.step, progress.total)
+    return status
+
+
+def interrupt(run: Run) -> Status | None:
+    """What Ctrl-C means: a local run saves and stops. A Slurm job goes on, and gives None."""
+    if not run.launch.local:
+        _leave(run.id)
+        return None
+    click.echo("\nSaving and stopping; Ctrl-C again does not wait for the save.", err=True)
+    control.stop([run])
+    return control.settle([run], run.launch.warning + 30)[0]
+
+
+def require_completed(run: Run, status: Status) -> None:
     if status.state != "completed":
         command = "logs" if status.state == "failed" else "resume"
         raise JobError(plain(f"{run.id} {status.state}: {status.reason}\nnext: tp job {command} {run.id}"))
@@ -72,13 +87,13 @@ def wait_for_sweep(name: str, runs: Sequence[Run]) -> None:
                 time.sleep(pause := min(pause * 1.1, 15))
     except KeyboardInterrupt:
         _leave(name)
+        sys.exit(130)
     if short := sum(status.state != "completed" and not status.pruned for status in found):
         raise JobError(f"{short} of the {len(runs)} runs of {name} did not finish; see `tp job status {name}`")
 
 
 def _leave(name: str) -> None:
     click.echo(f"\n{name} goes on; `tp job stop {name}` stops it.", err=True)
-    sys.exit(130)
 
 
 @contextmanager

@@ -33,7 +33,7 @@ def _profile(text: str, *, required: bool) -> Any:
 
 
 def _start(task: Task, profile: str, queueing: Queueing, dry_run: bool, as_json: bool, wait: bool) -> Run | None:
-    plan = plan_task(Lab.find(), task, profile, queueing)
+    plan = plan_task(Lab.of_runs(), task, profile, queueing)
     if dry_run:
         print_plan(plan, as_json)
         return None
@@ -59,7 +59,7 @@ def export(
 ) -> None:
     """Write a run's weights as a Hugging Face folder."""
     queueing: Queueing = launch["queueing"]
-    store = RunStore(Lab.find().runs)
+    store = RunStore(Lab.of_runs().runs)
     found = store.find(run)
     subject = Subject.of_run(found, step, later=bool(queueing.after and store.find(queueing.after) == found))
     task = Export(subject=subject, to=os.path.abspath(os.path.expanduser(to)), merge=merge, dtype=dtype)
@@ -109,7 +109,7 @@ def evaluate(
     **rest: Any,
 ) -> None:
     """Score a run or a model with vLLM."""
-    lab = Lab.find()
+    lab = Lab.of_runs()
     subject = Subject.find(RunStore(lab.runs), target, step, rest["queueing"].after)
     flags = {flag: value for flag in FLAGS if (value := rest.pop(flag.replace("-", "_"))) is not None}
     if "data" in flags:
@@ -155,7 +155,7 @@ def serve(
     as_json: bool,
 ) -> None:
     """Start an OpenAI-compatible server as a job, and say how to reach it."""
-    lab, key = Lab.find(), f"tp-{secrets.token_urlsafe(24)}"
+    lab, key = Lab.of_runs(), f"tp-{secrets.token_urlsafe(24)}"
     subject = Subject.find(RunStore(lab.runs), target, step, queueing.after)
     name = Run(Path(subject.run)).record.experiment if subject.run else target
     digest = sha256(key.encode()).hexdigest()

@@ -34,6 +34,20 @@ class Lab:
                 return cls(folder)
         raise InputError(f"{printable(str(here))} is not in a lab; go into one, or make one with `tp init`")
 
+    @classmethod
+    def around(cls) -> Lab:
+        """`tp.train` needs no lab. Outside of one, the working directory holds the runs and the profiles."""
+        try:
+            return cls.find()
+        except InputError:
+            return cls(Path.cwd())
+
+    @classmethod
+    def of_runs(cls) -> Lab:
+        """For the commands that need runs and no experiment."""
+        lab = cls.around()
+        return lab if any(lab.runs.glob("*/run.json")) else cls.find()
+
     @property
     def name(self) -> str:
         return self.root.name

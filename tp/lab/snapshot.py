@@ -40,6 +40,11 @@ class Snapshot:
             raise InputError(f"{Place(root / SNAPSHOT_FILE)}: written by a newer tp; upgrade tp")
         return cls(root, Path(record.pop("lab")), **record)
 
+    def write(self) -> None:
+        record = {"format": _FORMAT, **vars(self), "lab": str(self.lab)}
+        del record["root"]
+        (self.root / SNAPSHOT_FILE).write_text(json.dumps(record, indent=2) + "\n")
+
     def experiment(self) -> Experiment:
         """From here on this process takes the snapshot's plugins, whatever has been installed or removed since."""
         use_locked_plugins(self.root)
@@ -71,6 +76,8 @@ def take(experiment: Experiment, destination: Path) -> Snapshot:
     from tp.lab.selection import holds_secret, select  # pathspec is slow to import, and validation has no use for it
 
     lab = experiment.lab
+    if (lab.root / SNAPSHOT_FILE).exists():  # a `draft`
+        return Snapshot.read(shutil.copytree(lab.root, destination))
     needed = [layer.path for layer in read_chain(experiment.config_file)]
     for file in needed:
         if line := holds_secret(file):
@@ -85,16 +92,33 @@ def take(experiment: Experiment, destination: Path) -> Snapshot:
     size = sum(file.stat().st_size for file in files)
     snapshot = Snapshot(destination, lab.root, experiment.name, *_commit(lab.root, folders), left_out, size)
     for file in files:
-        copy = snapshot.copy_of(file)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
-        copy.chmod(file.stat().st_mode & 0o777 | 0o600)
+        _copy(file, snapshot.copy_of(file))
     snapshot.copy_of(experiment.folder / LOCK_FILE).write_text(experiment.lock.text())
     experiment.plugins.copy(destination)
-    record = {"format": _FORMAT, **vars(snapshot), "lab": str(lab.root)}
-    del record["root"]
-    (destination / SNAPSHOT_FILE).write_text(json.dumps(record, indent=2) + "\n")
+    snapshot.write()
     return snapshot
+
+
+def draft(lab: Lab, destination: Path, name: str) -> Snapshot:
+    """For an experiment that is in no lab, and that the caller writes into it. Its paths start here."""
+    from tp.lab.selection import select
+
+    # Outside a lab, a folder of that name could be anything.
+    common = [lab.root / "common"] if (lab.root / "experiments").is_dir() else []
+    files, left_out = select(lab.root, common, never=[lab.runs, destination])
+    (destination / "experiments").mkdir(parents=True)
+    for file in files:
+        _copy(file, destination / file.relative_to(lab.root))
+    size = sum(file.stat().st_size for file in files)
+    snapshot = Snapshot(destination, Path.cwd(), name, *_commit(lab.root, common), left_out, size)
+    snapshot.write()
+    return snapshot
+
+
+def _copy(file: Path, copy: Path) -> None:
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(file, copy)
+    copy.chmod(file.stat().st_mode & 0o777 | 0o600)
 
 
 def _commit(root: Path, folders: list[Path]) -> tuple[str | None, bool]:

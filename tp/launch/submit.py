@@ -53,8 +53,11 @@ def plan_run(
     init_from: str | None = None,
     *,
     validate: bool = True,
+    lab: Lab | None = None,
 ) -> Plan:
-    dispatch = queueing.dispatch(experiment.lab, find_profile(profile, experiment.lab.root), None, experiment.recipe)
+    """``lab`` has the profiles and gets the run, where that is not the experiment's own."""
+    lab = lab or experiment.lab
+    dispatch = queueing.dispatch(lab, find_profile(profile, lab.root), None, experiment.recipe)
     resolved = resolve_for(experiment, dispatch.profile, overrides, validate)
     origin = find_origin(dispatch.store, init_from, queueing.after)
 
