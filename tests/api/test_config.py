@@ -18,6 +18,7 @@ from tp.envs.config import EnvironmentConfig
 from tp.extend.registry import components, find_recipe
 from tp.lab.resolve import resolve
 from tp.rewards.config import RewardConfig
+from tp.selfplay import BaseBuffer, BaseModelSampler, BaseStepTransformation
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +27,7 @@ def here(tmp_path, monkeypatch):
     monkeypatch.delenv("TP_RUNS_DIR", raising=False)
 
 
-@pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
+@pytest.mark.parametrize("method", ["sft", "dpo", "grpo", "reinforce"])
 def test_the_dict_means_what_a_new_experiment_does(lab, experiment, method):
     config = api.get_algorithm_config(method)
     written = resolve(write_experiment(lab, "dict", recipe_of(config), config))
@@ -99,3 +100,23 @@ def test_code_brings_what_it_needs_of_the_scripts_neighbours(tmp_path, monkeypat
     assert [(reward.name, reward.group) for reward in rewards] == [("scaled", True), ("scaled_2", True)]
     program = "import sys; from tp.extend.child import load; print([load(path)(5) for path in sys.argv[1:]])"
     assert subprocess.check_output([sys.executable, "-c", program, *(r.function for r in rewards)]) == b"[10, 15]\n"
+
+
+def test_self_plays_components_are_checked_before_the_job():
+    class Bonus(BaseStepTransformation):
+        def __init__(self, size: float): ...
+
+        def transform(self, turn): ...
+
+    config = api.get_algorithm_config("reinforce")
+    config["model_sampler"]["type"] = type("Mine", (BaseModelSampler,), {})
+    config["env_sampler"]["type"] = Bonus
+    config["replay_buffer"]["type"] = type("Lazy", (BaseBuffer,), {})
+    config["replay_buffer"]["reward_transformations"]["step"][Bonus] = {"size": "big"}
+    with pytest.raises(api.InputError) as refusal:
+        api.train(config)
+    assert [line for line in str(refusal.value).splitlines() if "warning" not in line] == [
+        "config: env_sampler.type: Bonus must be a subclass of tp.selfplay.BaseEnvSampler",
+        "config: replay_buffer.type: Lazy needs the method add of BaseBuffer",
+        'config: replay_buffer.reward_transformations.step.Bonus.size: must be a number, not "big"',
+    ]

@@ -59,6 +59,19 @@ def test_the_manuals_reward_travels_and_the_commands_open_its_run(tiny_model, tp
     assert samples and all(one["reward"] == pytest.approx(1 - len(one["completion"]) / 100) for one in samples)
 
 
+@pytest.mark.slow
+@pytest.mark.slurm
+def test_the_manuals_model_sampler_is_called_on_slurm(slurm, tiny_model, tmp_path):
+    from peft import AutoPeftModelForCausalLM
+
+    script = blocks("python.md", "python")[2].replace("train(config)", "train(config, profile='cpu:1')")
+    note = f"print(self.lag, len(checkpoints), file=open('{tmp_path}/called', 'a'))\n        return checkpoints"
+    folder = trained(script.replace("return checkpoints", note), tiny_model)
+    assert Run(folder.parent).launch.job and {"1 1", "1 2"} <= set(Path("called").read_text().splitlines())
+    adapter = AutoPeftModelForCausalLM.from_pretrained(folder).state_dict()
+    assert any(name.endswith("lora_B.default.weight") for name in adapter)
+
+
 def test_a_failure_is_raised_with_its_cause():
     with pytest.raises(api.InputError, match=r"needs your train\.sh"):
         api.train({"method": "custom"})

@@ -89,8 +89,10 @@ def _by_value(modules: list[ModuleType]) -> Iterator[None]:
 def _outline(thing: Callable[..., Any], name: str) -> str:
     if not isinstance(thing, type):
         return f"def {name}({', '.join(_parameters(thing))}): ..."
-    bases = [base.__name__ for base in thing.__bases__ if base.__name__.isidentifier()]
-    methods = [member for member in dir(thing) if member[0] != "_" and callable(getattr(thing, member, None))]
+    # It stands alone, so it has all that the class inherits.
+    bases = [base.__name__ for base in thing.__mro__[1:] if base.__name__.isidentifier()]
+    members = sorted({*dir(thing)} - {*getattr(thing, "__abstractmethods__", ())})
+    methods = [member for member in members if member[0] != "_" and callable(getattr(thing, member, None))]
     lines = [f"def __init__({', '.join(['self', *_parameters(thing)])}): ..."]
     lines += [f"def {method}(self): ..." for method in methods]
     return "\n    ".join([f"class {name}({', '.join(bases)}):", *lines])

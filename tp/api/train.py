@@ -17,6 +17,7 @@ from tp.cli.options import warn
 from tp.config.keys import value_at
 from tp.config.node import Place
 from tp.errors import InputError, JobError
+from tp.extend import pickled
 from tp.lab import snapshot
 from tp.lab.lab import Experiment, Lab
 from tp.launch.dispatch import Queueing
@@ -64,8 +65,9 @@ def train(
 
 
 def _without_file(text: str, experiment: Experiment) -> str:
-    """The user has never seen that file, and the key is enough."""
-    return re.sub(rf"{re.escape(str(Place(experiment.config_file)))}(:\d+)?", "config", text)
+    """The user has never seen these files, and the key is enough."""
+    text = re.sub(rf"{re.escape(str(Place(experiment.config_file)))}(:\d+)?", "config", text)
+    return re.sub(rf"\bcode/\w+\{pickled.SUFFIX}:", "", text)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from tp.config.node import Node, Place, dotted
 from tp.config.problems import explain
 from tp.config.schema import Context, Finding, NotKnownYet, Section, setting
 from tp.errors import InputError, suggest
+from tp.extend import pickled
 from tp.extend.child import describe, load
 from tp.extend.local import class_options, is_local, methods_of, read_module, split_local
 
@@ -107,8 +108,11 @@ class Component(Section, extra="allow"):
             return {}, True
         known = {path.rpartition(":")[2]: path for path in (self.base, *self.named.values())}
         bases = [ast.unparse(base).rpartition(".")[2] for base in node.bases]
-        if not set(bases) - {"object"}:
+        base, whole = resolve_name(self.base), split_local(self.type)[0].endswith(pickled.SUFFIX)
+        if not set(bases) - {"object"} or (whole and base.__name__ not in bases):
             raise InputError(f"{node.name} must be a subclass of {self.base.replace(':', '.')}")
+        if whole and (lacking := {*getattr(base, "__abstractmethods__", ())} - methods_of(node).keys()):
+            raise InputError(f"{node.name} needs the method {min(lacking)} of {base.__name__}")
         if "__init__" not in methods_of(node) and not node.decorator_list and bases[0] in known:
             return _parameters(resolve_name(known[bases[0]]))
         schema = class_options(node, inherits=True)
