@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start tp, and jobs start Python, by name.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo lint test test-quick test-gpu
+.PHONY: setup demo bench lint test test-quick test-gpu
 
 setup: .venv/installed
 
@@ -15,6 +15,9 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/tp submit arithmetic --profile local:1 --wait
 	$(BIN)/tp job metrics arithmetic
+
+bench: setup
+	@$(BIN)/python -m benchmarks.speed $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

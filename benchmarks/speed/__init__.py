@@ -1,0 +1,1 @@
+"""tp against TRL on the same work. README.md has the method."""

@@ -1,0 +1,94 @@
+"""Times a command's steps and follows its memory from outside, so that both sides are measured by the same code."""
+
+import json
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import psutil
+import pynvml
+
+_TICK = 0.02
+_GROWTH = 2**25
+
+
+@dataclass(frozen=True)
+class Watched:
+    ends: list[float]
+    """Seconds from the command's start to the end of each step."""
+    memory_gib: float
+    gpu_memory_gib: float | None
+
+
+class _Memory:
+    """The peak of a process tree's proportional set size.
+
+    Reading that walks the page tables, so it is done only when the resident size, which is cheap, has a new high.
+    """
+
+    def __init__(self, pid: int, gpus: bool) -> None:
+        self._root, self._tree, self._resident = psutil.Process(pid), [], 0
+        self.peak = self.gpu_peak = 0
+        self._gpus = []
+        if gpus:
+            pynvml.nvmlInit()
+            self._gpus = list(map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())))
+        self._idle = self._on_gpus()
+
+    def list_processes(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._tree = [self._root, *self._root.children(recursive=True)]
+
+    def sample(self) -> None:
+        if (resident := self._total(lambda process: process.memory_info().rss)) > self._resident + _GROWTH:
+            self._resident = resident
+            self.peak = max(self.peak, self._total(lambda process: process.memory_full_info().pss))
+        self.gpu_peak = max(self.gpu_peak, self._on_gpus() - self._idle)
+
+    def _total(self, read: Callable[[psutil.Process], int]) -> int:
+        total = 0
+        for process in self._tree:
+            with suppress(psutil.Error):  # it has ended
+                total += read(process)
+        return total
+
+    def _on_gpus(self) -> int:
+        return sum(pynvml.nvmlDeviceGetMemoryInfo(gpu).used for gpu in self._gpus)
+
+
+def watch(command: Sequence[str], folder: Path, steps: str, env: Mapping[str, str], gpus: bool = False) -> Watched:
+    """``steps`` is a glob for the file in ``folder`` to which the command adds a line of JSON after each step."""
+    ends: list[float] = []
+    files: list[Path] = []
+    with (folder / "output").open("wb") as output:
+        began = time.monotonic()
+        process = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=subprocess.STDOUT)
+    try:
+        memory, size = _Memory(process.pid, gpus), 0
+        for tick in count():
+            ended = process.poll() is not None
+            if tick % 25 == 0:
+                memory.list_processes()
+            files = files or list(folder.glob(steps))
+            if size != (size := sum(file.stat().st_size for file in files)):
+                ends += [time.monotonic() - began] * (_last_step(files) - len(ends))
+            if ended:
+                break
+            if tick % 3 == 0:
+                memory.sample()
+            time.sleep(_TICK)
+    finally:
+        process.terminate()
+        process.wait()
+    if process.returncode:
+        raise SystemExit(f"{(folder / 'output').read_text(errors='replace')[-4000:]}\nfailed: {' '.join(command)}")
+    return Watched(ends, memory.peak / 2**30, memory.gpu_peak / 2**30 if gpus else None)
+
+
+def _last_step(files: Iterable[Path]) -> int:
+    whole_lines = (line for file in files for line in file.read_text().split("\n")[:-1])
+    return max((json.loads(line).get("step", 0) for line in whole_lines), default=0)
