@@ -42,7 +42,7 @@ def sampler(chat_tokenizer, monkeypatch):
     monkeypatch.setattr(world, "rank", lambda: 0)
     monkeypatch.setattr(world, "size", lambda: 1)
     scripted = ScriptedSampler(chat_tokenizer(), lambda prompt: r"\boxed{z}")
-    scripted.overlaps, scripted.config = False, SimpleNamespace(vllm_cfg=SimpleNamespace(tensor_parallel_size=1))
+    scripted.config = SimpleNamespace(vllm_cfg=SimpleNamespace(tensor_parallel_size=1))
     yield scripted
     for kept in scripted.kept.values():
         getattr(kept, "close", lambda: None)()

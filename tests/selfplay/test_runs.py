@@ -10,6 +10,7 @@ import pytest
 from tests.fixtures.models import load_model, save_model
 from tests.support.games import selfplay_config
 from tests.support.jobs import make_job, run_method
+from tests.support.pool import run_with_pool
 from tp.runs.metrics import read_metrics, read_samples
 
 pytestmark = pytest.mark.slow
@@ -50,7 +51,7 @@ def test_a_killed_run_resumes_exactly_and_another_run_continues_it(ranks, tiny_m
         training_iterations=4,
         model_sampler={"type": "asynchronous", "k": 2, "opponent_temperature": 0.5},
         learner={"lora_cfg": {"lora_dropout": 0.1}, "lr_scheduler_type": "linear"},
-        checkpointing={"save_period": 2},
+        checkpointing={"save_period": 2, "in_background": False},
     )
     ranks(1, run_method, "reinforce", tmp_path / "unbroken", config)
     with pytest.raises(FileNotFoundError):  # it leaves no result
@@ -64,6 +65,16 @@ def test_a_killed_run_resumes_exactly_and_another_run_continues_it(ranks, tiny_m
     saved = json.loads((tmp_path / "unbroken/checkpoints/step_2/selfplay.json").read_bytes())
     assert saved["buffer"] and len(saved["states"]["final.role_advantage RoleAdvantage"]) == 2
     assert len({one["mu"] for one in saved["ladder"]["rated"]}) > 1
+
+
+def test_with_a_rollout_pool_the_next_games_are_played_while_it_trains(ranks, tiny_model, tmp_path):
+    changes = {"training_iterations": 3, "evaluation_every_iterations": 1, "learner": {"num_gpus": 1}}
+    config = selfplay_config(tmp_path, tiny_model, model_sampler={"type": "asynchronous", "k": 1}, **changes)
+    logged = ranks(2, run_with_pool, 1, "reinforce", tmp_path / "run", config)[0]
+    assert logged[1]["train/logprob_gap"] < 1e-4 and logged[1]["train/staleness"] == 0
+    assert all(logged[step]["train/staleness"] >= 1 and logged[step]["val/games"] == 4 for step in (2, 3))
+    players = {split: read_samples(tmp_path / "run", 3)[at]["players"] for split, at in (("train", 0), ("val", -1))}
+    assert "iteration-1 (learner)" in players["train"] and "iteration-3 (learner)" in players["val"]
 
 
 def _adapter(model, folder, rank, seed):

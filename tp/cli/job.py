@@ -6,10 +6,9 @@ from typing import get_args
 
 import click
 
-from tp.cli import completion
 from tp.cli import status as report
 from tp.cli.curves import choose, key_option, print_curve, print_steps
-from tp.cli.options import absolute_setting
+from tp.cli.options import absolute_setting, profile_option
 from tp.cli.submit import launching
 from tp.cli.terminal import cell, json_option, plain, print_fields, print_json, print_table
 from tp.errors import InputError
@@ -166,9 +165,13 @@ def samples(name: str, step: int | None, split: str | None, count: int | None, a
         click.echo(plain(f"{run.id} has no samples" + (f" of the split {split}." if split else ".")))
 
 
+def _seat(turn: dict[str, object]) -> str:
+    return f" (seat {turn['seat']})" if "seat" in turn else ""
+
+
 def _sample_text(value: object) -> str:
     if isinstance(value, list) and value and all(isinstance(turn, dict) and "role" in turn for turn in value):
-        return "\n".join(f"{turn['role']}: {turn.get('content')}" for turn in value)
+        return "\n".join(f"{turn['role']}{_seat(turn)}: {turn.get('content')}" for turn in value)
     return (value or "(empty)") if isinstance(value, str) else cell(value)
 
 
@@ -194,12 +197,7 @@ def stop(names: tuple[str, ...], now: bool, as_json: bool) -> None:
 
 @job.command()
 @_run_argument
-@click.option(
-    "--profile",
-    metavar="NAME[:COUNT]",
-    shell_complete=completion.profiles,
-    help="Other hardware; by default the run's last.",
-)
+@profile_option("Other hardware; by default the run's last.")
 @click.option("-s", "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a setting from here on.")
 @launching
 def resume(name: str, profile: str | None, settings: tuple[str, ...], queueing: Queueing) -> Plan:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import create_model
 
@@ -25,7 +25,7 @@ def omitting(schema: type[Section], keys: Collection[str]) -> Any:
 
 def completed(schema: type[_S], given: Section | None, values: Mapping[str, Callable[[], Any]]) -> _S:
     """The whole section again, from what `omitting` left of it. A value that is not known yet stays so."""
-    whole = schema.model_construct()
+    whole: Any = schema.model_construct()
     for name, field in schema.model_fields.items():
         has, inner = given is not None and name in type(given).model_fields, _below(name, values)
         if has or inner or name in values:
@@ -33,7 +33,7 @@ def completed(schema: type[_S], given: Section | None, values: Mapping[str, Call
             with suppress(NotKnownYet):
                 value = values[name]() if name in values else getattr(given, name) if has else None
                 vars(whole)[name] = completed(field.annotation, value, inner) if inner else value  # type: ignore[arg-type]
-    return whole
+    return cast(_S, whole)
 
 
 def _below(name: str, keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -19,33 +20,11 @@ from tp.methods.reinforce.components import (
     TrainGameConfig,
 )
 from tp.methods.reinforce.learner import PLANNED, Engines, LearnerConfig, Policy, SamplerConfig, policy_of
-from tp.methods.reinforce.opponents import EndpointConfig, adapter_folder, fixed_opponent, read_adapter
+from tp.methods.reinforce.opponents import EndpointConfig, fixed_opponent, read_adapter
+from tp.methods.reinforce.start import StartConfig
 from tp.plan.workload import Demand
-from tp.runs.checkpoints import Checkpoint
 
 _Limits = omitting(EnvironmentConfig, ["name", "options", "concurrency"])
-
-
-class StartingPolicyConfig(Section):
-    uid: str = setting("base", "The name of the policy that the run starts with, in samples and ratings.", min_length=1)
-    path: str | None = setting(
-        None, "A self-play run's checkpoints/step_N to go on from, or a peft folder for the adapter's first weights."
-    )
-
-
-class StartConfig(Section):
-    policy: StartingPolicyConfig = StartingPolicyConfig()
-    iteration: int = setting(0, "The iterations that are done already. A run's checkpoint knows its own.", ge=0)
-    wandb_id: str | None = setting(None, "The W&B run to go on logging to.", min_length=1)
-
-    def whole(self, context: Context) -> Checkpoint | None:
-        """The checkpoint to go on from, where the path names more than an adapter."""
-        if self.policy.path and (record := context.locate(f"{self.policy.path}/checkpoint.json")).is_file():
-            return Checkpoint.read(record.parent)
-        return None
-
-    def miniature(self) -> dict[str, Any]:
-        return {"iteration": 0, "policy": StartingPolicyConfig(uid=self.policy.uid)}
 
 
 class ReinforceConfig(Section):
@@ -178,20 +157,10 @@ class ReinforceConfig(Section):
                 yield Finding(key, message, True)
 
     def _check_start(self, context: Context) -> Iterable[Finding]:
-        start, own, done = self.checkpoint, self.learner.lora_cfg, self.checkpoint.iteration
-        try:
-            whole = start.whole(context)
-            found = read_adapter(adapter_folder(start.policy.path, context)) if start.policy.path else None
-        except InputError as error:
-            yield Finding("checkpoint.policy.path", str(error))
-            return
-        modules = set(own.target_modules or (found.modules if found else ()))
-        if found and (found.rank, found.alpha, set(found.modules)) != (own.lora_rank, own.lora_alpha, modules):
-            has = f"rank {found.rank}, alpha {found.alpha:g} and the modules {', '.join(found.modules)}"
-            yield Finding("checkpoint.policy.path", f"its adapter has {has}; set learner.lora_cfg to that")
-        if whole and done not in (0, whole.step):
-            yield Finding("checkpoint.iteration", f"the checkpoint is of iteration {whole.step}; write that, or 0")
-        elif (done := whole.step if whole else done) >= self.training_iterations:
+        for finding in self.checkpoint.findings(self.policy, context):
+            yield replace(finding, key=f"checkpoint.{finding.key}")
+        whole = self.checkpoint.whole(context)
+        if (done := whole.step if whole else self.checkpoint.iteration) >= self.training_iterations:
             yield Finding("training_iterations", f"counts from 0, and {done} are done already; raise it")
 
     def _check_wandb(self, context: Context) -> Iterable[Finding]:

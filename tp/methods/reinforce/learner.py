@@ -48,6 +48,10 @@ class LearnerConfig(Section):
             yield Finding("use_trainer_cache", "has no meaning on Megatron, whose trainer keeps no KV cache", True)
         if context.devices and (self.num_gpus or 1) > context.devices:
             yield Finding("num_gpus", f"is more than the profile's {context.devices}; lower it, or take more devices")
+        elif context.samplers and (trainers := (context.devices or 0) - context.samplers) != (
+            self.num_gpus or trainers
+        ):
+            yield Finding("num_gpus", f"only scales the batch, since the profile gives the trainer {trainers}", True)
 
     def miniature(self) -> dict[str, Any]:
         return {"num_gpus": None, "local_batch_size": 8}

@@ -48,7 +48,7 @@ def learn(config: LearnerConfig, trainer: Trainer, turns: Sequence[Turn], iterat
     loss = Loss(partial(reinforce_loss, config.max_generation_len), "sample")
     results = [trainer.step(groups, loss) for _ in range(config.epochs)]
     means = {name: fmean(result[name] for result in results) for name in ("loss", "grad_norm")}
-    facts = {
+    facts: dict[str, list[float]] = {
         "staleness": [iteration - turn.iteration for turn in turns],
         "cut_turns": [len(turn.ids) > limit for turn in turns if limit],
     }

@@ -1,6 +1,8 @@
 """REINFORCE's arithmetic: from turns to samples, and from log-probs to losses."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from os.path import commonprefix
 
 from torch import Tensor
 
@@ -9,14 +11,20 @@ from tp.trainer.batch import Batch, Sample
 
 
 def grouped(turns: Sequence[Turn], length: int | None, iteration: int) -> list[list[Sample]]:
-    """A seat's prompts begin with the same rules, which a group computes once. Tokens past ``length`` are cut."""
-    groups: dict[tuple[str, int], list[Sample]] = {}
-    for turn in turns:
-        ids, prompt = turn.ids[:length], len(turn.ids) - len(turn.logprobs)
-        trained = [at >= prompt for at in range(len(ids))]
+    """A group's common beginning is computed once: the rules that a seat is told, or a whole prompt that recurs."""
+    prompts = [tuple(turn.ids[: -len(turn.logprobs)]) for turn in turns]
+    counts, roles = Counter(prompts), defaultdict(list)
+    for turn, prompt in zip(turns, prompts, strict=True):
+        roles[turn.game, turn.seat].append(prompt)
+    rules = {role: len(commonprefix(some)) for role, some in roles.items()}
+    groups: dict[Hashable, list[Sample]] = defaultdict(list)
+    for turn, prompt in zip(turns, prompts, strict=True):
+        role, ids = (turn.game, turn.seat), turn.ids[:length]
+        trained = [at >= len(prompt) for at in range(len(ids))]
         extras: dict[str, float | list[float]] = {"advantage": turn.reward, "sampled": turn.logprobs[: sum(trained)]}
         extras["fresh"] = float(turn.iteration == iteration)
-        groups.setdefault((turn.game, turn.seat), []).append(Sample(ids, trained, extras))
+        recurs = counts[prompt] * (len(prompt) - rules[role]) > len(prompt)
+        groups[prompt if recurs else role].append(Sample(ids, trained, extras))
     return [*groups.values()]
 
 

@@ -16,6 +16,7 @@ from tp.plan.adapters import Adapter
 ADAPTER = "adapter"
 """The peft folder inside a checkpoint."""
 WEIGHTS = "adapter_model.safetensors"
+_VARIANTS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,10 @@ def adapter_folder(path: str, context: Context) -> Path:
 def read_adapter(folder: Path) -> Adapter:
     try:
         config = json.loads((file := folder / "adapter_config.json").read_bytes())
+        if variant := next((key for key in _VARIANTS if config.get(key)), None):
+            raise InputError(f"{file} sets {variant}, and tp takes plain LoRA adapters only; merge it into its model")
         return Adapter(int(config["r"]), float(config["lora_alpha"]), tuple(config["target_modules"]))
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{file} is missing, or is not that of a LoRA adapter; save it again with peft") from None
 
 
@@ -98,7 +101,7 @@ class Endpoint:
             said = str(error).replace(self._key, "***") if config.key_variable else str(error)  # some repeat the key
             raise InputError(f"{model} at {config.base_url} gave no reply: {said[:300]}") from None
         try:
-            if text := reply.choices[0].message.content.strip():  # type: ignore[union-attr]
+            if text := reply.choices[0].message.content.strip():
                 return text.encode(errors="replace").decode()
         except (AttributeError, LookupError, TypeError):
             pass

@@ -8,20 +8,19 @@ from typing import Any, TypeVar
 
 from tp.device import world
 from tp.envs.pool import Pools
-from tp.errors import InputError, JobError
-from tp.launch.weights import initial_weights, link
+from tp.errors import JobError
 from tp.methods.reinforce import report
 from tp.methods.reinforce.components import ActionSamplerConfig, named
 from tp.methods.reinforce.config import ReinforceConfig
 from tp.methods.reinforce.league import League, Results
 from tp.methods.reinforce.match import Match, Referee
 from tp.methods.reinforce.opponents import WEIGHTS, adapter_folder
+from tp.methods.reinforce.start import adopt
 from tp.methods.training import Training
 from tp.rollout.arena import Watch
 from tp.rollout.schedule import Rollout
-from tp.runs.checkpoints import Checkpoint, Checkpoints
+from tp.runs.checkpoints import Checkpoints
 from tp.runs.job import Job
-from tp.runs.run import Run
 from tp.selfplay import Turn
 from tp.trainer.stored import Safetensors, write_adapter
 
@@ -48,7 +47,7 @@ class Season:
         if self._ask(lambda _: Checkpoints(job.dir).latest() is not None):
             return
         if whole := start.whole(job.context):
-            self._ask(lambda _: _adopt(whole, job))
+            self._ask(lambda _: adopt(whole, job))
             return
         if start.policy.path:
             folder = adapter_folder(start.policy.path, job.context)
@@ -101,7 +100,7 @@ class Season:
 
     def _ask(self, question: Callable[[League], _T]) -> _T:
         answer: Any = question(self._league) if self._league else None
-        return world.from_first(answer, world.size())  # type: ignore[no-any-return]
+        return world.from_first(answer, world.size())
 
     def _start(self, matches: Sequence[Match], *, validation: bool) -> Callable[[], Results]:
         """Returns what waits for the results. Only the first rank gets any."""
@@ -109,8 +108,7 @@ class Season:
         games = named(config.env_sampler.eval if validation else config.env_sampler.train)
         rules = {name: (game, config.environment_of(game)) for name, game in games.items()}
         voter = config.action_sampler if validation else ActionSamplerConfig()
-        devices = (context.devices or 0) - world.size() if sampler.overlaps else world.size()
-        engines = max(1, devices // sampler.config.vllm_cfg.tensor_parallel_size)
+        engines = (self._job.samplers or world.size()) // sampler.config.vllm_cfg.tensor_parallel_size
         workers = math.ceil((config.evaluation_workers if validation else config.collection_workers) / engines)
         reproducible = all(environment.reproducible for _, environment in rules.values())
         referee = Referee(rules, voter, config.opponent_endpoint, context)
@@ -145,16 +143,3 @@ class Season:
 
     def restore(self, saved: Mapping[str, Any], checkpoint: Path) -> None:
         self._ask(lambda league: league.restore(checkpoint))
-
-
-def _adopt(source: Checkpoint, job: Job) -> None:
-    """Makes another run's checkpoint this run's first, from which it then resumes."""
-    home = source.path.resolve().parents[1]
-    if (home / "run.json").exists() and initial_weights(other := Run(home)) and not job.init_from:
-        origin = other.record.init_from
-        assert origin is not None
-        raise InputError(f"{source.path} sits on another run's weights; add --init-from {origin.dir}@{origin.step}")
-    checkpoints = Checkpoints(job.dir)
-    checkpoints.clear_drafts()
-    draft = shutil.copytree(source.path, checkpoints.draft(source.step), copy_function=link)
-    draft.rename(checkpoints.folder / f"step_{source.step}")
