@@ -6,7 +6,6 @@ pairs of tokens.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -14,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.utils.rnn import pad_sequence
+
+from tp.device.fusion import compiled
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 _BLOCK = 128
@@ -35,7 +36,8 @@ def granularity(device: torch.device) -> int:
 
 
 def attention_over(trees: Sequence[Tree], device: torch.device) -> Attend:
-    return block_sparse(trees, device, _compiled_flex()) if device.type == "cuda" else tree_by_tree(trees)
+    """Not compiled, FlexAttention would build a dense matrix of scores."""
+    return block_sparse(trees, device, compiled(flex_attention)) if device.type == "cuda" else tree_by_tree(trees)
 
 
 def block_sparse(trees: Sequence[Tree], device: torch.device, kernel: Callable[..., Any]) -> Attend:
@@ -104,11 +106,3 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """For each block of queries, how many blocks of keys are marked, and their numbers first."""
     order = blocks.int().argsort(dim=1, descending=True, stable=True)
     return blocks.sum(1).int()[None, None], order.int()[None, None]
-
-
-@cache
-def _compiled_flex() -> Callable[..., Any]:
-    # Compiled for the first length, then once more for any length. Past the limit torch would fall back to a
-    # dense score matrix, which fullgraph turns into an error.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    return torch.compile(flex_attention, fullgraph=True)

@@ -8,6 +8,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from tp.device.vllm_cpu_attention import cpu_attention_with_kv_cache, cpu_attn_reshape_and_cache, get_scheduler_metadata
+
+_FEW_TOKENS = 64
 
 
 def compute_slot_mapping_kernel_impl(
@@ -16,53 +21,6 @@ def compute_slot_mapping_kernel_impl(
     request = torch.repeat_interleave(starts.diff().long())
     position = positions[: len(request)]
     slots[: len(request)] = block_table[request, position // block_size].long() * block_size + position % block_size
-
-
-def cpu_attn_reshape_and_cache(
-    key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: Any
-) -> None:
-    """The caches are [blocks, kv_heads, block_size, dim]."""
-    block, offset = slots // keys.shape[2], slots % keys.shape[2]
-    keys[block, :, offset] = key[: len(slots)]
-    values[block, :, offset] = value[: len(slots)]
-
-
-def cpu_attention_with_kv_cache(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    output: Tensor,
-    starts: Tensor,
-    lengths: Tensor,
-    scale: float,
-    causal: bool,
-    alibi: Tensor | None,
-    window: int,
-    block_table: Tensor,
-    softcap: float,
-    _metadata: Any,
-    sinks: Tensor | None,
-    *_: Any,
-) -> None:
-    if alibi is not None or softcap or sinks is not None or window > 0 or not causal:
-        raise NotImplementedError("on a CPU, tp gives vLLM plain causal attention only")
-    new = starts.diff()
-    for count in new.unique().tolist():  # one batched call for all requests with that many new tokens
-        requests = (new == count).nonzero()[:, 0]
-        known = lengths[requests].long()
-        longest = int(known.max())
-        blocks = block_table[requests, : -(-longest // keys.shape[2])].long()
-        places = torch.arange(longest)
-        stale = (places >= known[:, None])[:, None, :, None]  # may hold NaN, which a mask would not hide
-        key, value = (
-            cache[blocks].transpose(1, 2).flatten(2, 3)[:, :, :longest].masked_fill_(stale, 0)
-            for cache in (keys, values)
-        )
-        rows = starts[requests, None].long() + torch.arange(count)
-        visible = places <= (known[:, None] - count + torch.arange(count))[:, :, None]
-        output[rows] = F.scaled_dot_product_attention(
-            query[rows].transpose(1, 2), key, value, visible[:, None], scale=scale, enable_gqa=True
-        ).transpose(1, 2)
 
 
 def fused_gumbel_argmax(logits: Tensor, seeds: Tensor) -> Tensor:
@@ -107,8 +65,13 @@ def init_cpu_memory_env(*_: Any) -> None:
     """Binding memory to a NUMA node is left to Slurm."""
 
 
-def get_scheduler_metadata(*_: Any) -> None:
-    """The attention above needs no plan."""
+def _linear(_layer: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A product first repacks its second operand. In decoding that costs less for the tokens than for the weights."""
+    few = inputs.dim() == 2 and 1 < len(inputs) <= _FEW_TOKENS
+    if not (few and inputs.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
+        return F.linear(inputs, weight, bias)
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(weight, inputs, None, "none", [], "").T.contiguous()
+    return product if bias is None else product.add_(bias)
 
 
 def _slot_mapping(_count: int, _most: int, starts: Tensor, positions: Tensor, table: Tensor, *rest: Any) -> None:
@@ -130,7 +93,10 @@ for _op in (
     setattr(torch.ops._C, _op.__name__, _op)
 
 # vLLM looks for the ops while it is imported.
+from vllm.model_executor.layers import utils as layer_utils  # noqa: E402
 from vllm.triton_utils.dispatcher import register_kernels  # noqa: E402
+from vllm.v1.attention.backend import MultipleOf  # noqa: E402
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend  # noqa: E402
 from vllm.v1.worker.cpu_worker import CPUWorker  # noqa: E402
 
 from tp.device import vllm_cpu_lora  # noqa: E402
@@ -139,9 +105,30 @@ from tp.device.vllm_cpu_delta import gated_delta_net  # noqa: E402
 
 class Worker(CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        """These go in last, since starting the platform and building the model put vLLM's own in place."""
+        layer_utils.cpu_unquantized_gemm = _linear
+        # Its own kernels need 32. Each sample of a group computes the prompt's last, partial block again.
+        setattr(CPUAttentionBackend, "get_supported_kernel_block_sizes", staticmethod(lambda *_: [MultipleOf(8)]))  # noqa: B010
         super().load_model(*args, **kwargs)
+        self._asleep: dict[str, list[tuple[Any, int]]] = {}
+        # The rest goes in last, since starting the platform and building the model put vLLM's own in place.
         # 0.32.0's fallback for this Triton kernel has a stale signature.
         register_kernels({"vllm.v1.worker.block_table.ComputeSlotMappingKernel.kernel": _slot_mapping})
         setattr(torch.ops.vllm, "cpu_gdn_attention_core", gated_delta_net)  # noqa: B010
         vllm_cpu_lora.install()
+
+    def sleep(self, level: int = 1) -> None:
+        """As on a GPU, this drops the KV cache, and at level 2 the weights too."""
+        runner = self.model_runner
+        held = {"kv_cache": runner.kv_caches, "weights": runner.get_model().parameters() if level == 2 else ()}
+        for tag, tensors in held.items():
+            storages = {tensor.untyped_storage() for tensor in tree_leaves(list(tensors))}
+            self._asleep[tag] = [(storage, storage.nbytes()) for storage in storages]
+            for storage in storages:
+                storage.resize_(0)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        for tag in tags or list(self._asleep):
+            for storage, size in self._asleep.pop(tag, ()):
+                storage.resize_(size)
+                if tag == "kv_cache":
+                    torch.empty(0, dtype=torch.uint8).set_(storage).zero_()

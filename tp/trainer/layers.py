@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tp.device.delta_rule import delta_rule
+from tp.device.fusion import fused
 from tp.extend.family import ModelShape
 from tp.trainer.packing import Pack
 
@@ -31,9 +32,14 @@ class Row:
     """[tokens, 1, rotated dims / 2], by each token's position."""
 
     def rotate(self, heads: Tensor) -> Tensor:
-        half = self.cos.shape[-1]
-        a, b, rest = heads.split([half, half, heads.shape[-1] - 2 * half], -1)
-        return torch.cat([a * self.cos - b * self.sin, b * self.cos + a * self.sin, rest], -1)
+        return _rotated(heads, self.cos, self.sin)
+
+
+@fused
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = cos.shape[-1]
+    a, b, rest = heads.split([half, half, heads.shape[-1] - 2 * half], -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
 
 class RecomputedLayer(TransformerLayer):

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tp.device.fusion import fused
+
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -23,8 +25,8 @@ class Vocabulary:
         return result
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        logits = (hidden @ weight[: len(self.ids)].T).float()
-        return logits if self.temperature == 1 else logits.div_(self.temperature)
+        """Before temperature."""
+        return hidden @ weight[: len(self.ids)].T
 
     def locate(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's column on this rank, and whether it is on this rank at all, both [tokens, 1]."""
@@ -43,35 +45,50 @@ class _Logprobs(torch.autograd.Function):
         logprobs, entropy, normalizers = (hidden.new_empty(len(targets), dtype=torch.float32) for _ in range(3))
         for start in range(0, len(targets), share.chunk):
             rows = slice(start, start + share.chunk)
-            logits = share.logits(hidden[rows], weight)
-            peak = share.reduce(logits.amax(1), dist.ReduceOp.MAX)
+            ctx.logits = None
+            ctx.logits = share.logits(hidden[rows], weight)  # the last chunk's stay, which saves computing them again
+            peak = share.reduce(ctx.logits.amax(1).float(), dist.ReduceOp.MAX)
             columns, here = share.locate(targets[rows])
-            chosen = (logits.sub_(peak[:, None]).gather(1, columns) * here)[:, 0]
-            odds = logits.exp()
-            sums = torch.stack([chosen, odds.sum(1), odds.mul_(logits).sum(1)])
+            chosen = (ctx.logits.gather(1, columns).float() * here)[:, 0]
+            sums = torch.stack([chosen, *_moments(ctx.logits, peak, share.temperature)])
             chosen, total, weighted = share.reduce(sums, dist.ReduceOp.SUM)
-            logprobs[rows] = chosen - total.log()
-            entropy[rows] = total.log() - weighted / total
-            normalizers[rows] = peak + total.log()
-        ctx.save_for_backward(hidden, weight, targets, normalizers)
+            logprobs[rows] = (chosen - peak) / share.temperature - total.log()
+            entropy[rows] = total.log() - (weighted / total - peak) / share.temperature
+            normalizers[rows] = peak + share.temperature * total.log()
+        ctx.save_for_backward(hidden, weight, targets, normalizers, logprobs)
         ctx.share = share
         ctx.mark_non_differentiable(entropy)
         return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        hidden, weight, targets, normalizers = ctx.saved_tensors
+        hidden, weight, targets, normalizers, logprobs = ctx.saved_tensors
         share: Vocabulary = ctx.share
-        real = len(share.ids)
+        real, pull = len(share.ids), upstream / -share.temperature
         for_hidden = torch.empty_like(hidden)
         for_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        for start in range(0, len(targets), share.chunk):
+        for start in reversed(range(0, len(targets), share.chunk)):
             rows = slice(start, start + share.chunk)
+            slope, ctx.logits = ctx.logits, None
+            slope = share.logits(hidden[rows], weight) if slope is None else slope
+            slope = _slope(slope, normalizers[rows], pull[rows], share.temperature)
+            # At the target it is p - 1 in place of p, a difference that bfloat16 would lose.
             columns, here = share.locate(targets[rows])
-            slope = share.logits(hidden[rows], weight).sub_(normalizers[rows, None]).exp_()
-            slope.scatter_add_(1, columns, -here.float())
-            slope = slope.mul_(upstream[rows, None] / -share.temperature).to(hidden.dtype)
+            own = (logprobs[rows].expm1() * pull[rows]).to(slope.dtype)
+            slope.scatter_(1, columns, torch.where(here, own[:, None], slope.gather(1, columns)))
             for_hidden[rows] = slope @ weight[:real]
             if for_weight is not None:
                 for_weight[:real].addmm_(slope.T, hidden[rows])
         return for_hidden, for_weight, None, None
+
+
+@fused
+def _moments(logits: Tensor, peak: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """Each row's sum of odds, and of odds times logits, in float32."""
+    odds = (logits - peak[:, None]).div_(temperature).exp_()
+    return odds.sum(1), odds.mul_(logits).sum(1)
+
+
+@fused
+def _slope(logits: Tensor, normalizers: Tensor, pull: Tensor, temperature: float) -> Tensor:
+    return (logits - normalizers[:, None]).div_(temperature).exp_().mul_(pull[:, None]).to(logits.dtype)
