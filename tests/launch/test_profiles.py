@@ -177,3 +177,34 @@ x1|closed|down|infinite|gpu:h100:8|128|256000
         None,
     )
     assert (found["cpu"].partition, found["cpu"].device) == ("batch", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("spec", "shape"),
+    [
+        ("train=h200:8,rollout=h200:8", (2, 8, 8)),
+        ("rollout=h200,train=h200:16", (3, 8, 8)),
+        ("train=h200:2,rollout=h200:14", (2, 8, 14)),
+        ("train=local,rollout=local:2", (1, 3, 2)),
+    ],
+)
+def test_a_rollout_pool_shares_the_allocation(spec, shape):
+    profile = find_profile(spec, None)
+    assert (profile.nodes, profile.devices_per_node, profile.samplers) == shape
+    assert find_profile(profile.spec, None) == profile
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("train=h200:8", "give one profile, or two as in"),
+        ("h200:8,h200:8", "give one profile, or two as in"),
+        ("train=h200,sample=h200", "give one profile, or two as in"),
+        ("train=h200,rollout=h100", "use h200 for both"),
+        ("train=h200:8,rollout=h200:4", "use h200:8 or h200:16 in all"),
+        ("train=h200:8,rollout=h200:0", "at least 1 device"),
+    ],
+)
+def test_a_wrong_pool_is_refused(spec, message):
+    with pytest.raises(InputError, match=message):
+        find_profile(spec, None)

@@ -226,3 +226,35 @@ def test_the_manual(tp, experiment):
     for command, shown in examples:
         _, out, err = tp(*shlex.split(command)[1:])
         assert out + err == shown
+
+
+POOL = ("--profile", "train=h200:4", "--profile", "rollout=h200:12")
+
+
+def test_a_pool_is_planned_apart_from_the_trainer(tp):
+    found = tp("plan", "x", *POOL, "--model", "Qwen/Qwen3-8B", "--json").json()
+    layout, phases = found["layout"], found["phases"]
+    assert layout["tp"] * layout["pp"] * layout["dp"] == 4
+    assert phases["sample"]["weights"] == phases["sample"]["optimizer"] == phases["train"]["kv_cache"] == 0
+    assert phases["sample"]["total"] > 0.8 * found["device_memory_gib"]
+    assert "  vLLM engine     ·   ·   ·   ·   0   1   2   3\n" in tp("plan", "x", *POOL).out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--profile", "h200:8"), "needs a rollout pool"),
+        ((*POOL, "-s", "loss_fn.use_importance_sampling_correction=false"), "set it to true"),
+        ((*POOL, "-s", "grpo.use_dynamic_sampling=true"), "turn one off"),
+        ((*POOL, "-s", f"{TP}=8"), "needs a multiple of 8 devices"),
+    ],
+)
+def test_async_grpo_is_checked_before_the_queue(tp, arguments, message):
+    result = tp("validate", "x", "-s", "grpo.async_grpo.enabled=true", *arguments)
+    assert result.code == 2 and message in result.err
+
+
+def test_a_method_that_does_not_sample_refuses_a_pool(tp):
+    tp("new", "y", "--method", "sft")
+    result = tp("validate", "y", *POOL)
+    assert result.code == 2 and "no use for a rollout pool" in result.err

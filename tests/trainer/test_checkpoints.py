@@ -21,9 +21,9 @@ def save(trainer, run, step=1):
     from tp.device import world
 
     (tensors := Checkpoints(run).draft(step) / "tensors").mkdir(parents=True, exist_ok=True)
-    state = trainer.save(tensors)
+    trainer.stage(tensors)()
     if world.rank() == 0:
-        Checkpoints(run).publish(step, {}, {"trainer": state})
+        Checkpoints(run).publish(step, {}, {"trainer": trainer.state()})
     world.barrier()
 
 

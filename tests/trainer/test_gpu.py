@@ -37,10 +37,11 @@ def released_and_restored(folder, checkpoint):
     first, second = batches(2)
     trainer = start_trainer(folder, "cuda", {"turns": (turns := Turns()), "offload": True})
     figures(trainer, [first])
-    state, held = trainer.save(checkpoint), torch.cuda.memory_allocated()
+    write, state, held = trainer.stage(checkpoint, copy=True), trainer.state(), torch.cuda.memory_allocated()
     turns.take(object(), lambda: None)
     freed = held - torch.cuda.memory_allocated()
     unbroken = figures(trainer, [second])
+    write()
     trainer.restore(checkpoint, state)
     return freed / sum(tensor.numel() for _, tensor in trainer.weights()), unbroken, figures(trainer, [second])
 

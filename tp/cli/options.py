@@ -19,6 +19,18 @@ _FLAGS = {
 }
 
 
+def profile_option(text: str) -> Callable[[Any], Any]:
+    """Given twice, its values are joined by a comma."""
+    return click.option(
+        "--profile",
+        multiple=True,
+        metavar="NAME[:COUNT]",
+        shell_complete=completion.profiles,
+        callback=lambda _context, _option, given: ",".join(given) if given else None,
+        help=f"{text} For a separate rollout pool give two: train=h200:8 and rollout=h200:8.",
+    )
+
+
 def experiment_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Calls the command with ``experiment``, ``profile`` (as typed, or the experiment's default) and ``overrides``."""
 
@@ -36,9 +48,7 @@ def experiment_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     decorators = [
         click.argument("exp", shell_complete=completion.experiments),
-        click.option(
-            "--profile", metavar="NAME[:COUNT]", shell_complete=completion.profiles, help="Hardware, such as h200:8."
-        ),
+        profile_option("Hardware, such as h200:8."),
         click.option(
             *("-s", "--set", "settings"),
             multiple=True,

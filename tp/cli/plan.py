@@ -76,12 +76,19 @@ def _count(parameters: int) -> str:
 def _devices(plan: Plan) -> Iterator[str]:
     """Megatron counts through TP first, then DP, then PP."""
     layout, choice, hardware = plan.best.layout, plan.best.choice, plan.books.hardware
-    per_stage, nodes = layout.tp * layout.dp, hardware.devices // hardware.per_node
+    per_stage, total = layout.tp * layout.dp, hardware.devices + hardware.samplers
+    trainers, engines, nodes = (
+        range(hardware.devices),
+        range(total - hardware.engines, total),
+        total // hardware.per_node,
+    )
     rows = {"stage": lambda rank: rank // per_stage, "replica": lambda rank: rank % per_stage // layout.tp}
     rows |= {"TP shard": lambda rank: rank % layout.tp} if layout.tp > 1 else {}
     rows |= {"EP shard": lambda rank: rank % layout.ep} if layout.ep > 1 else {}
-    rows |= {"vLLM engine": lambda rank: rank // choice.vllm_tp} if plan.books.work.new_tokens else {}
-    width = len(str(hardware.devices - 1)) + 2
+    marks = {name: {rank: of(rank) for rank in trainers} for name, of in rows.items()}
+    if plan.books.work.new_tokens:
+        marks["vLLM engine"] = {rank: number // choice.vllm_tp for number, rank in enumerate(engines)}
+    width = len(str(total - 1)) + 2
     for node in range(nodes) if nodes <= _NODES_SHOWN else (0, 1, -1, nodes - 1):
         if node < 0:
             yield f"… {nodes - 3} more nodes"
@@ -89,7 +96,9 @@ def _devices(plan: Plan) -> Iterator[str]:
         ranks = range(node * hardware.per_node, (node + 1) * hardware.per_node)
         title = f"node {node}, {'GPU' if hardware.gpu else 'rank'}"
         yield click.style(f"{title:<15}" + "".join(f"{rank - ranks.start:>{width}}" for rank in ranks), bold=True)
-        yield from (f"  {name:<13}" + "".join(f"{of(rank):>{width}}" for rank in ranks) for name, of in rows.items())
+        for name, of in marks.items():
+            if any(rank in of for rank in ranks):
+                yield f"  {name:<13}" + "".join(f"{of.get(rank, '·'):>{width}}" for rank in ranks)
     if layout.pp > 1:
         yield f"Layers on each stage: {', '.join(map(str, layout.stage_layers(plan.books.work.shape.layers)))}"
 

@@ -1,6 +1,7 @@
 """`tp submit` and `tp sweep`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -101,6 +102,7 @@ def print_started(started: Started, as_json: bool, wait: bool) -> None:
 @_init_from
 @click.option("--no-validate", is_flag=True, help="Skip the checks on the login node.")
 @click.option("--rehearse", is_flag=True, help="Submit only if `tp rehearse` passes.")
+@click.option("--trace", is_flag=True, help="Save a profiler's trace of steps 2 to 4 in the run's traces/.")
 @click.option(
     "--then", multiple=True, type=click.Choice(["export", "eval"]), help="Queue this behind the run. May be repeated."
 )
@@ -112,12 +114,13 @@ def submit(
     init_from: str | None,
     no_validate: bool,
     rehearse: bool,
+    trace: bool,
     then: tuple[str, ...],
     queueing: Queueing,
 ) -> Plan:
     """Check an experiment, and run it."""
     profile = required_profile(profile, experiment)
-    plan = plan_run(experiment, profile, overrides, queueing, init_from, validate=not no_validate)
+    plan = plan_run(experiment, profile, overrides, replace(queueing, trace=trace), init_from, validate=not no_validate)
     if then:
         from tp.results.planning import chained
 

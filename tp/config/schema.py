@@ -32,6 +32,8 @@ class Context:
     devices_per_node: int | None = None
     elsewhere: tuple[Path, ...] = ()
     """On a node, the experiment's folder and the lab that the snapshot was taken of, for data that it left out."""
+    samplers: int = 0
+    """How many of the devices are a separate rollout pool."""
 
     def locate(self, path: str) -> Path:
         """A relative path or glob starts at the experiment's folder or, where nothing is there, at the lab's root."""

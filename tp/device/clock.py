@@ -29,11 +29,15 @@ class Clock:
                 torch.cuda.synchronize()
                 # torch's cache keeps a phase's peak. Its own figures would count vLLM's memory while that sleeps.
                 free, total = torch.cuda.mem_get_info()
-                self._peak = max(self._peak, total - free)
+                self.note_memory(total - free)
         self._seconds[name] += perf_counter() - start
 
     def count(self, name: str, amount: float) -> None:
         self._counts[name] += amount
+
+    def note_memory(self, size: int) -> None:
+        """Bytes that this rank held, or one that works for it."""
+        self._peak = max(self._peak, size)
 
     def read(self) -> dict[str, float]:
         """The ``perf/`` metrics since the last reading: the slowest rank's times, and the sums of the counts."""
@@ -50,4 +54,6 @@ class Clock:
 
     def peak_memory_gib(self) -> float:
         """The most that any rank has held so far: all that was in use on its GPU, or what was resident on a CPU."""
-        return max(world.gather(self._peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)) / 2**30
+        if not torch.cuda.is_initialized():
+            self.note_memory(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+        return max(world.gather(self._peak)) / 2**30

@@ -7,8 +7,10 @@ from typing import Any
 
 import megatron.core.optimizer
 import torch
+import torch.distributed as dist
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.strategies import torch as strategies
+from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
@@ -42,6 +44,11 @@ def prepare(device: torch.device) -> None:
         _pretend_cuda()
 
 
+def compiles() -> bool:
+    """Whether to use Megatron's fused kernels, which torch.compile makes."""
+    return torch.cuda.is_initialized()
+
+
 @contextmanager
 def placed(device: torch.device) -> Iterator[None]:
     """For Megatron code that names "cuda" outright. On a CPU it slows every op, so keep the model's out of it."""
@@ -52,19 +59,24 @@ def placed(device: torch.device) -> Iterator[None]:
 class SavedInPlace(strategies.TorchDistSaveShardedStrategy):
     """Megatron's format, written by the rank itself.
 
-    The stock strategy starts a manager and forks writers, which costs seconds, first copies all state to the host,
+    The stock strategy starts a manager and forks writers, which costs seconds, always copies all state to the host,
     and loses the cause of a failed write. Here every rank gets that cause, in a ``CheckpointException``.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__("torch_dist", 1)
+        self._device, self._ranks = device, world.writers()
 
     def save(self, sharded_state_dict: Any, checkpoint_dir: Any) -> None:
         by_key, _, _ = strategies._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)
+        self._staged = strategies.mcore_to_pyt_state_dict(by_key), checkpoint.FileSystemWriter(checkpoint_dir)
+
+    def write(self) -> None:
+        """What `save` leaves to do. It may run in another thread."""
+        world.device(self._device.type)  # each thread has a current GPU of its own
+        tensors, writer = vars(self).pop("_staged")
         planner = strategies.MCoreSavePlanner(flatten_state_dict=False)
-        writer = checkpoint.FileSystemWriter(checkpoint_dir)
-        tensors = strategies.mcore_to_pyt_state_dict(by_key)
-        checkpoint.save(tensors, storage_writer=writer, planner=planner, process_group=world.everyone())
+        checkpoint.save(tensors, storage_writer=writer, planner=planner, process_group=self._ranks)
 
 
 def _pretend_cuda() -> None:
@@ -76,6 +88,13 @@ def _pretend_cuda() -> None:
     # The dispatcher copies its counts to the host on a stream of its own.
     MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = object()
     MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = _counts_on_host
+    param_and_grad_buffer.dist_reduce_scatter_func = _unless_alone(dist.reduce_scatter_tensor)
+    param_and_grad_buffer.dist_all_gather_func = _unless_alone(dist.all_gather_into_tensor)
+
+
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """With one replica a bucket is its own result, and gloo would still copy it twice."""
+    return lambda *tensors, group, **options: collective(*tensors, group=group, **options) if group.size() > 1 else None
 
 
 def _counts_on_host(dispatcher: Any, point: str, tokens_per_expert: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ import pickle
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -18,24 +19,42 @@ import torch.distributed as dist
 from tp.errors import JobError
 
 _T = TypeVar("_T")
-_PATIENCE = timedelta(days=7)  # finding a hung rank is the launcher's job
+PATIENCE = timedelta(days=7)  # finding a hung rank is the launcher's job
 
 
-def start(kind: str) -> torch.device:
+@dataclass(frozen=True)
+class Own:
+    """A world of some of the job's ranks."""
+
+    store: dist.Store
+    rank: int
+    size: int
+
+
+def device(kind: str) -> torch.device:
+    """This rank's, which becomes torch's current one."""
+    if kind != "cuda":
+        return torch.device("cpu")
+    if (index := int(os.environ["LOCAL_RANK"])) >= torch.cuda.device_count():
+        raise JobError(
+            f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs here, and this rank needs GPU "
+            f"{index}; install a CUDA build of torch that suits the driver, or choose a cpu profile"
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def start(kind: str, own: Own | None = None) -> torch.device:
     """Joins the other ranks, as the usual torch.distributed variables say. Calling it again changes nothing."""
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if kind == "cuda" else torch.device("cpu")
-    if dist.is_initialized():
-        return device
-    if kind == "cuda":
-        if device.index >= torch.cuda.device_count():
-            raise JobError(
-                f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs here, and this rank needs GPU "
-                f"{device.index}; install a CUDA build of torch that suits the driver, or choose a cpu profile"
-            )
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if kind == "cuda" else "gloo", timeout=None if kind == "cuda" else _PATIENCE)
-    everyone()
-    return device
+    chosen = device(kind)
+    if not dist.is_initialized():
+        meeting: dict[str, Any] = {"store": own.store, "rank": own.rank, "world_size": own.size} if own else {}
+        if own:
+            os.environ.update(RANK=str(own.rank), WORLD_SIZE=str(own.size))  # vLLM reads them
+        gpu = kind == "cuda"
+        dist.init_process_group("nccl" if gpu else "gloo", timeout=None if gpu else PATIENCE, **meeting)
+        everyone()
+    return chosen
 
 
 def precision(setting: str, device: torch.device) -> torch.dtype:
@@ -117,10 +136,16 @@ def ratios(fractions: Mapping[str, tuple[float, float]]) -> dict[str, float]:
 
 @cache
 def _runs(count: int) -> Any:
-    return dist.new_subgroups(count, backend="gloo", timeout=_PATIENCE)[0]
+    return dist.new_subgroups(count, backend="gloo", timeout=PATIENCE)[0]
 
 
 @cache
 def everyone() -> Any:
     """The gloo group of all ranks."""
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+    return dist.new_group(backend="gloo", timeout=PATIENCE)
+
+
+@cache
+def writers() -> Any:
+    """Another such group, for a thread that writes a checkpoint."""
+    return dist.new_group(backend="gloo", timeout=PATIENCE)

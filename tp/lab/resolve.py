@@ -35,6 +35,8 @@ class Hardware(Protocol):
     @property
     def devices_per_node(self) -> int: ...
     @property
+    def samplers(self) -> int: ...
+    @property
     def env(self) -> Mapping[str, str]: ...
     @property
     def config(self) -> Any:
@@ -47,6 +49,7 @@ class _StoredProfile:
     nodes: int
     devices_per_node: int
     config: list[dict[str, Any]]
+    samplers: int = 0
 
     @property
     def env(self) -> Mapping[str, str]:
@@ -96,7 +99,8 @@ class Resolved:
         if profile := self.profile:
             schema = self.recipe.load_schema()
             layers = [typed(canonical(x, schema)[0], schema, fill=False) for x in _profile_layers(profile, schema)]
-            inputs["profile"] = vars(_StoredProfile(profile.name, profile.nodes, profile.devices_per_node, layers))
+            stored = _StoredProfile(profile.name, profile.nodes, profile.devices_per_node, layers, profile.samplers)
+            inputs["profile"] = {key: value for key, value in vars(stored).items() if value != 0}
         return inputs
 
     def fetch(self) -> None:
@@ -167,6 +171,8 @@ def _resolve(
     problems += overwritten + [_name_flag(problem, recipe) for problem in validated.problems]
     if not strict:
         problems = [p if isinstance(p.place.source, str) else replace(p, warning=True) for p in problems]
+    if profile:
+        context = replace(context, samplers=_samplers(validated.certain, profile, recipe))
     if checks:
         problems += run_checks(validated.certain, node, context)
     if not all(problem.warning for problem in problems):
@@ -174,6 +180,17 @@ def _resolve(
     problems += [Problem(node.place, (), line, warning=True) for line in contested("recipes", recipe.name)]
     warnings = list(dict.fromkeys(map(str, problems)))
     return Resolved(experiment, profile, tuple(overrides), context, node, warnings, validated)
+
+
+def _samplers(config: Any, profile: Hardware, recipe: Recipe) -> int:
+    """The rollout pool that the profile names or, failing that, all that the config does not give the trainer."""
+    with suppress(NotKnownYet):
+        policy = config.policy if "policy" in type(config).model_fields else vars(config).get("policy")
+        if profile.samplers and not getattr(policy, "takes_pool", False):
+            raise InputError(f"--profile rollout=: {recipe.name} has no use for a rollout pool; give one profile")
+        if not profile.samplers and hasattr(type(config), "trainer_devices") and (share := config.trainer_devices()):
+            return max(0, profile.nodes * profile.devices_per_node - int(share))
+    return profile.samplers
 
 
 def _profile_layers(profile: Hardware, schema: type[Section]) -> list[Node]:

@@ -42,6 +42,7 @@ class Queueing:
     flags: dict[str, str] = field(default_factory=dict)
     """``time``, ``partition`` and ``account``, where given."""
     after: str | None = None
+    trace: bool = False
 
     def dispatch(
         self, lab: Lab, profile: Profile, max_parallel: int | None = None, recipe: Recipe | None = None
@@ -56,6 +57,7 @@ class Queueing:
             dependency=self._dependency(store, profile),
             max_parallel=max_parallel,
             recipe=recipe,
+            trace=self.trace,
         )
 
     def _dependency(self, store: RunStore, profile: Profile) -> str | None:
@@ -81,6 +83,7 @@ class Dispatch:
     dependency: str | None = None
     max_parallel: int | None = None
     recipe: Recipe | None = None
+    trace: bool = False
 
     def require_scheduler(self) -> None:
         if not self.profile.local and not (shutil.which("sbatch") and shutil.which("srun")):
@@ -108,6 +111,7 @@ class Dispatch:
             warning=parse_duration(site.warning),
             max_restarts=site.max_restarts,
             inputs=inputs or {},
+            trace=self.trace,
             exported=tuple(site.env),
             site=self.flags,
             local=profile.local,

@@ -73,25 +73,21 @@ class Fit:
         work, hardware, name = found.books.work, found.books.hardware, self.profile.name
         node = hardware.per_node if self.profile.local else self.profile.site.devices_per_node
         fixes = []
+        each = " for the trainer, and as many for rollouts" * bool(hardware.samplers)
         if count := fewest_devices(work, hardware, node):
-            fixes.append(
-                f"it takes {count} such GPUs" if self.profile.local else f"the smallest that fits is {name}:{count}"
-            )
+            fix = f"it takes {count} such GPUs" if self.profile.local else f"the smallest that fits is {name}:{count}"
+            fixes.append(fix + each)
         if loosened := _loosened(work, hardware):
             fixes.append(f"it fits here with {loosened} at auto")
         elif not count and work.pins and (count := fewest_devices(_unpinned(work), hardware, node)):
-            fixes.append(f"with {_keys(work.pins)} at auto it fits {name}:{count}")
+            fixes.append(f"with {_keys(work.pins)} at auto it fits {name}:{count}{each}")
         return ", or ".join(fixes) or "no number of GPUs is enough; lower policy.max_total_sequence_length"
 
     def _waste(self, found: Plan) -> Iterator[str]:
-        work, choice, layout, node = (
-            found.books.work,
-            found.best.choice,
-            found.best.layout,
-            self.profile.devices_per_node,
-        )
+        work, choice, layout = found.books.work, found.best.choice, found.best.layout
+        node = self.profile.devices_per_node
         for field in ("tp", "vllm_tp"):
-            if node % (size := getattr(choice, field)):
+            if self.profile.nodes > 1 and node % (size := getattr(choice, field)):
                 yield f"policy.{KEYS[field]} {size} spans nodes of {node} GPUs, which is slow; set it to auto"
         if (rows := work.demand.samples // work.demand.together) < layout.dp:
             idle = f"a batch of {rows} leaves some replicas of {in_words(vars(layout))} with no work"
@@ -102,7 +98,7 @@ def fit(resolved: Resolved, profile: Profile) -> Fit:
     def unplanned(reason: str) -> Fit:
         return Fit(resolved, profile, None, reason)
 
-    if (policy := _policy(resolved)) is None:
+    if (policy := policy_of(resolved)) is None:
         return unplanned(f"{resolved.recipe.name} does not run on tp's trainer, whose memory alone tp knows")
     try:
         if (shape := known_shape(policy.model_name, resolved.context)) is None:
@@ -112,7 +108,7 @@ def fit(resolved: Resolved, profile: Profile) -> Fit:
         return unplanned(f"the value of {error} is known only on the node; give it with -s")
     except InputError as error:  # past --no-validate
         return unplanned(str(error))
-    hardware = _hardware(profile)
+    hardware = _hardware(profile, resolved.context.samplers)
     if hardware.gpu and hardware.memory is None:
         return unplanned(f"the size of the GPUs is not known; set device_memory_gib in {profile.path}")
     if (key := repr((work, hardware))) not in _plans:
@@ -135,12 +131,12 @@ def fetch_shape(resolved: Resolved, *, exact: bool = True) -> bool:
     """Downloads the model's config.json, and says whether it had to. Without ``exact`` a shipped shape will do."""
     find = hub.cached_folder if exact else known_shape
     with suppress(NotKnownYet):
-        if (policy := _policy(resolved)) and not find(policy.model_name, resolved.context):
+        if (policy := policy_of(resolved)) and not find(policy.model_name, resolved.context):
             return bool(hub.fetch_config(policy.model_name, resolved.context))
     return False
 
 
-def _policy(resolved: Resolved) -> PolicyConfig | None:
+def policy_of(resolved: Resolved) -> PolicyConfig | None:
     policy = vars(resolved.config).get("policy")
     return policy if isinstance(policy, PolicyConfig) else None
 
@@ -152,7 +148,7 @@ def disk_warnings(every: Sequence[Resolved], profile: Profile, folder: Path) -> 
     return [f"warning: {sizes}; set TP_RUNS_DIR to a larger disk, or lower checkpointing.keep_top_k"] * (need > free)
 
 
-def _hardware(profile: Profile) -> Hardware:
+def _hardware(profile: Profile, samplers: int) -> Hardware:
     site = profile.site
     host = mebibytes(site.memory_per_device) * 2**20 if site.memory_per_device else None
     cards = [gpu.memory_gib for gpu in visible_gpus()] if profile.local and not profile.allocated else []
@@ -160,7 +156,8 @@ def _hardware(profile: Profile) -> Hardware:
     memory = card if profile.device == "cuda" else host
     return Hardware(
         device=profile.device,
-        devices=profile.devices,
+        devices=profile.devices - samplers,
+        samplers=samplers,
         per_node=profile.devices_per_node,
         memory=memory,
         host_memory=host,

@@ -13,6 +13,14 @@ _CACHES = {
     "CUDA_CACHE_PATH": "cuda",
 }
 
+CPU_ALLOCATOR = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+}
+"""torch has no cache of host memory, so every new tensor would fault its pages in. Small ones now reuse what was
+freed, and large ones get huge pages."""
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -49,7 +57,7 @@ class Placement:
         devices = int(env.get("TUNEPLANE_CLUSTER_GPUS_PER_NODE", 0)) // self.local_world_size or 1
         return max(1, min(cores // sharers, int(env.get("SLURM_CPUS_PER_TASK") or cores)) // devices)
 
-    def environment(self, port: int, scratch: Path, env: Mapping[str, str]) -> dict[str, str]:
+    def environment(self, port: int, scratch: Path, env: Mapping[str, str], cpu: bool = False) -> dict[str, str]:
         """What the user or the profile has set wins, except for the topology."""
         defaults = {
             "OMP_NUM_THREADS": str(self.threads(len(os.sched_getaffinity(0)), env)),
@@ -58,6 +66,8 @@ class Placement:
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             **{name: str(scratch / folder) for name, folder in _CACHES.items()},
         }
+        if cpu:
+            defaults |= CPU_ALLOCATOR
         if self.one_machine:
             defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
         topology = {

@@ -48,7 +48,8 @@ class Rank:
             except (JobError, OSError) as error:
                 self._fail(str(error), time.time())
                 return 1
-            env = place.environment(port, scratch, os.environ) | {"TP_PULSE": str(scratch / "pulse")}
+            env = place.environment(port, scratch, os.environ, cpu=launch.device == "cpu")
+            env["TP_PULSE"] = str(scratch / "pulse")
             # -P keeps the working directory off sys.path, where a user's random.py would hide Python's.
             worker = process.spawn([sys.executable, "-u", "-P", "-m", "tp.launch.worker", str(self._run.dir)], env)
             stack.callback(process.send, worker, signal.SIGKILL)

@@ -24,7 +24,7 @@ def plan_resume(
     runs = _unfinished(found) if isinstance(found, Sweep) else [_resumable(found, bool(overrides))]
     last = max((run.launch for run in runs), key=lambda launch: launch.time)
     hardware = find_profile(profile or last.profile, lab.root)
-    if hardware.name == last.profile.partition(":")[0] and not hardware.local:
+    if hardware.name == last.profile.removeprefix("train=").partition(":")[0] and not hardware.local:
         queueing = replace(queueing, flags=last.site | queueing.flags)
     experiment = Snapshot.read(runs[0].home / "snapshot").experiment()
     max_parallel = found.record().max_parallel if isinstance(found, Sweep) else None

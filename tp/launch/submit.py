@@ -16,7 +16,7 @@ from tp.lab import snapshot
 from tp.lab.lab import Experiment, Lab
 from tp.lab.resolve import Resolved
 from tp.launch.dispatch import Dispatch, Queueing, submitted
-from tp.launch.fit import confirmed, disk_warnings, fit, resolve_for
+from tp.launch.fit import confirmed, disk_warnings, fit, policy_of, resolve_for
 from tp.launch.weights import adopt_weights, find_origin
 from tp.plan.profiles import find_profile
 from tp.runs.compare import flatten
@@ -59,6 +59,8 @@ def plan_run(
     lab = lab or experiment.lab
     dispatch = queueing.dispatch(lab, find_profile(profile, lab.root), None, experiment.recipe)
     resolved = resolve_for(experiment, dispatch.profile, overrides, validate)
+    if queueing.trace and policy_of(resolved) is None:
+        raise InputError(f"--trace: {resolved.recipe.name} does not run on tp's trainer; drop it")
     origin = find_origin(dispatch.store, init_from, queueing.after)
 
     def start(attached: bool) -> Started:

@@ -36,6 +36,8 @@ def main(run: Run) -> None:
     try:
         method, job = _prepare(run, attempt, place)
         method(job)
+        if job.rank >= job.world_size:
+            _leave(0)
     except Interrupted:
         attempt.raise_flag("interrupted")
         _leave(0)
@@ -62,16 +64,21 @@ def _prepare(run: Run, attempt: AttemptFolder, place: Placement) -> tuple[Callab
         if run.launch.plan:
             config = settle(config, Choice(**run.launch.plan["choice"]))
         os.environ.update({name: value for name, value in resolved.env.items() if name not in run.launch.exported})
+    trainers = place.world_size - context.samplers
+    os.environ["WORLD_SIZE"] = str(trainers)
+    entry = entry if place.rank < trainers else "tp.rollout.pool_rank:run"
     rule = Sweep(run.home).record().early_stop if run.record.sweep else None
     job = Job(
         config=config,
         context=context,
         dir=run.dir,
         rank=place.rank,
-        world_size=place.world_size,
+        world_size=trainers,
         local_rank=place.local_rank,
+        samplers=context.samplers,
         device=run.launch.device,
         init_from=initial_weights(run),
+        trace=run.launch.trace,
         attempt=attempt,
         pulse=Path(os.environ["TP_PULSE"]),
         # A run that is resumed by name after its early stop is one that the user wants to see finish.

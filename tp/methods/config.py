@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import field_validator
 
@@ -36,6 +36,7 @@ class LoopConfig(Section):
 class CheckpointingConfig(Section):
     enabled: bool = setting(True, "Without checkpoints a run leaves no weights, and restarts from step 1.")
     save_period: int = setting(10, "Steps between checkpoints. The last step is always saved.", ge=1)
+    in_background: bool = setting(True, "Train on while a copy in host memory is written. A last step's never is.")
     keep_top_k: int | None = setting(3, "Best checkpoints to keep besides the latest; null keeps all.", ge=0)
     metric_name: str | None = setting("val/loss", "The metric that ranks checkpoints; null ranks by step.")
     higher_is_better: bool = setting(False, "Whether a larger value of that metric is better.")
@@ -69,6 +70,8 @@ class SampledPolicyConfig(PolicyConfig):
 
     generation: GenerationConfig = GenerationConfig()
 
+    takes_pool: ClassVar[bool] = True
+
     def workload(self, shape: ModelShape, demand: Demand) -> Workload:
         longest = min(self.generation.max_new_tokens or self.max_total_sequence_length, self.max_total_sequence_length)
         return replace(super().workload(shape, demand), new_tokens=longest)
@@ -76,8 +79,9 @@ class SampledPolicyConfig(PolicyConfig):
     def check(self, context: Context) -> Iterable[Finding]:
         yield from super().check(context)
         size, key = settle(self.generation.vllm_cfg).tensor_parallel_size, "generation.vllm_cfg.tensor_parallel_size"
-        if context.devices is not None and context.devices % size:
-            yield Finding(key, f"{size} does not divide the profile's {context.devices} devices; lower it")
+        if (devices := context.samplers or context.devices) is not None and devices % size:
+            whose = "rollout pool's" if context.samplers else "profile's"
+            yield Finding(key, f"{size} does not divide the {whose} {devices} devices; lower it")
         try:
             shape = known_shape(self.model_name, context)
         except InputError:

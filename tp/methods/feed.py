@@ -1,5 +1,6 @@
 """Hands out a data set's rows in order, each to one rank. Its whole state is a position."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,8 @@ _T = TypeVar("_T")
 class Stream(Protocol[_T]):
     """What a run needs of its data. Every rank makes the same calls."""
 
-    dropped: int
+    @property
+    def dropped(self) -> int: ...
 
     def steps(self, size: int) -> int:
         """How many batches it holds, at most."""
@@ -102,3 +104,39 @@ class Feed(Generic[_T]):
         example = self.rows[index if self.seed is None else row_at(index, len(self.rows), seed=self.seed, epoch=epoch)]
         tokens = self.encode(example)
         return None if tokens is None else Row(number, example, tokens)
+
+
+class Ahead(Generic[_T]):
+    """Reads some batches early. Its state is that before them, so a resumed run reads them again."""
+
+    def __init__(self, feed: Stream[_T], depth: int) -> None:
+        self._feed, self._depth = feed, depth
+        self._early: deque[tuple[Any, list[_T]]] = deque()
+
+    @property
+    def upcoming(self) -> list[list[_T]]:
+        return [rows for _, rows in self._early]
+
+    @property
+    def dropped(self) -> int:
+        return self._feed.dropped
+
+    def steps(self, size: int) -> int:
+        return self._feed.steps(size)
+
+    def take(self, count: int) -> list[_T] | None:
+        while len(self._early) <= self._depth:
+            before = self._feed.state()
+            if (rows := self._feed.take(count)) is None:
+                break
+            self._early.append((before, rows))
+        return self._early.popleft()[1] if self._early else None
+
+    def state(self) -> Any:
+        return self._early[0][0] if self._early else self._feed.state()
+
+    def save(self, state: Any, checkpoint: Path) -> Mapping[str, Any]:
+        return self._feed.save(state, checkpoint)
+
+    def restore(self, saved: Mapping[str, Any], checkpoint: Path) -> None:
+        self._feed.restore(saved, checkpoint)

@@ -13,12 +13,15 @@ from tp.plan.workload import GIB, Demand, Hardware
 from tp.trainer.config import PolicyConfig
 
 
-def place(policy: PolicyConfig, shape: ModelShape, demand: Demand, device: torch.device) -> tuple[PolicyConfig, float]:
+def place(
+    policy: PolicyConfig, shape: ModelShape, demand: Demand, device: torch.device, samplers: int
+) -> tuple[PolicyConfig, float]:
     """The policy with no ``auto`` left, and the predicted peak in GiB. Every rank gets the same."""
     gpu = device.type == "cuda"
     hardware = Hardware(
         device="cuda" if gpu else "cpu",
         devices=world.size(),
+        samplers=samplers,
         per_node=min(world.gather(int(os.environ.get("LOCAL_WORLD_SIZE") or world.size()))),
         memory=min(world.gather(torch.cuda.get_device_properties(device).total_memory)) if gpu else None,
     )

@@ -1,7 +1,10 @@
 """Saves and restores a run as a whole: the trainer, the data position, and the method's own state."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torch.distributed.checkpoint import CheckpointException
@@ -15,7 +18,7 @@ from tp.trainer.stored import TENSORS
 from tp.trainer.trainer import Trainer
 
 
-@dataclass(frozen=True)
+@dataclass
 class Saver:
     checkpoints: Checkpoints
     config: CheckpointingConfig
@@ -24,6 +27,8 @@ class Saver:
     seed: int
     state: dict[str, Any]
     """The method's own."""
+    _writer: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+    _writing: Future[None] | None = None
 
     def resume(self) -> Checkpoint | None:
         _on_first_rank(self.checkpoints.clear_drafts)
@@ -37,23 +42,47 @@ class Saver:
         self.state.update(latest.state["method"])
         return latest
 
-    def save(self, step: int, metrics: Mapping[str, float], position: Any) -> None:
+    def save(self, step: int, metrics: Mapping[str, float], position: Any, *, background: bool) -> None:
+        """In the ``background``, a thread writes a copy of the tensors. One checkpoint is written at a time."""
+        self.check(wait=True)
         tensors = self.checkpoints.draft(step) / TENSORS
         ranking = {"metric": self.config.metric_name, "higher_is_better": self.config.higher_is_better}
-        try:
+        with self._explained(step):
             _on_first_rank(lambda: tensors.mkdir(parents=True))
-            data = self.feed.save(position, tensors.parent)
-            state: dict[str, Any] = {"trainer": self.trainer.save(tensors), "data": data, "method": self.state}
-            state |= {"seed": self.seed, "ranking": ranking}
-            _on_first_rank(lambda: self.checkpoints.publish(step, metrics, state))
+            data, write = self.feed.save(position, tensors.parent), self.trainer.stage(tensors, copy=background)
+        state = {"trainer": self.trainer.state(), "data": data, "method": self.state}
+        state, metrics = deepcopy(state | {"seed": self.seed, "ranking": ranking}), dict(metrics)
+
+        def finish() -> None:
+            with self._explained(step):
+                write()
+                if world.rank() == 0:
+                    self.checkpoints.publish(step, metrics, state)
+            if world.rank() == 0 and self.config.keep_top_k is not None:
+                self.checkpoints.prune(self.config.keep_top_k)
+
+        if background:
+            self._writing = self._writer.submit(finish)
+        else:
+            finish()
+            world.barrier()
+
+    def check(self, wait: bool = False) -> None:
+        """Raises the error of a write in the background."""
+        if self._writing and (wait or self._writing.done()):
+            self._writing.result()
+            self._writing = None
+
+    @contextmanager
+    def _explained(self, step: int) -> Iterator[None]:
+        try:
+            yield
         except (OSError, CheckpointException) as error:
             self.checkpoints.clear_drafts()
             raise JobError(
                 f"cannot write the checkpoint of step {step} to {self.checkpoints.folder}: {_cause(error)}. Earlier "
                 "checkpoints are whole; free some space or quota there, and run `tp job resume`"
             ) from None
-        if (keep := self.config.keep_top_k) is not None:
-            _on_first_rank(lambda: self.checkpoints.prune(keep))
 
 
 def _on_first_rank(action: Callable[[], object]) -> None:

@@ -12,18 +12,22 @@ from tp.data.splits import open_data
 from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.device.clock import Clock
+from tp.device.link import Link
+from tp.device.rate import peak_rate
 from tp.device.turns import Turns
 from tp.envs.tasks import blank_data
 from tp.errors import Interrupted
 from tp.methods.config import LoopConfig, SampledPolicyConfig
-from tp.methods.feed import Feed, Row, Stream
+from tp.methods.feed import Ahead, Feed, Row, Stream
+from tp.methods.pace import Pace
 from tp.methods.placing import place
 from tp.methods.saving import Saver
 from tp.plan import hub
 from tp.plan.shapes import read_shape
 from tp.plan.workload import demand_of
 from tp.rollout.engine import Engine, EngineSetup
-from tp.rollout.sampler import Sampler
+from tp.rollout.pool import PoolSampler, Start, start_pool
+from tp.rollout.sampler import Handle, Sampler
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.job import Job
 from tp.trainer.optimizer import learning_rate
@@ -38,7 +42,7 @@ _Opener = Callable[[], Stream[_T]]
 class Training:
     """It reads the config's ``policy``, ``data`` and ``checkpointing``. A policy with ``generation`` gets a sampler."""
 
-    sampler: Sampler
+    sampler: Handle
     feed: Stream[Any]
 
     def __init__(self, job: Job, loop: LoopConfig, *, reference: bool = False) -> None:
@@ -49,28 +53,33 @@ class Training:
         """A method's own state, as JSON values, the same on all ranks. Checkpoints keep it."""
         job.beat()
         self.clock, turns, device = Clock(job.beat), Turns(), world.start(job.device)
+        link = Link(job.rank, job.world_size, job.samplers, device) if job.samplers else None
         folder = hub.fetch_model(policy.model_name, job.context)
-        shape = read_shape(folder)
-        policy, self._predicted = place(policy, shape, replace(demand_of(job.config), reference=reference), device)
+        shape, demand = read_shape(folder), replace(demand_of(job.config), reference=reference)
+        policy, predicted = place(policy, shape, demand, device, job.samplers)
+        dtype = world.precision(policy.precision, device)
+        self._pace = Pace(job, self.clock, predicted, peak_rate(device, dtype))
         self.tokenizer = ChatTokenizer(policy.tokenizer, policy.model_name, job.context)
         data = job.config.data
         if not isinstance(data, EnergonData):  # shards are streamed, and come in through `run_on`
             self._data = open_data(data, job.context, seed=loop.seed) if data else blank_data(loop.max_val_samples)
         generation = policy.generation if isinstance(policy, SampledPolicyConfig) else None
         if generation:
-            engine = Engine(
-                EngineSetup(
-                    model=folder,
-                    tokenizer=self.tokenizer.folder,
-                    shape=shape,
-                    generation=generation,
-                    length=policy.max_total_sequence_length,
-                    device=device,
-                    dtype=world.precision(policy.precision, device),
-                    adapter=policy.lora_cfg.adapter(shape),
-                ),
-                turns,
+            setup = EngineSetup(
+                model=folder,
+                tokenizer=self.tokenizer.folder,
+                shape=shape,
+                generation=generation,
+                length=policy.max_total_sequence_length,
+                device=device,
+                dtype=dtype,
+                adapter=policy.lora_cfg.adapter(shape),
+                sequences=demand.samples,
             )
+            if link:
+                start_pool(link, Start(setup, (policy.tokenizer, policy.model_name, job.context)))
+            else:
+                engine = Engine(setup, turns)
         self.trainer = Trainer(
             Setup(
                 policy=policy,
@@ -85,36 +94,53 @@ class Training:
                 clock=self.clock,
             )
         )
-        if generation:
-            length = policy.max_total_sequence_length
-            self.sampler = Sampler(self.trainer, self.tokenizer, generation, length, self.clock, engine)
+        if generation and link:
+            self.sampler = PoolSampler(self.trainer, self.tokenizer, setup, self.clock, link)
+        elif generation:
+            self.sampler = Sampler(self.trainer, self.tokenizer, generation, setup.length, self.clock, engine)
 
     def run(
-        self, size: int, encode: Callable[[Example], _T | None], step: _Work[Row[_T]], validate: _Work[Row[_T]]
+        self,
+        size: int,
+        encode: Callable[[Example], _T | None],
+        step: _Work[Row[_T]],
+        validate: _Work[Row[_T]],
+        *,
+        ahead: int = 0,
     ) -> None:
         """Calls ``step`` with this rank's share of each ``size`` rows, and logs what it returns under ``train/``.
 
-        ``encode`` turns a row into tokens, or into None where it is too long.
+        ``encode`` turns a row into tokens, or into None where it is too long. With ``ahead``, `feed` shows the
+        rows of that many later steps.
         """
         data, loop = self._job.config.data, self._loop
         feed = Feed(self._data.train, encode, loop.max_num_epochs, loop.seed if data and data.shuffle else None)
         held_out = None if self._data.validation is None else partial(Feed, self._data.validation, encode)
-        self.run_on(feed, held_out, size, step, validate)
+        self.run_on(Ahead(feed, ahead) if ahead else feed, held_out, size, step, validate)
 
     def run_on(
-        self, feed: Stream[_T], held_out: _Opener[_T] | None, size: int, step: _Work[_T], validate: _Work[_T]
+        self,
+        feed: Stream[_T],
+        held_out: _Opener[_T] | None,
+        size: int,
+        step: _Work[_T],
+        validate: _Work[_T],
+        start: int = 0,
     ) -> None:
-        """As `run`, on rows from elsewhere. ``held_out`` opens the validation rows, anew for each validation."""
+        """As `run`, on rows from elsewhere. ``held_out`` opens the validation rows, anew for each validation.
+
+        A run that has no checkpoint begins after the step ``start``.
+        """
         job, loop, saving = self._job, self._loop, self._job.config.checkpointing
         self.feed = feed
         saver = Saver(Checkpoints(job.dir), saving, self.trainer, feed, loop.seed, self.state)
         resumed = saver.resume()
-        self.step = resumed.step if resumed else 0
+        self.step = resumed.step if resumed else start
         total = min(loop.max_num_steps, feed.steps(size))
         job.rewind(resumed.step if resumed else -1)
         job.plan_steps(total)
         if not resumed and loop.val_at_start:
-            job.log(0, self._validate(held_out, validate))
+            job.log(start, self._validate(held_out, validate))
         rows = feed.take(size) if self.step < loop.max_num_steps else None
         while rows is not None:
             self.step += 1
@@ -127,9 +153,10 @@ class Training:
                 metrics |= self._validate(held_out, validate)
             job.log(self.step, metrics)
             stop = any(world.gather(job.stop_requested())) and rows is not None
-            if saving.enabled and (stop or rows is None or self.step % saving.save_period == 0):
+            saver.check()
+            if saving.enabled and ((last := stop or rows is None) or self.step % saving.save_period == 0):
                 with self.clock.phase("save"):
-                    saver.save(self.step, metrics, position)
+                    saver.save(self.step, metrics, position, background=saving.in_background and not last)
                 job.log(self.step, self.clock.read())
             if stop:
                 raise Interrupted
@@ -137,14 +164,9 @@ class Training:
             print(f"{feed.dropped} rows were dropped: they are longer than policy.max_total_sequence_length allows")
 
     def _step(self, rows: list[_T], step: _Work[_T]) -> dict[str, float]:
-        with self.clock.phase("step"):
+        with self._pace.step():
             metrics = {**step(rows), "lr": self.trainer.learning_rate, "dropped_rows": self.feed.dropped}
-        perf = self.clock.read() | {
-            "perf/peak_memory_gib": self.clock.peak_memory_gib(),
-            "perf/predicted_memory_gib": self._predicted,
-        }
-        perf["perf/tokens_per_s_per_device"] = perf.get("perf/tokens", 0) / perf["perf/step_s"] / world.size()
-        return {f"train/{name}": value for name, value in metrics.items()} | perf
+        return {f"train/{name}": value for name, value in metrics.items()} | self._pace.read()
 
     def _validate(self, held_out: _Opener[_T] | None, validate: _Work[_T]) -> dict[str, float]:
         if held_out is None:

@@ -50,7 +50,7 @@ def training_seconds(books: Accountant, choice: Choice, layout: Layout, stages: 
 def sampling_seconds(books: Accountant, choice: Choice, offloaded: float) -> float:
     """Decoding reads the weights once for each token, and sequences that the cache cannot hold wait their turn."""
     work, size = books.work, choice.vllm_tp
-    sequences = max(1, work.demand.samples * size / books.hardware.devices)
+    sequences = max(1, work.demand.samples * size / books.hardware.engines)
     cache = books.sequence_cache(choice) * _FILLED
     running = min(sequences, books.kv_cache(choice) / cache)
     step = (books.vllm_weights(choice) + running * cache) / _HBM + running * _SCHEDULING

@@ -16,6 +16,8 @@ PARTS = (
     *("weights", "gradients", "optimizer", "reference", "activations", "logits"),
     *("vllm_weights", "kv_cache", "workspace", "runtime"),
 )
+BUCKET = 256 << 20
+"""Bytes of weights in one broadcast to a rollout pool."""
 Parts = Mapping[str, float]
 
 # Allowances, not measurements: the CUDA context with NCCL's buffers, and the CUDA graphs that vLLM keeps asleep.
@@ -24,12 +26,12 @@ _CPU_RUNTIME, _CPU_CACHE = 0.8 * GIB, 1 << 30
 _VLLM_TOKENS, _VLLM_SEQUENCES = 16384, 1024  # in one step of its scheduler, by default on these cards
 
 
-def cpu_cache_bytes(shape: ModelShape, length: int) -> int:
-    """The KV cache that vLLM is given on a CPU."""
+def cpu_cache_bytes(shape: ModelShape, length: int, sequences: int) -> int:
+    """The KV cache that vLLM is given on a CPU, where a step has that many sequences."""
     sequence = 8 * shape.layers * shape.kv_heads * shape.head_dim * (length + 32)
     if net := shape.delta_net:  # vLLM makes every page as large as one layer's state
         sequence += 16 * shape.layers * net.value_heads * net.key_dim * net.value_dim
-    return max(2 * sequence, min(128 * sequence, _CPU_CACHE))
+    return max(2 * sequence, min(min(max(32, sequences), 128) * sequence, _CPU_CACHE))
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Accountant:
     @cached_property
     def pushed(self) -> float:
         """On its way to vLLM a weight is gathered from its shards, joined, and kept until its layer is complete."""
-        return 3.0 * self.census.largest * self.width
+        return 3.0 * self.census.largest * self.width + 2 * BUCKET * bool(self.hardware.samplers and self.hardware.gpu)
 
     def phases(self, choice: Choice, layout: Layout, stage: Stage) -> dict[str, Parts]:
         """``load`` is the start, when Megatron copies the trained weights into its buffer."""
@@ -54,15 +56,15 @@ class Accountant:
         phases: dict[str, Parts] = {"load": held | copy}
         if self.work.new_tokens is not None:
             idle = self.idle(choice, held) | {"vllm_weights": self.vllm_weights(choice)}
-            phases["push"] = idle | {"workspace": self.pushed}
-            phases["sample"] = idle | {"kv_cache": self.kv_cache(choice), "workspace": self.vllm_workspace(choice)}
+            phases["push"] = (held if self.hardware.samplers else idle) | {"workspace": self.pushed}
+            phases["sample"] = idle | {"kv_cache": self.kv_cache(choice), "workspace": self.sampling_room(choice)}
         return phases | {"train": held | self.passing(choice, layout, stage)}
 
     def held(self, choice: Choice, layout: Layout, stage: Stage) -> dict[str, float]:
         """What stays while the trainer has its turn."""
         work, trained, weights = self.work, stage.trained, stage.model.total * self.width
         owned = trained.dense / layout.dp + trained.experts * layout.ep / (layout.dp * layout.tp)
-        samples = work.new_tokens is not None
+        samples = work.new_tokens is not None and not self.hardware.samplers
         parts = {
             "weights": weights + (trained.total * self.width if work.adapter else 0),
             "gradients": 4.0 * trained.total,
@@ -70,12 +72,14 @@ class Accountant:
             "reference": weights if work.demand.reference and not work.adapter else 0,
             "runtime": _GPU_RUNTIME + _GPU_GRAPHS * samples if self.hardware.gpu else _CPU_RUNTIME,
         }
-        if samples and not self.hardware.gpu:  # there vLLM cannot sleep
-            parts |= {"vllm_weights": self.vllm_weights(choice), "kv_cache": self.kv_cache(choice)}
+        if samples and work.adapter and not self.hardware.gpu:  # on a GPU they wait on the host
+            parts["vllm_weights"] = self.vllm_weights(choice)
         return parts
 
     def idle(self, choice: Choice, held: Parts) -> dict[str, float]:
-        """What of that stays while vLLM has its turn."""
+        """What of that stays while vLLM has its turn. A pool's rank has none of it."""
+        if self.hardware.samplers:
+            return {"runtime": _GPU_RUNTIME + _GPU_GRAPHS if self.hardware.gpu else _CPU_RUNTIME}
         return {**held, "gradients": 0.0} | ({"optimizer": 0.0} if choice.offload and self.hardware.gpu else {})
 
     def passing(self, choice: Choice, layout: Layout, stage: Stage) -> dict[str, float]:
@@ -96,9 +100,7 @@ class Accountant:
             peak = max(peak, kept - tokens * one + table) + waiting
         if stage.number == layout.pp - 1:
             chunk = min(work.chunk, tokens) * vocabulary
-            # The next chunk is made while the last one's logits and odds still exist.
-            forward = chunk * (8 if tokens <= work.chunk else 12 if self.width == 4 else 14)
-            logits = max(forward, table + 8 * chunk)
+            logits = table + 8 * chunk  # with their odds or their gradient
             peak = max(peak, kept + tokens * (2 * each.between + work.shape.hidden * self.width) + logits)
         return {"activations": peak - logits, "logits": logits}
 
@@ -124,6 +126,10 @@ class Accountant:
         activations = _VLLM_TOKENS * (inner / choice.vllm_tp + 4 * model.hidden) * self.width
         return activations + _VLLM_SEQUENCES * model.vocab * 24 if self.hardware.gpu else 0
 
+    def sampling_room(self, choice: Choice) -> float:
+        """In a pool, weights arrive while the KV cache stays."""
+        return self.vllm_workspace(choice) + self.pushed * bool(self.hardware.samplers)
+
     def sequence_cache(self, choice: Choice) -> float:
         """The cache of one sequence of the full length."""
         model, net = self.work.shape, self.work.shape.delta_net
@@ -135,7 +141,7 @@ class Accountant:
     def kv_cache(self, choice: Choice) -> float:
         """What the share leaves for it, or the one sequence without which vLLM does not start."""
         if not self.hardware.gpu:
-            return cpu_cache_bytes(self.work.shape, self.work.length)
+            return cpu_cache_bytes(self.work.shape, self.work.length, self.work.demand.samples)
         return max(self.sequence_cache(choice), self.vllm_room(choice))
 
     def vllm_room(self, choice: Choice) -> float:

@@ -29,6 +29,8 @@ class Profile:
     """Its file, then those that it inherits from."""
     allocated: bool = False
     """A local profile that reaches the nodes of salloc's allocation through srun."""
+    samplers: int = 0
+    """How many of the devices, the last, are a separate rollout pool."""
 
     @property
     def devices(self) -> int:
@@ -36,6 +38,8 @@ class Profile:
 
     @property
     def spec(self) -> str:
+        if self.samplers:
+            return f"train={self.name}:{self.devices - self.samplers},rollout={self.name}:{self.samplers}"
         return f"{self.name}:{self.devices}"
 
     @property
@@ -80,7 +84,9 @@ def profile_names(lab: Path | None) -> list[str]:
 
 
 def find_profile(spec: str, lab_root: Path | None) -> Profile:
-    """Without a count it is a node's GPUs, or one CPU rank."""
+    """Without a count it is a node's GPUs, or one CPU rank. With a pool it is ``train=SPEC,rollout=SPEC``."""
+    if "=" in spec or "," in spec:
+        return _with_pool(spec, lab_root)
     if not (match := re.fullmatch(r"(\w[\w.-]*)(?::([1-9][0-9]{0,5}))?", spec)):
         raise InputError(f"--profile {spec!r}: write NAME or NAME:COUNT, with at least 1 device, such as h200:8")
     name, count = match[1], int(match[2]) if match[2] else None
@@ -92,6 +98,28 @@ def find_profile(spec: str, lab_root: Path | None) -> Profile:
     count = count or (site.devices_per_node if site.device == "cuda" else 1)
     nodes = _nodes(name, count, site.devices_per_node)
     return Profile(name=name, nodes=nodes, devices_per_node=count // nodes, device=site.device, site=site, paths=paths)
+
+
+def _with_pool(spec: str, lab: Path | None) -> Profile:
+    """One allocation, which is requeued as a whole."""
+    parts = [part.partition("=") for part in spec.split(",")]
+    typed = " ".join(f"--profile {''.join(part)}" for part in parts)
+    if sorted(role + equals for role, equals, _ in parts) != ["rollout=", "train="] or spec.count("=") > 2:
+        raise InputError(f"{typed}: give one profile, or two as in --profile train=h200:8 --profile rollout=h200:8")
+    rollout, train = (_share(own, lab) for _, _, own in sorted(parts))
+    if train[0] != rollout[0]:
+        raise InputError(f"{typed}: the two are one Slurm job, so they need one profile; use {train[0]} for both")
+    try:
+        return replace(find_profile(f"{train[0]}:{train[1] + rollout[1]}", lab), samplers=rollout[1])
+    except InputError as error:
+        raise InputError(f"{typed}: together they are {str(error).removeprefix('--profile ')} in all") from None
+
+
+def _share(spec: str, lab: Path | None) -> tuple[str, int]:
+    """Its count need not be whole nodes."""
+    name, _, count = spec.partition(":")
+    profile = find_profile(name if re.fullmatch("[1-9][0-9]{0,4}", count) else spec, lab)
+    return name, int(count or profile.devices)
 
 
 def read_site(name: str, lab: Path | None) -> tuple[Site, tuple[Path, ...]]:

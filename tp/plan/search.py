@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from math import ceil, floor, inf
+from math import ceil, floor, gcd, inf
 from typing import Any, Literal
 
 from tp.plan import cost
@@ -77,7 +77,7 @@ def fewest_devices(work: Workload, hardware: Hardware, node: int) -> int | None:
     """The smallest job on nodes of that many devices that fits with headroom."""
     census = Census(work.shape, work.adapter)
     for count in (*(part for part in range(1, node + 1) if node % part == 0), *(node * nodes for nodes in _NODES)):
-        tried = replace(hardware, devices=count, per_node=min(count, node))
+        tried = replace(hardware, devices=count, per_node=min(count, node), samplers=hardware.samplers and count)
         books = Accountant(work, tried, census)
         if any(_Fitting(books, choice).may_fit() for choice in _layouts(work, tried)):
             return count
@@ -89,7 +89,7 @@ def _layouts(work: Workload, hardware: Hardware) -> Iterator[Choice]:
     model, devices = work.shape, hardware.devices
     sizes, experts = model.tensor_parallel_sizes(), model.experts.count if model.experts else 1
     free = {
-        "tp": [size for size in sizes if hardware.per_node % size == 0],
+        "tp": [size for size in sizes if min(hardware.per_node, devices) % size == 0],
         "pp": [size for size in range(1, _MOST_STAGES + 1) if devices % size == 0],
         "ep": [size for size in range(1, experts + 1) if experts % size == 0],
     }
@@ -161,8 +161,9 @@ class _Fitting:
     def _sampling(self, trained: Choice) -> Iterator[Option]:
         books, model, hardware = self._books, self._work.shape, self._hardware
         inner = model.experts.ffn if model.experts else model.ffn
-        sizes = [size for size in model.tensor_parallel_sizes() if not (hardware.per_node % size or inner % size)]
-        state = max(held["optimizer"] for held in self._held)
+        whole = gcd(min(hardware.per_node, hardware.engines), hardware.engines, inner)
+        sizes = [size for size in model.tensor_parallel_sizes() if whole % size == 0]
+        state = 0 if hardware.samplers else max(held["optimizer"] for held in self._held)
         for size, offload in product(self._values("vllm_tp", sizes), self._values("offload", (False, True))):
             choice = replace(trained, vllm_tp=size, offload=offload)
             if not hardware.gpu:
@@ -172,7 +173,7 @@ class _Fitting:
             choice = (
                 choice if "vllm_share" in self._work.pins else replace(choice, vllm_share=self._share(choice, idle))
             )
-            engine = max(books.vllm_workspace(choice) + books.kv_cache(choice), books.pushed)
+            engine = max(books.sampling_room(choice) + books.kv_cache(choice), books.pushed)
             seconds = cost.sampling_seconds(books, choice, state * offload)
             peak = idle + books.vllm_weights(choice) + engine
             yield Option(choice, self._layout, peak, seconds, self._obstacle(choice, state * offload))
@@ -181,15 +182,16 @@ class _Fitting:
         """Room for the whole rollout at its full length, or what the trainer leaves, but at least one sequence."""
         books, memory = self._books, self._hardware.memory or inf
         engine, sequence = books.vllm_weights(choice) + books.vllm_workspace(choice), books.sequence_cache(choice)
-        rollout = sequence * ceil(self._work.demand.samples * choice.vllm_tp / self._hardware.devices)
-        wanted = min(engine + max(rollout, _LEAST_CACHE * memory), COMFORTABLE * memory - idle)
+        rollout = sequence * ceil(self._work.demand.samples * choice.vllm_tp / self._hardware.engines)
+        room = COMFORTABLE * memory - idle - (books.sampling_room(choice) - books.vllm_workspace(choice))
+        wanted = room if self._hardware.samplers else min(engine + max(rollout, _LEAST_CACHE * memory), room)
         return min(1.0, max(floor(100 * wanted / memory), ceil(100 * (engine + sequence) / memory)) / 100)
 
     def _obstacle(self, choice: Choice, offloaded: float) -> str:
         books = self._books
         if "vllm_share" in self._work.pins and books.vllm_room(choice) < books.sequence_cache(choice):
             return f"a share of {choice.vllm_share:g} leaves vLLM no room for its weights and one sequence"
-        parked = offloaded + (books.vllm_weights(choice) if self._work.adapter else 0)
+        parked = offloaded + (books.vllm_weights(choice) if self._work.adapter and not self._hardware.samplers else 0)
         if parked > COMFORTABLE * (self._hardware.host_memory or inf):
             return "what would wait on the host is more than the profile's memory_per_device"
         return ""

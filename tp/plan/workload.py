@@ -54,11 +54,19 @@ class Workload:
 class Hardware:
     device: Literal["cuda", "cpu"]
     devices: int
+    """The trainer's."""
     per_node: int
     memory: float | None
     """Bytes for each rank. Only on a CPU may it be unknown."""
     host_memory: float | None = None
     """Bytes of RAM for each GPU, where known."""
+    samplers: int = 0
+    """The devices of a separate rollout pool."""
+
+    @property
+    def engines(self) -> int:
+        """The devices that run vLLM."""
+        return self.samplers or self.devices
 
     @property
     def gpu(self) -> bool:

@@ -45,6 +45,8 @@ class EngineSetup:
     device: torch.device
     dtype: torch.dtype
     adapter: Adapter | None = None
+    sequences: int = 128
+    """How many a step samples, over all engines."""
 
 
 class Engine:
@@ -53,7 +55,7 @@ class Engine:
     def __init__(self, setup: EngineSetup, turns: Turns) -> None:
         self._setup, self._turns, settings = setup, turns, settle(setup.generation.vllm_cfg)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        options = platform.engine_options(setup.device.type, setup.model, setup.shape, setup.length)
+        options = platform.engine_options(setup.device.type, setup.model, setup.shape, setup.length, setup.sequences)
         if setup.device.type == "cuda":
             options |= {
                 "gpu_memory_utilization": settings.gpu_memory_utilization,
@@ -61,7 +63,8 @@ class Engine:
             }
         options |= settings.engine_options()
         if setup.adapter:
-            options |= {"enable_lora": True, "max_lora_rank": min(n for n in _LORA_RANKS if n >= setup.adapter.rank)}
+            rank = max(setup.adapter.rank, options.get("max_lora_rank", 0))
+            options |= {"enable_lora": True, "max_lora_rank": min(n for n in _LORA_RANKS if n >= rank)}
         from vllm import LLM
 
         turns.take(self, self._sleep)
@@ -110,6 +113,9 @@ class Engine:
         if weights not in self._loras:
             self._loras[weights] = self._lora_request(Path(weights))
         return self._loras[weights]
+
+    def close(self) -> None:
+        self._scratch.cleanup()
 
     def _sleep(self) -> None:
         if self._setup.adapter:

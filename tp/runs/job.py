@@ -32,11 +32,14 @@ class Job:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
+    samplers: int = 0
+    """The ranks of a separate rollout pool. They come after ``world_size``, and do not run the method."""
     device: Literal["cuda", "cpu"] = "cpu"
     init_from: Path | None = None
     """A checkpoint whose weights replace the model's, when the run has no checkpoint of its own yet."""
     rehearsal: bool = False
     """Whether this is `tp rehearse`, whose model is random and whose results nobody keeps."""
+    trace: bool = False
     attempt: AttemptFolder | None = None
     pulse: Path | None = None
     listeners: Sequence[Listener] = ()

@@ -33,6 +33,7 @@ class Launch(Part):
     """The ``--time``, ``--partition`` and ``--account`` that were given, which a resume keeps."""
     local: bool = False
     """Whether it was started without sbatch."""
+    trace: bool = False
     job: str | None = None
     """Slurm's id, such as ``81`` or ``81_3``."""
     host: str | None = None

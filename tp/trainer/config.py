@@ -132,7 +132,7 @@ class PolicyConfig(Section):
             yield Finding("model_name", str(error))
             model = None
         yield from self.tokenizer.check_model(self.model_name, context)
-        for key, message in self.megatron_cfg.faults(model, context.devices):
+        for key, message in self.megatron_cfg.faults(model, context.devices and context.devices - context.samplers):
             yield Finding(f"megatron_cfg.{key}", message)
         if model and self.lora_cfg.enabled and (absent := set(self.lora_cfg.target_modules) - set(adaptable(model))):
             yield Finding(

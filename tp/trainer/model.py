@@ -13,6 +13,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
 
+from tp.device import megatron
 from tp.extend.family import ModelShape
 from tp.plan.layout import Layout
 from tp.trainer.batch import Media
@@ -47,6 +48,7 @@ def megatron_config(model: ModelShape, layout: Layout, dtype: torch.dtype, seque
         gated_linear_unit=True,
         activation_func=F.silu,
         add_bias_linear=False,
+        bias_activation_fusion=megatron.compiles(),
         hidden_dropout=0.0,
         attention_dropout=0.0,
         params_dtype=dtype,

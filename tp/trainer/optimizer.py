@@ -6,7 +6,7 @@ owns, where Megatron's own reshardable format would first gather a replica's who
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -107,8 +107,9 @@ class Optimizer:
                 rows = stored.read(piece.source.name, piece.index[:1])
                 target.copy_(rows.reshape(len(rows), -1)[:, piece.index[1]])
 
-    def save(self, folder: Path) -> None:
-        dist_checkpointing.save(self._sharded(), str(folder), megatron.SavedInPlace())
+    def stage(self, folder: Path, copy: bool) -> Callable[[], None]:
+        dist_checkpointing.save(self._sharded(copy), str(folder), strategy := megatron.SavedInPlace(self._device))
+        return strategy.write
 
     @torch.no_grad()
     def load(self, folder: Path, updates: int) -> None:
@@ -144,12 +145,12 @@ class Optimizer:
                     tensors = {"weight": state["param"].detach(), **{name: state[name] for name in _MOMENTS}}
                     yield shard, pieces, tensors
 
-    def _sharded(self) -> dict[str, Any]:
+    def _sharded(self, copy: bool = False) -> dict[str, Any]:
         sharded: dict[str, Any] = {}
         for shard, pieces, tensors in self._owned():
             for piece in pieces:
                 for kind, flat in tensors.items():
-                    data = region(flat, piece)
+                    data = region(flat, piece).to("cpu", copy=True) if copy else region(flat, piece)
                     sharded[str(len(sharded))] = dist_checkpointing.ShardedTensor(
                         key=f"{kind}.{piece.source.name}",
                         data=data,

@@ -25,6 +25,11 @@ class Bundle:
     def size(self) -> int:
         return self.shared + sum(_inputs(sample) - self.shared for sample in self.samples)
 
+    @property
+    def pairs(self) -> float:
+        """How often one token attends to another."""
+        return (self.shared**2 + sum(_inputs(sample) ** 2 - self.shared**2 for sample in self.samples)) / 2
+
 
 @dataclass(frozen=True)
 class Pack:

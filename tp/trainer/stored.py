@@ -32,8 +32,8 @@ class Stored(Protocol):
 
 
 class Safetensors:
-    def __init__(self, folder: Path) -> None:
-        single, index = folder / "model.safetensors", folder / WEIGHT_INDEX
+    def __init__(self, folder: Path, name: str = "model.safetensors") -> None:
+        single, index = folder / name, folder / WEIGHT_INDEX
         names = {single.name} if single.exists() or not index.exists() else None
         self._files: dict[str, Any] = {}
         for name in sorted(names or set(json.loads(index.read_bytes())["weight_map"].values())):

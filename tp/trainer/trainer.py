@@ -19,11 +19,12 @@ from tp.device.turns import Turns
 from tp.errors import JobError
 from tp.extend.family import ModelShape
 from tp.plan.choice import settle
+from tp.plan.flops import Flops
 from tp.plan.shards import weight_map
 from tp.trainer.batch import Batch, Loss, Sample
 from tp.trainer.config import PolicyConfig
 from tp.trainer.dealing import Dealer, Hand
-from tp.trainer.lora import adapters_off
+from tp.trainer.lora import adapters_off, dropping
 from tp.trainer.model import Model
 from tp.trainer.optimizer import Optimizer
 from tp.trainer.packing import pack
@@ -61,6 +62,7 @@ class Trainer:
         megatron.prepare(setup.device)
         setup.turns.take(self, self._release)
         self.adapter = policy.lora_cfg.adapter(shape)
+        self._flops = Flops.of(shape, self.adapter)
         self._model, self._base = self._load()
         self._trained = self._base.adapt(self.adapter, setup.seed) if self.adapter else self._base
         self._optimizer = Optimizer(self._model, self._trained, policy, setup.device)
@@ -84,7 +86,8 @@ class Trainer:
         with self._setup.clock.phase("train"):
             self._take_turn()
             self._optimizer.zero_grad()
-            metrics = self._measure(groups, loss, train=True)
+            with dropping(self._model, self._setup.policy.lora_cfg.dropout, self._setup.seed, self.updates):
+                metrics = self._measure(groups, loss, train=True)
             metrics["grad_norm"] = self._optimizer.step(self.learning_rate)
         self.updates += 1
         for name, words in (("loss", "loss"), ("grad_norm", "gradient")):
@@ -127,10 +130,19 @@ class Trainer:
         """The trained tensors by their Hugging Face or peft names, or with ``base`` the model under an adapter."""
         return (self._base if base else self._trained).stream()
 
-    def save(self, folder: Path) -> dict[str, Any]:
-        """Writes the tensors into the folder, and returns the rest of the state."""
+    def load_adapter(self, stored: Stored) -> None:
+        """Starts from an adapter that was trained before. Call it before anything is sampled."""
         self._take_turn()
-        self._optimizer.save(folder)
+        self._trained.load(stored)
+        self._optimizer.refine_masters(stored)
+
+    def stage(self, folder: Path, copy: bool = False) -> Callable[[], None]:
+        """Returns what writes the tensors into the folder. With ``copy``, training may go on while a thread does."""
+        self._take_turn()
+        return self._optimizer.stage(folder, copy)
+
+    def state(self) -> dict[str, Any]:
+        """All that is not a tensor."""
         precision = "bfloat16" if self._model.config.bf16 else "float32"
         return {"updates": self.updates, "precision": precision, "adapter": self.adapter and asdict(self.adapter)}
 
@@ -157,10 +169,17 @@ class Trainer:
         hand = self._dealer.deal(groups, whole_groups=loss.per == "group")
         self._run(self._optimizer.model, hand, weigh, train)
         if train:
-            self._setup.clock.count("tokens", sum(len(sample.ids) for group in groups for sample in group))
+            self._count(groups, hand)
         fractions = {name: (float(sums[name]), entries[name]) for name in sums if self._speaks}
         fractions["loss"] = fractions.get("loss", (0.0,))[0], int(world.rank() == 0)  # replicas add up
         return world.ratios(fractions)
+
+    def _count(self, groups: Groups, hand: Hand) -> None:
+        clock, cost = self._setup.clock, self._flops
+        clock.count("tokens", sum(len(sample.ids) for group in groups for sample in group))
+        for bundle in (bundle for bundles in hand.micro_batches for bundle in bundles) if self._speaks else ():
+            targets = sum(sample.targets for sample in bundle.samples)
+            clock.count("flops", bundle.size * cost.token + targets * cost.target + bundle.pairs * cost.pair)
 
     def _run(self, model: Any, hand: Hand, reduce: Callable[[Batch], Tensor], train: bool) -> None:
         setup = self._setup

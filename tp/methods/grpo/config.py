@@ -19,6 +19,15 @@ class RewardShapingConfig(Section):
     max_response_length: int | None = setting(None, "That limit; null is the longest possible response.", ge=1)
 
 
+class AsyncConfig(Section):
+    enabled: bool = setting(False, "A separate rollout pool samples later steps while the trainer trains.")
+    max_trajectory_age_steps: int = setting(1, "Most steps by which a sample's weights lag the trainer's.", ge=1)
+
+    @property
+    def ahead(self) -> int:
+        return self.max_trajectory_age_steps if self.enabled else 0
+
+
 class GRPOLoopConfig(LoopConfig):
     num_prompts_per_step: int = setting(32, "Prompts in one rollout.", ge=1, often=True)
     num_generations_per_prompt: int = setting(
@@ -31,6 +40,7 @@ class GRPOLoopConfig(LoopConfig):
     overlong_filtering: bool = setting(False, "Leave responses that the length limit cut out of the loss.")
     samples_to_log: int = setting(8, "Completions to keep from each step and each validation.", ge=0)
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
+    async_grpo: AsyncConfig = AsyncConfig()
 
     def miniature(self) -> dict[str, Any]:
         """A random model never ends its response, so a filter on length would leave nothing to train."""
@@ -49,7 +59,9 @@ class LossConfig(Section):
     token_level_loss: bool = setting(True, "Average over all tokens; false averages each sequence first.")
     sequence_level_importance_ratios: bool = setting(False, "GSPO: one ratio for a whole sequence.")
     use_cispo: bool = setting(False, "CISPO: the clipped ratio is a constant weight on the log-prob.")
-    use_importance_sampling_correction: bool = setting(False, "Weigh tokens by trainer's over sampler's probability.")
+    use_importance_sampling_correction: bool | None = setting(
+        None, "Weigh tokens by the trainer's over the sampler's probability; null does so under async_grpo."
+    )
     truncated_importance_sampling_ratio: float | None = setting(2.0, "Upper bound on that weight.", gt=0)
 
     def check(self, context: Context) -> Iterable[Finding]:
@@ -79,7 +91,7 @@ class GRPOConfig(Section):
     checkpointing: CheckpointingConfig = CheckpointingConfig()
 
     def check(self, context: Context) -> Iterable[Finding]:
-        for check in (self._check_sources, self._check_batch):
+        for check in (self._check_sources, self._check_batch, self._check_async):
             with suppress(NotKnownYet):
                 yield from check(context)
 
@@ -92,6 +104,24 @@ class GRPOConfig(Section):
         yield from check_single_player(self.environment, self.rewards, context, has_data=self.data is not None)
         if self.environment and not self.data and "max_num_steps" not in self.grpo.model_fields_set:
             yield Finding("grpo.max_num_steps", "is not set, and without a data set the tasks never run out", True)
+
+    def loss(self) -> LossConfig:
+        corrected = self.loss_fn.use_importance_sampling_correction or self.grpo.async_grpo.enabled
+        return self.loss_fn.model_copy(update={"use_importance_sampling_correction": corrected})
+
+    def _check_async(self, context: Context) -> Iterable[Finding]:
+        if not self.grpo.async_grpo.enabled:
+            return
+        if context.devices and not context.samplers:
+            pool = "--profile train=h200:8 --profile rollout=h200:8"
+            yield Finding("grpo.async_grpo.enabled", f"needs a rollout pool; give one, as in {pool}")
+        if self.loss_fn.use_importance_sampling_correction is False:
+            message = "grpo.async_grpo trains on samples of older weights, which need it; set it to true"
+            yield Finding("loss_fn.use_importance_sampling_correction", message)
+        if self.grpo.use_dynamic_sampling:
+            yield Finding(
+                "grpo.use_dynamic_sampling", "cannot wait for more samples under grpo.async_grpo; turn one off"
+            )
 
     def _check_batch(self, context: Context) -> Iterable[Finding]:
         prompts, samples = self.grpo.num_prompts_per_step, self.grpo.num_generations_per_prompt

@@ -30,18 +30,20 @@ def run_grpo(job: Job, estimator: Estimator) -> None:
     environment = Arena(config.environment, job.context) if config.environment else nullcontext()
     with Scorer(config.rewards, config.scoring, job.context) as scorer, environment as arena:
         training = Training(job, config.grpo, reference=config.loss_fn.reference_policy_kl_penalty > 0)
-        rollouts = Rollouts(job, training, scorer, arena)
+        rollouts, ahead = Rollouts(job, training, scorer, arena), config.grpo.async_grpo.ahead
 
         def step(prompts: list[Prompt]) -> dict[str, float]:
-            groups = sampled = rollouts.sample(prompts)
+            groups, age = rollouts.of_step(prompts)
+            sampled = groups
             if config.grpo.use_dynamic_sampling:
                 groups, sampled = rollouts.fill(groups)
-            return rollouts.report(sampled, "train") | learn(config, training.trainer, groups, estimator)
+            metrics = rollouts.report(sampled, "train") | ({"trajectory_age": age} if ahead else {})
+            return metrics | learn(config, training.trainer, groups, estimator)
 
         def validate(prompts: list[Prompt]) -> dict[str, float]:
             return rollouts.report(rollouts.sample(prompts, validation=True), "validation")
 
-        training.run(config.grpo.num_prompts_per_step, training.sampler.prompt, step, validate)
+        training.run(config.grpo.num_prompts_per_step, training.sampler.prompt, step, validate, ahead=ahead)
 
 
 def learn(config: GRPOConfig, trainer: Trainer, groups: list[Group], estimator: Estimator) -> dict[str, float]:
@@ -61,7 +63,7 @@ def learn(config: GRPOConfig, trainer: Trainer, groups: list[Group], estimator: 
     # The first update is on-policy. Only the later ones need the log-probs from before it.
     first, *later = map(part, range(0, size * count, batch))
     later = [with_extra(update, "old", trainer.logprobs(update)) for update in later]
-    loss = Loss(partial(policy_loss, config.loss_fn), "token" if config.loss_fn.token_level_loss else "sample")
+    loss = Loss(partial(policy_loss, config.loss()), "token" if config.loss_fn.token_level_loss else "sample")
     results = [trainer.step(update, loss) for update in (first, *later)]
     names = dict.fromkeys(name for result in results for name in result)
     return {name: fmean(result[name] for result in results if name in result) for name in names}

@@ -5,19 +5,21 @@ Without an environment, an episode is one response to a prompt.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 
 from tp.data.order import draw
 from tp.device import world
 from tp.envs.tasks import task_of
-from tp.methods.feed import Row
-from tp.methods.grpo.config import GRPOConfig
+from tp.extend.environment import Task
+from tp.methods.feed import Ahead, Row
 from tp.methods.grpo.loss import overlong_penalty
 from tp.methods.training import Training
 from tp.rewards.scorer import Score, Scorer
 from tp.rollout.arena import Arena, Entry, respond
 from tp.rollout.episode import Episode, score_episodes
+from tp.rollout.sampler import Ticket
 from tp.runs.job import Job
 
 Prompt = Row[list[int]]
@@ -37,27 +39,57 @@ class Group:
 
 
 @dataclass(frozen=True)
+class _Started:
+    prompts: Sequence[Prompt]
+    tasks: list[Task]
+    ticket: Ticket[Episode]
+    step: int
+    """The step in which it was started, from the weights of the one before."""
+
+
+@dataclass(frozen=True)
 class Rollouts:
     job: Job
     training: Training
     scorer: Scorer
     arena: Arena | None = None
+    _ahead: dict[int, _Started] = field(default_factory=dict)
+    """By the step that will train on it."""
 
     def sample(self, prompts: Sequence[Prompt], *, validation: bool = False) -> list[Group]:
-        config: GRPOConfig = self.job.config
-        size, seed = 1 if validation else config.grpo.num_generations_per_prompt, config.grpo.seed
-        tasks = [task_of(prompt.example, seed, validation, prompt.number) for prompt in prompts]
+        started = self._start(prompts, self.training.step, validation)
+        return self._score(started, started.ticket.result())
+
+    def of_step(self, prompts: Sequence[Prompt]) -> tuple[list[Group], int]:
+        """This step's groups, and their age. Where the feed reads ahead, the later steps' rollouts are started."""
+        step, feed = self.training.step, self.training.feed
+        started = self._ahead.pop(step, None) or self._start(prompts, step)
+        episodes = started.ticket.result()
+        for later, rows in enumerate(feed.upcoming if isinstance(feed, Ahead) else (), step + 1):
+            if later not in self._ahead and later <= self.job.config.grpo.max_num_steps:
+                self._ahead[later] = self._start(rows, later)
+        return self._score(started, episodes), step - started.step
+
+    def _start(self, prompts: Sequence[Prompt], step: int, validation: bool = False) -> _Started:
+        config, sampler = self.job.config.grpo, self.training.sampler
+        tasks = [task_of(prompt.example, config.seed, validation, prompt.number) for prompt in prompts]
         entries = [
-            Entry(task, draw(seed, self.training.step, validation, prompt.number, i), prompt.tokens)
+            Entry(task, draw(config.seed, step, validation, prompt.number, i), prompt.tokens)
             for prompt, task in zip(prompts, tasks, strict=True)
-            for i in range(size)
+            for i in range(1 if validation else config.num_generations_per_prompt)
         ]
-        play = self.arena.play if self.arena else respond
-        flat = iter(play(self.training.sampler, entries, validation=validation))
-        played = [list(islice(flat, size)) for _ in prompts]
+        if self.arena:
+            ticket = self.arena.start(sampler, entries, validation=validation)
+        else:
+            ticket = sampler.submit(partial(respond, validation=validation), entries)
+        return _Started(prompts, tasks, ticket, self.training.step)
+
+    def _score(self, started: _Started, episodes: list[Episode]) -> list[Group]:
+        flat = iter(episodes)
+        played = [list(islice(flat, len(episodes) // len(started.prompts))) for _ in started.prompts]
         with self.training.clock.phase("score"):
-            scored = score_episodes(self.scorer if config.rewards else None, tasks, played)
-        return [self._group(*parts) for parts in zip(prompts, played, scored, strict=True)]
+            scored = score_episodes(self.scorer if self.job.config.rewards else None, started.tasks, played)
+        return [self._group(*parts) for parts in zip(started.prompts, played, scored, strict=True)]
 
     def _group(self, prompt: Prompt, episodes: list[Episode], scores: list[Score]) -> Group:
         shaping = self.job.config.grpo.reward_shaping

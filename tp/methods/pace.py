@@ -1,0 +1,50 @@
+"""What is logged of a run's speed, and the trace of a few steps."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from tp.device import world
+from tp.device.clock import Clock
+from tp.runs.job import Job
+
+_TRACED = range(2, 5)
+"""Counted from the start of an attempt, whose first step warms up."""
+
+
+@dataclass
+class Pace:
+    job: Job
+    clock: Clock
+    predicted_gib: float
+    peak_rate: float
+    """FLOP/s of one of the trainer's devices."""
+    _steps: int = 0
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        self._steps += 1
+        if not (self.job.trace and self.job.rank == 0 and self._steps in _TRACED):
+            with self.clock.phase("step"):
+                yield
+            return
+        with torch.profiler.profile() as profiler, self.clock.phase("step"):
+            yield
+        self.clock.beat()
+        (folder := self.job.dir / "traces").mkdir(exist_ok=True)
+        profiler.export_chrome_trace(str(folder / f"trace_{self._steps - _TRACED.start + 1}.json.gz"))
+
+    def read(self) -> dict[str, float]:
+        """The ``perf/`` metrics of the step that has just ended."""
+        perf = {name.removeprefix("perf/"): value for name, value in self.clock.read().items()}
+        step, flops = perf["step_s"], perf.pop("flops", 0)
+        perf |= {"peak_memory_gib": self.clock.peak_memory_gib(), "predicted_memory_gib": self.predicted_gib}
+        perf["tokens_per_s_per_device"] = perf.get("tokens", 0) / step / (world.size() + self.job.samplers)
+        if "train_s" in perf:
+            perf["mfu"] = flops / perf["train_s"] / sum(world.gather(self.peak_rate))
+        perf["trainer_idle"] = max(0, 1 - sum(perf.get(f"{one}_s", 0) for one in ("train", "logprobs")) / step)
+        if "sample_s" in perf:
+            perf["sampler_idle"] = max(0, 1 - perf.pop("sampler_busy", perf["sample_s"]) / step)
+        return {f"perf/{name}": value for name, value in perf.items()}
