@@ -135,7 +135,7 @@ def test_lora(imported):
     """)
     assert (result["policy.lora_cfg.enabled"], result["policy.lora_cfg.dim"]) == (True, 16)
     assert result["policy.lora_cfg.target_modules"] == ["q_proj", "k_proj", "v_proj", "down_proj"]
-    assert result.marked == {"policy.megatron_cfg.peft.dropout"}
+    assert result["policy.lora_cfg.dropout"] == 0.1 and not result.marked
 
 
 def test_files_are_found_from_the_checkout(imported, tmp_path):
