@@ -69,7 +69,10 @@ def _records(source: Path | None) -> list[dict[str, str]]:
     if source is None:
         from datasets import load_dataset
 
-        return list(load_dataset("openai/gsm8k", "main", split="train"))
+        try:
+            return list(load_dataset("openai/gsm8k", "main", split="train"))
+        except OSError:
+            raise SystemExit(f"there is no {GSM8K}, and the Hub cannot be reached; give --gsm8k FILE") from None
     text = source.read_text(encoding="utf-8")
     return json.loads(text) if text.lstrip().startswith("[") else list(map(json.loads, text.strip().split("\n")))
 
