@@ -22,6 +22,7 @@ from tp.runs.metrics import read_metrics, read_samples
 from tp.runs.run import AttemptFolder
 
 _WIDEST_GAP = 1e-2
+_NAMES = 12
 
 
 def prepare(scratch: Scratch) -> Iterator[Entry]:
@@ -108,7 +109,8 @@ def _outcome(run: Path, step: int) -> Iterator[Entry]:
     if step == 1:
         yield Entry(check="save", detail="it stopped as at a time limit, with a checkpoint")
     elif names := [name for name in metrics if name.startswith("val/")]:
-        yield Entry(check="validation", detail=f"it logs {', '.join(names)}")
+        listed = ", ".join(sorted(names, key=lambda name: name.count("/"))[:_NAMES])
+        yield Entry(check="validation", detail=f"it logs {listed}{' and more' * (len(names) > _NAMES)}")
     else:
         yield Entry(check="validation", status="skipped", detail="the experiment has no validation data")
 
