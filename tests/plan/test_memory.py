@@ -49,7 +49,7 @@ def placed_on_cards(gibs):
     world.start("cpu")
     torch.cuda.get_device_properties = lambda device: SimpleNamespace(total_memory=gibs[world.rank()] * GIB)
     policy, shape = PolicyConfig(model_name="unused"), shipped_shape("Qwen/Qwen3-8B")
-    policy, predicted = place(policy, shape, Demand(), torch.device("cuda"))
+    policy, predicted = place(policy, shape, Demand(), torch.device("cuda"), 0)
     return dict(pins(policy)), predicted
 
 

@@ -12,14 +12,17 @@ WEIGHTED = Loss(lambda batch: (-batch["weight"] * batch.logprobs, {"entropy": ba
 
 
 def batches(steps=3, groups=3):
-    """Groups of unequal size and length, with untrained tokens in the middle and a response of one token."""
+    """Groups of unequal size and length, with untrained tokens in the middle and a response of one token.
+
+    In every other step the prompts begin alike.
+    """
     draw = random.Random(0)
 
     def tokens(least, most):
         return [draw.randrange(VOCAB) for _ in range(draw.randint(least, most))]
 
-    def group(size):
-        prompt = tokens(3, 40)
+    def group(size, alike):
+        prompt = list(range(10 * alike)) + tokens(3, 40)
         responses = [tokens(1, 1), *(tokens(2, 30) for _ in range(size - 1))]
         return [
             Sample(
@@ -30,7 +33,7 @@ def batches(steps=3, groups=3):
             for response in responses
         ]
 
-    return [[group(2 + i) for i in range(groups)] for _ in range(steps)]
+    return [[group(2 + i, step % 2) for i in range(groups)] for step in range(steps)]
 
 
 def token_logprobs(model, sample, temperature=1.0):

@@ -19,16 +19,16 @@ def group(prompt, *lengths):
     return [Sample([7] * prompt + [10 + i] * n, [False] * prompt + [True] * n) for i, n in enumerate(lengths)]
 
 
-def visible(trees):
+def visible(trees, root=0):
     """[query, key], written out."""
-    places = [
+    places = [(-1, 0)] * root + [
         (t, part)
         for t, tree in enumerate(trees)
         for part, n in enumerate((tree.trunk, *tree.branches))
         for _ in range(n)
     ]
     tree, part = torch.tensor(places).T
-    return ((tree[:, None] == tree) & ((part[:, None] == part) | (part == 0))).tril()
+    return ((tree[:, None] == tree) & ((part[:, None] == part) | (part == 0)) | (tree < 0)).tril()
 
 
 def test_a_groups_prompt_is_computed_once_and_no_last_token_is():
@@ -38,6 +38,15 @@ def test_a_groups_prompt_is_computed_once_and_no_last_token_is():
     assert row.positions.tolist() == [0, 1, 2, 3, 4, 5, 4]
     assert row.predictors.tolist() == [3, 4, 5, 3, 3, 6]
     assert row.targets.tolist() == [10, 10, 10, 11, 12, 12]
+
+
+def test_what_all_groups_begin_with_is_computed_once():
+    groups = [group(9, 2, 2), [Sample([7] * 8 + [1, 2], [True] * 10)], group(8, 3)]
+    row = pack([bundle for one in groups for bundle in bundles(one, 0, 100, share=True)], 1, CPU)
+    assert (row.root, row.trees) == (8, [Tree(1, (1, 1)), Tree(1), Tree(2)])
+    assert row.ids.tolist() == [7] * 8 + [7, 10, 11, 1, 10, 10]
+    assert row.positions.tolist() == [*range(8), 8, 9, 9, 8, 8, 9]
+    assert row.predictors.tolist() == [8, 9, 8, 10, *range(8), 11, 7, 12, 13]
 
 
 def test_a_group_is_cut_at_the_budget_and_a_longer_sample_is_alone():
@@ -64,11 +73,12 @@ def test_replicas_get_equal_counts_and_like_loads(seed):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("kernel", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
-def test_a_token_sees_its_trunk_and_its_own_branch(kernel):
-    query, key, value = (torch.randn(768, heads, 16) for heads in (4, 2, 2))
-    attend = tree_by_tree(TREES) if kernel == "cpu" else block_sparse(TREES, CPU, flex_attention)
+@pytest.mark.parametrize("root", [0, 256])
+def test_a_token_sees_the_root_its_trunk_and_its_own_branch(kernel, root):
+    query, key, value = (torch.randn(768 + root, heads, 16) for heads in (4, 2, 2))
+    attend = tree_by_tree(TREES, root) if kernel == "cpu" else block_sparse(TREES, CPU, flex_attention, root)
     heads_first = (tensor.transpose(0, 1) for tensor in (query, key, value))
-    expected = F.scaled_dot_product_attention(*heads_first, visible(TREES), enable_gqa=True).transpose(0, 1)
+    expected = F.scaled_dot_product_attention(*heads_first, visible(TREES, root), enable_gqa=True).transpose(0, 1)
     torch.testing.assert_close(attend(query, key, value), expected)
 
 
@@ -102,3 +112,28 @@ def compilations(lengths):
 @pytest.mark.slow
 def test_the_gpus_kernel_is_traced_twice_for_any_number_of_lengths(ranks):
     assert ranks(1, compilations, [384, 512, 640, 1024, 768, 896]) == [2]
+
+
+def compiled_and_plain():
+    import os
+
+    os.environ.pop("TORCH_COMPILE_DISABLE", None)
+    from tp.trainer import layers, logprobs
+
+    def calls(tokens):
+        row, wide = torch.randn(tokens), torch.randn(tokens, 1, 16).bfloat16()
+        yield layers._gated, wide
+        yield layers._gated_slope, wide, wide[..., :8]
+        yield layers._rotated, wide, wide[..., :4], wide[..., 4:8]
+        yield logprobs._moments, wide[:, 0], row, 0.7
+        yield logprobs._slope, wide[:, 0], row, row, 0.7
+
+    with torch._dynamo.config.patch(disable=False):
+        for function, *arguments in (call for tokens in (5, 9, 1) for call in calls(tokens)):
+            traced = torch.compile(function.__wrapped__, fullgraph=True, backend="aot_eager")
+            torch.testing.assert_close(traced(*arguments), function(*arguments))
+
+
+@pytest.mark.slow
+def test_the_gpus_fused_kernels_trace_whole(ranks):
+    ranks(1, compiled_and_plain)

@@ -1,6 +1,6 @@
 """Causal attention over a row of trees. A tree is a trunk of tokens, then branches that each see it and themselves.
 
-Queries are [tokens, heads, dim]; keys and values are [tokens, kv_heads, dim]. Neither kernel builds a mask over all
+The row may begin with a root, which all trees see. Queries are [tokens, heads, dim]; keys and values are [tokens, kv_heads, dim]. Neither kernel builds a mask over all
 pairs of tokens.
 """
 
@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tp.device.fusion import compiled
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+_Keys = tuple[Tensor, Tensor]
 _BLOCK = 128
 
 
@@ -29,20 +30,27 @@ class Tree:
     def size(self) -> int:
         return self.trunk + sum(self.branches)
 
+    def pairs(self, root: int) -> float:
+        """How often one of its tokens attends to another token."""
+        branches = sum(length * (self.trunk + length / 2) for length in self.branches)
+        return root * self.size + self.trunk**2 / 2 + branches
+
 
 def granularity(device: torch.device) -> int:
     """A row's length is a multiple of this. On a GPU that keeps the kernel on whole blocks."""
     return _BLOCK if device.type == "cuda" else 1
 
 
-def attention_over(trees: Sequence[Tree], device: torch.device) -> Attend:
+def attention_over(trees: Sequence[Tree], device: torch.device, root: int = 0) -> Attend:
     """Not compiled, FlexAttention would build a dense matrix of scores."""
-    return block_sparse(trees, device, compiled(flex_attention)) if device.type == "cuda" else tree_by_tree(trees)
+    if device.type == "cuda":
+        return block_sparse(trees, device, compiled(flex_attention), root)
+    return tree_by_tree(trees, root)
 
 
-def block_sparse(trees: Sequence[Tree], device: torch.device, kernel: Callable[..., Any]) -> Attend:
+def block_sparse(trees: Sequence[Tree], device: torch.device, kernel: Callable[..., Any], root: int = 0) -> Attend:
     """FlexAttention, which has no backward pass on a CPU. Key k is seen by the queries from k up to until[k]."""
-    ends, lengths, at = [], [], 0
+    ends, lengths, at = [root + sum(tree.size for tree in trees)], [root], root
     for tree in trees:
         for length, end in ((tree.trunk, at + tree.size), *((branch, None) for branch in tree.branches)):
             at += length
@@ -66,40 +74,36 @@ def block_sparse(trees: Sequence[Tree], device: torch.device, kernel: Callable[.
     return attend
 
 
-def tree_by_tree(trees: Sequence[Tree]) -> Attend:
+def tree_by_tree(trees: Sequence[Tree], root: int = 0) -> Attend:
     """One call for each trunk, and one for each tree's branches as a batch."""
-    lengths = [length for tree in trees for length in (tree.trunk, *tree.branches)]
-    masks = [_branch_mask(tree) if tree.branches else None for tree in trees]
+    lengths = [root, *(length for tree in trees for length in (tree.trunk, *tree.branches))]
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        queries, keys, values = (iter(tensor.split(lengths)) for tensor in (query, key, value))
-        outputs = []
-        for tree, mask in zip(trees, masks, strict=True):
-            trunk = [next(parts)[None] for parts in (queries, keys, values)]
-            outputs.append(_dense(*trunk, is_causal=True)[0])
-            if mask is not None:
-                q, k, v = (
-                    pad_sequence([next(parts) for _ in tree.branches], True) for parts in (queries, keys, values)
-                )
-                k, v = (
-                    torch.cat([old.expand(len(q), -1, -1, -1), new], 1) for old, new in ((trunk[1], k), (trunk[2], v))
-                )
-                rows = _dense(q, k, v, attn_mask=mask).unbind()
-                outputs += [row[:length] for row, length in zip(rows, tree.branches, strict=True)]
+        parts = zip(*(tensor.split(lengths) for tensor in (query, key, value)), strict=True)
+        outputs, seen = _after(None, [next(parts)]) if root else ([next(parts)[0]], None)
+        for tree in trees:
+            trunk, known = _after(seen, [next(parts)])
+            outputs += trunk + (_after(known, [next(parts) for _ in tree.branches])[0] if tree.branches else [])
         return torch.cat(outputs)
 
     return attend
 
 
-def _dense(*tensors: Tensor, **options: Any) -> Tensor:
-    query, key, value = (tensor.transpose(1, 2) for tensor in tensors)
-    return F.scaled_dot_product_attention(query, key, value, enable_gqa=True, **options).transpose(1, 2)
-
-
-def _branch_mask(tree: Tree) -> Tensor:
-    """Padding follows the real tokens of a branch, so the causal mask hides it too."""
-    longest = max(tree.branches)
-    return torch.ones(longest, tree.trunk + longest, dtype=torch.bool).tril(tree.trunk)
+def _after(earlier: _Keys | None, runs: list[tuple[Tensor, ...]]) -> tuple[list[Tensor], _Keys]:
+    """Each run of tokens sees the earlier keys and itself. Padding comes last, so the causal mask hides it too."""
+    query, key, value = (
+        (pad_sequence(list(part), True) if len(runs) > 1 else part[0][None]).transpose(1, 2)
+        for part in zip(*runs, strict=True)
+    )
+    mask = None
+    if earlier:
+        key, value = (
+            torch.cat([old.expand(len(runs), -1, -1, -1), new], 2)
+            for old, new in zip(earlier, (key, value), strict=True)
+        )
+        mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(key.shape[2] - query.shape[2])
+    rows = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True)
+    return [row[: len(run[0])] for row, run in zip(rows.transpose(1, 2).unbind(), runs, strict=True)], (key, value)
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:

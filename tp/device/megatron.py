@@ -44,11 +44,6 @@ def prepare(device: torch.device) -> None:
         _pretend_cuda()
 
 
-def compiles() -> bool:
-    """Whether to use Megatron's fused kernels, which torch.compile makes."""
-    return torch.cuda.is_initialized()
-
-
 @contextmanager
 def placed(device: torch.device) -> Iterator[None]:
     """For Megatron code that names "cuda" outright. On a CPU it slows every op, so keep the model's out of it."""

@@ -71,8 +71,8 @@ class Activations:
         return convolution + rule + values * (8 + 2 * self.width) + self._norm(values)
 
     def _feed_forward(self) -> float:
-        """Gate and up, the activation, Megatron's shifted copy of up, and the product."""
-        return 5 * self.shape.ffn / self.choice.tp * self.width
+        """Gate, up, and their product."""
+        return 3 * self.shape.ffn / self.choice.tp * self.width
 
     def _experts(self) -> float:
         model, experts = self.shape, self.shape.experts

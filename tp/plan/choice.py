@@ -44,7 +44,7 @@ class Choice:
     ep: int = 1
     sequence_parallel: bool = False
     recompute: bool = False
-    tokens: int = 4096
+    tokens: int = 1024
     vllm_tp: int = 1
     vllm_share: float = 0.6
     offload: bool = False

@@ -27,3 +27,6 @@ class Flops:
         attending = shape.layers - (len(shape.delta_net.layers) if shape.delta_net else 0)
         token = each * layers + (6 * census.trained if adapter else 0)
         return cls(token, each * table, 12 * attending * shape.heads * shape.head_dim)
+
+    def total(self, tokens: float, targets: float, pairs: float) -> float:
+        return tokens * self.token + targets * self.target + pairs * self.pair

@@ -64,6 +64,39 @@ class Norm(nn.Module):
         return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
 
 
+class SwiGlu(nn.Module):
+    """It keeps only its input for the backward pass. The stock one keeps twice that, unless it is compiled."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+
+    def forward(self, both: Tensor) -> Any:
+        return _SwiGlu.apply(both)
+
+
+class _SwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, both: Tensor) -> Tensor:
+        ctx.save_for_backward(both)
+        return _gated(both)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return _gated_slope(ctx.saved_tensors[0], upstream)
+
+
+@fused
+def _gated(both: Tensor) -> Tensor:
+    gate, up = both.chunk(2, -1)
+    return F.silu(gate).mul_(up)
+
+
+@fused
+def _gated_slope(both: Tensor, upstream: Tensor) -> Tensor:
+    gate, up = both.chunk(2, -1)
+    return torch.cat([torch.ops.aten.silu_backward(upstream * up, gate), F.silu(gate).mul_(upstream)], -1)
+
+
 class Attention(nn.Module):
     def __init__(self, config: Any, model: ModelShape, **_: Any) -> None:
         super().__init__()

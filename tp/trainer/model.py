@@ -13,12 +13,11 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
 
-from tp.device import megatron
 from tp.extend.family import ModelShape
 from tp.plan.layout import Layout
 from tp.trainer.batch import Media
 from tp.trainer.config import MegatronConfig
-from tp.trainer.layers import Attention, DeltaNet, Experts, Norm, RecomputedLayer, Row
+from tp.trainer.layers import Attention, DeltaNet, Experts, Norm, RecomputedLayer, Row, SwiGlu
 from tp.trainer.logprobs import Vocabulary
 from tp.trainer.packing import Pack
 
@@ -48,7 +47,7 @@ def megatron_config(model: ModelShape, layout: Layout, dtype: torch.dtype, seque
         gated_linear_unit=True,
         activation_func=F.silu,
         add_bias_linear=False,
-        bias_activation_fusion=megatron.compiles(),
+        use_te_activation_func=True,  # which has the MLP build the one in its spec
         hidden_dropout=0.0,
         attention_dropout=0.0,
         params_dtype=dtype,
@@ -133,7 +132,9 @@ class Model(GPTModel):
 
 def _layer(shape: ModelShape, number: int, recompute: bool) -> Any:
     linears = MLPSubmodules(
-        linear_fc1=tensor_parallel.ColumnParallelLinear, linear_fc2=tensor_parallel.RowParallelLinear
+        linear_fc1=tensor_parallel.ColumnParallelLinear,
+        activation_func=SwiGlu,
+        linear_fc2=tensor_parallel.RowParallelLinear,
     )
     parts = TransformerLayerSubmodules(
         input_layernorm=Norm,

@@ -11,6 +11,8 @@ from torch import Tensor
 from tp.device.attention import Attend, Tree, attention_over
 from tp.trainer.batch import Media, Sample
 
+_LEAST_ROOT = 8  # a shorter one would save less than its masks cost on a CPU
+
 
 @dataclass(frozen=True)
 class Bundle:
@@ -25,11 +27,6 @@ class Bundle:
     def size(self) -> int:
         return self.shared + sum(_inputs(sample) - self.shared for sample in self.samples)
 
-    @property
-    def pairs(self) -> float:
-        """How often one token attends to another."""
-        return (self.shared**2 + sum(_inputs(sample) ** 2 - self.shared**2 for sample in self.samples)) / 2
-
 
 @dataclass(frozen=True)
 class Pack:
@@ -39,7 +36,11 @@ class Pack:
     ids: Tensor
     positions: Tensor
     """[tokens]: each token's place in its own sample."""
+    root: int
+    """Tokens that all samples begin with, such as a system prompt."""
     trees: list[Tree]
+    filler: int
+    """Tokens at the end that belong to no sample."""
     attend: Attend
     predictors: Tensor
     """[targets]: the token before each trained one, as an index into `ids`."""
@@ -52,8 +53,7 @@ def bundles(group: Sequence[Sample], number: int, budget: float, share: bool) ->
     """Cuts a group into bundles of at most ``budget`` tokens. One sample may be longer, and is then alone."""
     live = [(i, sample) for i, sample in enumerate(group) if sample.targets and not sample.skip]
     share = share and not any(sample.media for sample in group)  # equal ids can stand for different images
-    columns = zip(*(sample.ids[: _inputs(sample)] for _, sample in live), strict=False)
-    shared = sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, columns)) if share else 0
+    shared = _common([sample.ids[: _inputs(sample)] for _, sample in live]) if share else 0
     runs: list[list[tuple[int, Sample]]] = []
     size = budget
     for i, sample in live:
@@ -95,17 +95,18 @@ def assign(sizes: Sequence[int], budget: int, replicas: int, least: int) -> list
 
 def pack(contents: Sequence[Bundle], multiple: int, device: torch.device) -> Pack:
     """Filler at the end rounds the length up to a multiple, and gives an empty micro-batch something to compute."""
-    ids: list[int] = []
-    positions: list[int] = []
+    root = _common([bundle.samples[0].ids[: bundle.shared] for bundle in contents]) if len(contents) > 1 else 0
+    root *= root >= _LEAST_ROOT
+    ids, positions = contents[0].samples[0].ids[:root] if root else [], list(range(root))
     predictors: list[int] = []
     targets: list[int] = []
     trees = []
     pictured: list[tuple[int, int, Media]] = []
     for bundle in contents:
-        shared = bundle.shared if len(bundle.samples) > 1 else 0
-        trunk = len(ids)
-        ids += bundle.samples[0].ids[:shared]
-        positions += range(shared)
+        shared = bundle.shared if len(bundle.samples) > 1 else root
+        trunk = len(ids) - root
+        ids += bundle.samples[0].ids[root:shared]
+        positions += range(root, shared)
         for sample in bundle.samples:
             branch, inputs = len(ids) - shared, _inputs(sample)
             if sample.media:
@@ -114,10 +115,10 @@ def pack(contents: Sequence[Bundle], multiple: int, device: torch.device) -> Pac
             positions += range(shared, inputs)
             for at in range(inputs):
                 if sample.trained[at + 1]:
-                    predictors.append(at + (trunk if at < shared else branch))
+                    predictors.append(at + (0 if at < root else trunk if at < shared else branch))
                     targets.append(sample.ids[at + 1])
         branches = tuple(length for sample in bundle.samples if (length := _inputs(sample) - shared))
-        trees += [Tree(shared, branches)] if shared else [Tree(length) for length in branches]
+        trees += [Tree(shared - root, branches)] if shared > root else [Tree(length) for length in branches]
     if filler := -len(ids) % multiple if ids else multiple:
         ids += [0] * filler
         positions += range(filler)
@@ -127,9 +128,10 @@ def pack(contents: Sequence[Bundle], multiple: int, device: torch.device) -> Pac
         return torch.tensor(values, dtype=torch.long).to(device, non_blocking=True)
 
     samples = [sample for bundle in contents for sample in bundle.samples]
-    attend = attention_over(trees, device)
+    attend = attention_over(trees, device, root)
     media = _joined(pictured, positions, device) if pictured else None
-    return Pack(samples, moved(ids), moved(positions), trees, attend, moved(predictors), moved(targets), media)
+    layout = (root, trees, filler, attend)
+    return Pack(samples, moved(ids), moved(positions), *layout, moved(predictors), moved(targets), media)
 
 
 def _joined(pictured: list[tuple[int, int, Media]], positions: list[int], device: torch.device) -> Media:
@@ -143,6 +145,11 @@ def _joined(pictured: list[tuple[int, int, Media]], positions: list[int], device
         if media.coordinates is not None:
             coordinates[start : start + length] = media.coordinates[:length]
     return Media(torch.cat(places).to(device), torch.cat(features, 1).to(device), coordinates.to(device))
+
+
+def _common(rows: Sequence[Sequence[int]]) -> int:
+    """How many ids they all begin with."""
+    return sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, zip(*rows, strict=False)))
 
 
 def _inputs(sample: Sample) -> int:

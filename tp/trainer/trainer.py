@@ -169,17 +169,10 @@ class Trainer:
         hand = self._dealer.deal(groups, whole_groups=loss.per == "group")
         self._run(self._optimizer.model, hand, weigh, train)
         if train:
-            self._count(groups, hand)
+            self._setup.clock.count("tokens", sum(len(sample.ids) for group in groups for sample in group))
         fractions = {name: (float(sums[name]), entries[name]) for name in sums if self._speaks}
         fractions["loss"] = fractions.get("loss", (0.0,))[0], int(world.rank() == 0)  # replicas add up
         return world.ratios(fractions)
-
-    def _count(self, groups: Groups, hand: Hand) -> None:
-        clock, cost = self._setup.clock, self._flops
-        clock.count("tokens", sum(len(sample.ids) for group in groups for sample in group))
-        for bundle in (bundle for bundles in hand.micro_batches for bundle in bundles) if self._speaks else ():
-            targets = sum(sample.targets for sample in bundle.samples)
-            clock.count("flops", bundle.size * cost.token + targets * cost.target + bundle.pairs * cost.pair)
 
     def _run(self, model: Any, hand: Hand, reduce: Callable[[Batch], Tensor], train: bool) -> None:
         setup = self._setup
@@ -190,6 +183,9 @@ class Trainer:
         def forward(micro_batches: Iterator[Any], module: Any) -> tuple[Any, Callable[[Any], Any]]:
             setup.clock.beat()
             row = pack(next(micro_batches), multiple, setup.device)
+            if train and self._speaks:
+                pairs = row.root**2 / 2 + sum(tree.pairs(row.root) for tree in row.trees)
+                setup.clock.count("flops", self._flops.total(len(row.ids) - row.filler, len(row.targets), pairs))
             output = module(row, setup.temperature, setup.policy.logprob_chunk_size)
 
             def finish(output: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, None]:
