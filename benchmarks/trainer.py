@@ -18,7 +18,9 @@ import torch
 
 from tp.device import world
 from tp.device.clock import Clock
+from tp.device.rate import peak_rate, product_rate
 from tp.extend.family import ModelShape
+from tp.plan.flops import Flops
 from tp.plan.shards import weight_map
 from tp.trainer.batch import Loss, Sample
 from tp.trainer.config import PolicyConfig
@@ -38,23 +40,11 @@ class RandomWeights:
         return torch.ones(size) if len(size) == 1 else torch.randn(size) * 0.02
 
 
-def product_rate(device: torch.device) -> float:
-    """FLOP/s of a large matrix product on this rank."""
-    side = 8192 if device.type == "cuda" else 2048
-    matrix, seconds = torch.randn(side, side, device=device, dtype=world.precision("auto", device)), []
-    for _ in range(6):
-        start = perf_counter()
-        float((matrix @ matrix)[0, 0])
-        seconds.append(perf_counter() - start)
-    return 2 * side**3 / min(seconds)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     defaults = {"layers": 28, "vocab": 151936, "length": 4096, "sequences": 16, "budget": 16384, "tp": 1, "steps": 6}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default {default}")
-    parser.add_argument("--peak", type=float, help="the card's dense bfloat16 TFLOP/s; 989 for an H100 or H200 SXM")
     options = parser.parse_args()
     if "RANK" not in os.environ:
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -78,13 +68,13 @@ def main() -> None:
         seconds.append(perf_counter() - start)
     parameters = sum(map(prod, weights.shapes().values()))
     tokens = options.sequences * options.length / median(seconds[2:] or seconds)  # the first two steps compile
-    # Six for each parameter, and causal attention, which sees half of the sequence on average.
-    flops = tokens * (6 * parameters + 6 * shape.layers * shape.heads * shape.head_dim * options.length)
+    flops = Flops.of(shape, None).total(tokens, tokens, tokens * options.length / 2)
     figures = {"parameters": parameters, "tokens_per_s_per_device": tokens, "tflops_per_device": flops / 1e12}
     figures["peak_memory_gib"] = clock.peak_memory_gib()
-    figures["share_of_matrix_product_rate"] = flops / product_rate(device)
+    dtype = world.precision("auto", device)
+    figures |= {"mfu": flops / peak_rate(device, dtype), "share_of_product_rate": flops / product_rate(device, dtype)}
     if world.rank() == 0:
-        print(json.dumps(figures | ({"mfu": flops / options.peak / 1e12} if options.peak else {}), indent=2))
+        print(json.dumps(figures, indent=2))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def test_the_readmes_first_job(tp, lab, monkeypatch):
     assert "there is no run my-grpo" in tp(*follow[1:]).err
 
 
-@pytest.mark.parametrize("page", ["grpo.md", "sft.md", "dpo.md"])
+@pytest.mark.parametrize("page", ["grpo.md", "sft.md", "dpo.md", "pool.md"])
 def test_a_methods_commands(tp, lab, page):
     for line in "".join(blocks(page, "sh")).splitlines():
         code, _, err = tp(*shlex.split(line)[1:])
