@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pynvml
 
-_TICK = 0.02
+_TICK = 0.05
 _GROWTH = 2**25
 
 
@@ -71,14 +71,14 @@ def watch(command: Sequence[str], folder: Path, steps: str, env: Mapping[str, st
         memory, size = _Memory(process.pid, gpus), 0
         for tick in count():
             ended = process.poll() is not None
-            if tick % 25 == 0:
+            if tick % 10 == 0:
                 memory.list_processes()
             files = files or list(folder.glob(steps))
             if size != (size := sum(file.stat().st_size for file in files)):
                 ends += [time.monotonic() - began] * (_last_step(files) - len(ends))
             if ended:
                 break
-            if tick % 3 == 0:
+            if tick % 2 == 0:
                 memory.sample()
             time.sleep(_TICK)
     finally:
