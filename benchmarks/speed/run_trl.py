@@ -12,6 +12,7 @@ from benchmarks.speed.report import Run
 from benchmarks.speed.reward import of_text
 from benchmarks.speed.watch import watch
 from benchmarks.speed.work import Task
+from tp.launch.placement import CPU_ALLOCATOR
 
 _MICRO_BATCH = "per_device_train_batch_size"
 FASTEST: dict[str, dict[str, dict[str, Any]]] = {
@@ -77,7 +78,9 @@ def measure(task: Task, folder: Path, ranks: int, changes: Mapping[str, Any]) ->
     threads = str(max(1, len(os.sched_getaffinity(0)) // ranks))
     env = {"OMP_NUM_THREADS": threads, **os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
     env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
-    if task.device == "cuda":  # or one process would spread over all the GPUs
+    if task.device == "cpu":
+        env = CPU_ALLOCATOR | env  # as tp's launcher does for tp
+    else:  # or one process would spread over all the GPUs
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(ranks))))
         env["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[:ranks])
     watched = watch(command, folder, "steps.jsonl", env, task.device == "cuda")

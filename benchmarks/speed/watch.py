@@ -1,19 +1,18 @@
 """Times a command's steps and follows its memory from outside, so that both sides are measured by the same code."""
 
 import json
+import math
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
 import psutil
 import pynvml
 
 _TICK = 0.05
-_GROWTH = 2**25
 
 
 @dataclass(frozen=True)
@@ -27,37 +26,45 @@ class Watched:
 class _Memory:
     """The peak of a process tree's proportional set size.
 
-    Reading that walks the page tables, so it is done only when the resident size, which is cheap, has a new high.
+    Reading that walks the page tables. So the resident size is followed, which is cheap, and what it counts twice is
+    measured only at a new high, and at most every two seconds.
     """
 
     def __init__(self, pid: int, gpus: bool) -> None:
         self._root, self._tree, self._resident = psutil.Process(pid), [], 0
-        self.peak = self.gpu_peak = 0
+        self.peak = self.gpu_peak = self._twice = 0
+        self._listed = self._walked = -math.inf
         self._gpus = []
         if gpus:
             pynvml.nvmlInit()
             self._gpus = list(map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())))
         self._idle = self._on_gpus()
 
-    def list_processes(self) -> None:
-        with suppress(psutil.NoSuchProcess):
-            self._tree = [self._root, *self._root.children(recursive=True)]
-
     def sample(self) -> None:
-        if (resident := self._total(lambda process: process.memory_info().rss)) > self._resident + _GROWTH:
-            self._resident = resident
-            self.peak = max(self.peak, self._total(lambda process: process.memory_full_info().pss))
+        if (now := time.monotonic()) > self._listed + 1:
+            with suppress(psutil.NoSuchProcess):
+                self._tree, self._listed = [self._root, *self._root.children(recursive=True)], now
+        if (resident := self._total(lambda process: process.memory_info().rss)) > self._resident:
+            if now > self._walked + 2:
+                self._twice, self._walked = self._total(_shared_with_others), now
+            self._resident, self.peak = resident, resident - self._twice
         self.gpu_peak = max(self.gpu_peak, self._on_gpus() - self._idle)
 
     def _total(self, read: Callable[[psutil.Process], int]) -> int:
         total = 0
         for process in self._tree:
-            with suppress(psutil.Error):  # it has ended
+            with suppress(psutil.Error, OSError):  # it has ended
                 total += read(process)
         return total
 
     def _on_gpus(self) -> int:
         return sum(pynvml.nvmlDeviceGetMemoryInfo(gpu).used for gpu in self._gpus)
+
+
+def _shared_with_others(process: psutil.Process) -> int:
+    rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+    sizes = {line.split()[0]: line.split()[1] for line in rollup.splitlines()}
+    return 1024 * (int(sizes.get("Rss:", 0)) - int(sizes.get("Pss:", 0)))
 
 
 def watch(command: Sequence[str], folder: Path, steps: str, env: Mapping[str, str], gpus: bool = False) -> Watched:
@@ -69,17 +76,14 @@ def watch(command: Sequence[str], folder: Path, steps: str, env: Mapping[str, st
         process = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=subprocess.STDOUT)
     try:
         memory, size = _Memory(process.pid, gpus), 0
-        for tick in count():
+        while True:
             ended = process.poll() is not None
-            if tick % 10 == 0:
-                memory.list_processes()
             files = files or list(folder.glob(steps))
             if size != (size := sum(file.stat().st_size for file in files)):
                 ends += [time.monotonic() - began] * (_last_step(files) - len(ends))
             if ended:
                 break
-            if tick % 2 == 0:
-                memory.sample()
+            memory.sample()
             time.sleep(_TICK)
     finally:
         process.terminate()
