@@ -31,7 +31,7 @@ def prepare_environment(kind: str) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or vLLM leaves torch one thread
 
 
-def engine_options(kind: str, folder: Path, shape: ModelShape, length: int, sequences: int = 128) -> dict[str, Any]:
+def engine_options(kind: str, folder: Path, shape: ModelShape, length: int) -> dict[str, Any]:
     """Arguments of vLLM's engine for the model in that folder, and sequences of ``length`` tokens."""
     prepare_environment(kind)
     names = json.loads((folder / "config.json").read_bytes()).get("architectures") or []
@@ -48,7 +48,7 @@ def engine_options(kind: str, folder: Path, shape: ModelShape, length: int, sequ
         "compilation_config": {"custom_ops": ["none"]},
         "block_size": 8,
         # Without a size the CPU worker reserves most of the machine's memory.
-        "kv_cache_memory_bytes": cpu_cache_bytes(shape, length, sequences),
+        "kv_cache_memory_bytes": cpu_cache_bytes(shape, length),
     }
 
 

@@ -130,5 +130,3 @@ class Worker(CPUWorker):
         for tag in tags or list(self._asleep):
             for storage, size in self._asleep.pop(tag, ()):
                 storage.resize_(size)
-                if tag == "kv_cache":
-                    torch.empty(0, dtype=torch.uint8).set_(storage).zero_()

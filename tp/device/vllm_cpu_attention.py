@@ -29,7 +29,11 @@ def get_scheduler_metadata(*_: Any) -> list[_Batch]:
 def cpu_attn_reshape_and_cache(
     key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: Any
 ) -> None:
+    """A block is cleared when it is begun, since a mask would not hide a NaN in its unused end."""
     block, offset = slots // keys.shape[2], slots % keys.shape[2]
+    if len(begun := block[offset == 0]):
+        keys.index_fill_(0, begun, 0)
+        values.index_fill_(0, begun, 0)
     keys[block, :, offset] = key[: len(slots)]
     values[block, :, offset] = value[: len(slots)]
 
@@ -51,7 +55,6 @@ def cpu_attention_with_kv_cache(
     sinks: Tensor | None,
     *_: Any,
 ) -> None:
-    """A mask would not hide a NaN in a block's unused end, so the cache must start as zeros."""
     if alibi is not None or softcap or sinks is not None or window > 0 or not causal:
         raise NotImplementedError("on a CPU, tp gives vLLM plain causal attention only")
     heads, dim = keys.shape[1], keys.shape[3]

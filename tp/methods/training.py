@@ -74,7 +74,6 @@ class Training:
                 device=device,
                 dtype=dtype,
                 adapter=policy.lora_cfg.adapter(shape),
-                sequences=demand.samples,
             )
             if link:
                 start_pool(link, Start(setup, (policy.tokenizer, policy.model_name, job.context)))

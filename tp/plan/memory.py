@@ -26,12 +26,12 @@ _CPU_RUNTIME, _CPU_CACHE = 0.8 * GIB, 1 << 30
 _VLLM_TOKENS, _VLLM_SEQUENCES = 16384, 1024  # in one step of its scheduler, by default on these cards
 
 
-def cpu_cache_bytes(shape: ModelShape, length: int, sequences: int) -> int:
-    """The KV cache that vLLM is given on a CPU, where a step has that many sequences."""
+def cpu_cache_bytes(shape: ModelShape, length: int) -> int:
+    """The KV cache that vLLM is given on a CPU."""
     sequence = 8 * shape.layers * shape.kv_heads * shape.head_dim * (length + 32)
     if net := shape.delta_net:  # vLLM makes every page as large as one layer's state
         sequence += 16 * shape.layers * net.value_heads * net.key_dim * net.value_dim
-    return max(2 * sequence, min(min(max(32, sequences), 128) * sequence, _CPU_CACHE))
+    return max(2 * sequence, min(128 * sequence, _CPU_CACHE))
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class Accountant:
     def kv_cache(self, choice: Choice) -> float:
         """What the share leaves for it, or the one sequence without which vLLM does not start."""
         if not self.hardware.gpu:
-            return cpu_cache_bytes(self.work.shape, self.work.length, self.work.demand.samples)
+            return cpu_cache_bytes(self.work.shape, self.work.length)
         return max(self.sequence_cache(choice), self.vllm_room(choice))
 
     def vllm_room(self, choice: Choice) -> float:

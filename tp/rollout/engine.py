@@ -45,8 +45,6 @@ class EngineSetup:
     device: torch.device
     dtype: torch.dtype
     adapter: Adapter | None = None
-    sequences: int = 128
-    """How many a step samples, over all engines."""
 
 
 class Engine:
@@ -55,7 +53,7 @@ class Engine:
     def __init__(self, setup: EngineSetup, turns: Turns) -> None:
         self._setup, self._turns, settings = setup, turns, settle(setup.generation.vllm_cfg)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        options = platform.engine_options(setup.device.type, setup.model, setup.shape, setup.length, setup.sequences)
+        options = platform.engine_options(setup.device.type, setup.model, setup.shape, setup.length)
         if setup.device.type == "cuda":
             options |= {
                 "gpu_memory_utilization": settings.gpu_memory_utilization,
