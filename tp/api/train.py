@@ -22,6 +22,7 @@ from tp.lab import snapshot
 from tp.lab.lab import Experiment, Lab
 from tp.launch.dispatch import Queueing
 from tp.launch.submit import Started, plan_run
+from tp.plan.profiles import find_profile
 from tp.results.planning import plan_task
 from tp.results.tasks import Export, Subject
 from tp.runs.checkpoints import Checkpoints
@@ -99,7 +100,8 @@ def _weights(run: Run, lab: Lab, queueing: Queueing) -> Path:
     target, merge = run.dir / "export", bool(run.record.init_from)
     if not find_spec("torch"):  # only the nodes have it
         task = Export(subject=Subject.of_run(run, None), to=str(target), merge=merge)
-        _wait(plan_task(lab, task, f"{run.launch.profile.partition(':')[0]}:1", queueing).start(True))
+        one_device = f"{find_profile(run.launch.profile, lab.root).name}:1"
+        _wait(plan_task(lab, task, one_device, queueing).start(True))
         return target
     command = [sys.executable, "-P", "-m", "tp", "export", str(run.dir), "--to", str(target), *["--merge"] * merge]
     done = subprocess.run(command, env=os.environ | {"TP_RUNS_DIR": str(lab.runs)}, capture_output=True, text=True)
