@@ -78,3 +78,18 @@ def test_the_doctors_job_passes_and_notices_a_lost_update(ranks, tmp_path):
     assert found["doctor/devices"] == 2 and found["doctor/logprob_gap_after_update"] < 1e-4
     with pytest.raises(JobError, match="log-probs differ by"):
         ranks(1, selftest, tmp_path / "deaf", deaf=True)
+
+
+def compiled_on_a_cpu():
+    import torch
+
+    from tp.device import world
+
+    torch._dynamo.config.disable, graphs = False, []  # as in a job, which imports torch before it knows its device
+    world.start("cpu")
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(2))
+    return len(graphs)
+
+
+def test_nothing_is_compiled_on_a_cpu(ranks):
+    assert ranks(1, compiled_on_a_cpu) == [0]
