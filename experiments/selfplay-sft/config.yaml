@@ -4,10 +4,10 @@ policy:
   tokenizer:
     chat_template: plain
   max_total_sequence_length: 32
-  train_global_batch_size: 14
+  train_global_batch_size: 15
   optimizer:
     kwargs:
-      lr: 2.0e-4
+      lr: 1.0e-4
   megatron_cfg:
     scheduler:
       lr_warmup_iters: 3
@@ -16,7 +16,7 @@ data:
   train:
     data_path: moves.jsonl
 sft:
-  max_num_epochs: 8
+  max_num_epochs: 20
 checkpointing:
   save_period: 40
   metric_name: null
