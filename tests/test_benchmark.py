@@ -47,6 +47,8 @@ def test_useful_flops_count_a_prompt_once_and_leave_out_the_warm_up():
     assert step_flops(grpo, size, [(99, []), (10, [])], new_tokens=4) == 5 * forward
     dpo = Work("", "dpo", batch=1, steps=2, repeats=1, kl=0.1)
     assert step_flops(dpo, size, [(99, [1, 1]), (10, [4, 4])], new_tokens=0) == 4 * forward
+    rows, opening = [(10, [4, 4])] * 4, 2 * 1000 * 6 + 4 * 18
+    assert step_flops(Work("", "sft", 2, 2, 1), size, rows, 0, opening=6) == 3 * (2 * forward - opening)
 
 
 def test_steps_and_a_childs_memory_are_seen_from_outside(tmp_path):

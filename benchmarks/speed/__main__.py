@@ -101,9 +101,10 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
             tasks.append((task, pool.submit(survey.lengths, folder, task.data).result(), earlier))
     results: dict[str, Any] = {"machine": machine, "model": model, "profile": options.profile, "rows": {}}
     try:
-        for task, lengths, earlier in tasks:
+        for task, (lengths, opening), earlier in tasks:
             runs = earlier | measure(task, options, scratch)
-            flops = step_flops(task.work, size, lengths, fmean(run.new_tokens for own in runs.values() for run in own))
+            new_tokens = fmean(run.new_tokens for own in runs.values() for run in own)
+            flops = step_flops(task.work, size, lengths, new_tokens, opening)
             results["rows"][task.work.name] = {"work": vars(task.work)} | summarise(runs, flops, machine["rate"])
     finally:  # the rows that were finished took long
         print(render(results), file=sys.stderr if options.json else sys.stdout)

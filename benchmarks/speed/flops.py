@@ -24,8 +24,11 @@ class Size:
         return 2 * self.body * (prompt + sum(replies)) + 2 * self.head * sum(replies) + 4 * self.attention * pairs
 
 
-def step_flops(work: Work, size: Size, rows: Sequence[Lengths], new_tokens: float) -> float:
-    """The mean over the timed steps. Training is three forward passes; sampling and a reference are one each."""
+def step_flops(work: Work, size: Size, rows: Sequence[Lengths], new_tokens: float, opening: int = 0) -> float:
+    """The mean over the timed steps. Training is three forward passes; sampling and a reference are one each.
+
+    All prompts begin with the same ``opening`` tokens, which count once a step.
+    """
     passes = 3 + (work.method == "grpo") + (work.kl > 0)
     timed = (size.forward(prompt, replies or [new_tokens] * work.samples) for prompt, replies in rows[work.batch :])
-    return passes * work.batch * fmean(timed)
+    return passes * (work.batch * fmean(timed) - (work.batch - 1) * size.forward(opening, []))

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from importlib.metadata import version
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -45,17 +46,18 @@ def model(name: str) -> tuple[str, Size]:
     return str(folder), Size(body, empty.lm_head.weight.numel(), attention)
 
 
-def lengths(folder: str, data: str) -> list[Lengths]:
+def lengths(folder: str, data: str) -> tuple[list[Lengths], int]:
+    """Of each row, and of what all prompts begin with."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
 
-    def count(messages: list[dict[str, str]], prompt: bool) -> int:
-        return len(tokenizer.apply_chat_template(messages, add_generation_prompt=prompt)["input_ids"])
+    def ids(messages: list[dict[str, str]], prompt: bool) -> list[int]:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=prompt)["input_ids"]
 
-    found = []
+    found, prompts = [], []
     for row in map(json.loads, Path(data).read_text().splitlines()):
         prompt, *replies = row.values()
-        asked = count(prompt, True)
-        found.append((asked, [count(prompt + reply, False) - asked for reply in replies]))
-    return found
+        prompts.append(asked := ids(prompt, True))
+        found.append((len(asked), [len(ids(prompt + reply, False)) - len(asked) for reply in replies]))
+    return found, sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False)))

@@ -1,7 +1,7 @@
 """Causal attention over a row of trees. A tree is a trunk of tokens, then branches that each see it and themselves.
 
-The row may begin with a root, which all trees see. Queries are [tokens, heads, dim]; keys and values are [tokens, kv_heads, dim]. Neither kernel builds a mask over all
-pairs of tokens.
+The row may begin with a root, which all trees see. Queries are [tokens, heads, dim]; keys and values are
+[tokens, kv_heads, dim]. Neither kernel builds a mask over all pairs of tokens.
 """
 
 from collections.abc import Callable, Sequence

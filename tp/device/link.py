@@ -34,8 +34,10 @@ class Link:
         self._weights: Any = None
         if rank == 0 or rank >= trainers:
             members = (self._under("weights"), max(0, rank - trainers + 1), 1 + samplers)
-            gpu = device.type == "cuda"
-            self._weights = dist.ProcessGroupNCCL(*members) if gpu else dist.ProcessGroupGloo(*members, PATIENCE)
+            if device.type == "cuda":
+                self._weights = dist.ProcessGroupNCCL(*members, dist.ProcessGroupNCCL.Options())
+            else:
+                self._weights = dist.ProcessGroupGloo(*members, PATIENCE)
 
     def send(self, letters: Mapping[int, Any], tag: int) -> None:
         """Returns when each of those ranks has taken its letter."""

@@ -69,7 +69,8 @@ class SavedInPlace(strategies.TorchDistSaveShardedStrategy):
     def write(self) -> None:
         """What `save` leaves to do. It may run in another thread."""
         world.device(self._device.type)  # each thread has a current GPU of its own
-        tensors, writer = vars(self).pop("_staged")
+        tensors, writer = self._staged
+        del self._staged
         planner = strategies.MCoreSavePlanner(flatten_state_dict=False)
         checkpoint.save(tensors, storage_writer=writer, planner=planner, process_group=self._ranks)
 

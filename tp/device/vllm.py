@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+import warnings
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,6 +30,9 @@ def prepare_environment(kind: str) -> None:
     if kind == "cpu":
         os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind", TORCH_COMPILE_DISABLE="1")
         os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or vLLM leaves torch one thread
+        for module in ("config", "oracle.mxfp4", "experts.gpt_oss_triton_kernels_moe"):
+            logging.getLogger(f"vllm.model_executor.layers.fused_moe.{module}").addFilter(_not_about_triton)
+        warnings.filterwarnings("ignore", "`torch.distributed.reduce_op` is deprecated")
 
 
 def engine_options(kind: str, folder: Path, shape: ModelShape, length: int) -> dict[str, Any]:
@@ -66,6 +70,10 @@ def _preload(architectures: list[str]) -> None:
     finally:
         for name in stand_ins:
             del sys.modules[name]
+
+
+def _not_about_triton(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith("Failed to import Triton kernels")
 
 
 def _about_a_trained_layer(record: logging.LogRecord) -> bool:

@@ -50,7 +50,7 @@ class Saver:
         with self._explained(step):
             _on_first_rank(lambda: tensors.mkdir(parents=True))
             data, write = self.feed.save(position, tensors.parent), self.trainer.stage(tensors, copy=background)
-        state = {"trainer": self.trainer.state(), "data": data, "method": self.state}
+        state: dict[str, Any] = {"trainer": self.trainer.state(), "data": data, "method": self.state}
         state, metrics = deepcopy(state | {"seed": self.seed, "ranking": ranking}), dict(metrics)
 
         def finish() -> None:
