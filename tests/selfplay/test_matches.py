@@ -54,11 +54,11 @@ def season(sampler, tmp_path):
     from tp.methods.reinforce.league import League
     from tp.methods.reinforce.season import Season
 
-    def begin(game=None, **changes):
+    def begin(game=None, rehearsal=False, **changes):
         (tmp_path / "custom.py").write_text(CUSTOM)
         config = selfplay_config(tmp_path, "model", BOXED | (game or {}), **changes)
         config = find_recipe("reinforce").load_schema().model_validate(config)
-        job = Job(config=config, context=Context(tmp_path, tmp_path), dir=tmp_path / "run")
+        job = Job(config=config, context=Context(tmp_path, tmp_path), dir=tmp_path / "run", rehearsal=rehearsal)
         trainer = SimpleNamespace(adapter=Adapter(4, 8, ("q_proj",)), weights=dict)
         made = Season(job, Pools(job.context), League(job), SimpleNamespace(sampler=sampler, trainer=trainer, step=1))
         made.begin()
@@ -173,6 +173,14 @@ def test_the_majoritys_action_is_played_in_evaluation(season, sampler):
     metrics = season(action_sampler={"type": "majority_voting"}).evaluate([])
     assert (metrics["Duel/seat_0/win_rate"], metrics["Duel/seat_1/win_rate"]) == (1, 1)
     assert metrics["format_failures"] == 0
+
+
+def test_a_rehearsal_asks_no_endpoint(season, opponent):
+    changes = {
+        "model_sampler": {"type": "fixed", "opponents": ["paid"]},
+        "opponent_endpoint": {"base_url": opponent.url},
+    }
+    assert season(rehearsal=True, **changes).fill()["draw_rate"] == 1 and not opponent.requests
 
 
 def test_a_busy_endpoint_is_asked_again_when_it_says(against, opponent, monkeypatch):

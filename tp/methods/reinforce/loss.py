@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ def grouped(turns: Sequence[Turn], length: int | None, iteration: int) -> list[l
     counts, roles = Counter(prompts), defaultdict(list)
     for turn, prompt in zip(turns, prompts, strict=True):
         roles[turn.game, turn.seat].append(prompt)
-    rules = {role: len(commonprefix(some)) for role, some in roles.items()}
+    rules = {role: _common(min(some), max(some)) for role, some in roles.items()}
     groups: dict[Hashable, list[Sample]] = defaultdict(list)
     for turn, prompt in zip(turns, prompts, strict=True):
         role, ids = (turn.game, turn.seat), turn.ids[:length]
@@ -26,6 +26,10 @@ def grouped(turns: Sequence[Turn], length: int | None, iteration: int) -> list[l
         recurs = counts[prompt] * (len(prompt) - rules[role]) > len(prompt)
         groups[prompt if recurs else role].append(Sample(ids, trained, extras))
     return [*groups.values()]
+
+
+def _common(first: Sequence[int], last: Sequence[int]) -> int:
+    return sum(takewhile(bool, (a == b for a, b in zip(first, last, strict=False))))
 
 
 def reinforce_loss(max_generation_len: int, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
