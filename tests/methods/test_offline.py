@@ -2,17 +2,21 @@
 
 import resource
 import signal
+from itertools import count
+from threading import current_thread, main_thread
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from tests.fixtures.models import load_model
+from tests.fixtures.toy import until
 from tests.support.jobs import merged, run_method, write_rows
 from tests.support.parity import by_transformers, policy, token_logprobs
 from tp.errors import InputError, JobError
 from tp.runs.checkpoints import Checkpoints
 from tp.trainer.batch import Sample
+from tp.trainer.stored import Safetensors, Trained
 
 pytestmark = pytest.mark.slow
 TURNS = [[f"Say {i}", "ok " * i + "!", "And again?", f"fine {i}"][: 2 + 2 * (i % 2)] for i in range(6)]
@@ -121,6 +125,33 @@ def test_long_rows_are_dropped_and_counted(ranks, tiny_model, tmp_path):
     assert (list(logged), logged[2]["train/dropped_rows"], logged[2]["val/dropped_rows"]) == ([0, 1, 2], 3, 3)
     with pytest.raises(InputError, match=r"all 6 rows.* raise policy.max_total_sequence_length"):
         ranks(2, run_method, "sft", tmp_path / "b", merged(config, {"policy": {"max_total_sequence_length": 9}}))
+
+
+def written_late(method, folder, config):
+    """Each write in the background starts only when the next step has changed the weights."""
+    from tp.device.megatron import SavedInPlace
+    from tp.runs.metrics import read_metrics
+
+    write, steps = SavedInPlace.write, count(2)
+
+    def late(self):
+        if current_thread() is not main_thread():
+            wanted = next(steps)
+            until(lambda: read_metrics(folder)[-1]["step"] == wanted, seconds=60)
+        write(self)
+
+    SavedInPlace.write = late
+    run_method(method, folder, config)
+    return next(steps)
+
+
+def test_a_checkpoint_that_is_written_in_the_background_is_that_of_its_step(ranks, tiny_model, tmp_path):
+    config = config_for("sft", tmp_path, tiny_model, checkpointing={"enabled": True, "save_period": 1})
+    assert ranks(2, written_late, "sft", tmp_path / "late", config) == [4, 4]
+    ranks(2, run_method, "sft", tmp_path / "now", merged(config, {"checkpointing": {"in_background": False}}))
+    for pair in zip(*(Checkpoints(tmp_path / run).all() for run in ("late", "now")), strict=True):
+        late, now = (Trained(one, Safetensors(tiny_model)) for one in pair)
+        assert pair[0].state == pair[1].state and all(torch.equal(late.read(n), now.read(n)) for n in now.names)
 
 
 def on_a_small_disk(*arguments):
