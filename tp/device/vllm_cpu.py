@@ -27,7 +27,8 @@ def fused_gumbel_argmax(logits: Tensor, seeds: Tensor) -> Tensor:
     """Draws from each row's softmax by inverting its cumulative sum, which takes one random number a row."""
     draws = [torch.rand((), generator=torch.Generator().manual_seed(s), dtype=torch.double) for s in seeds.tolist()]
     cumulative = logits.softmax(-1).cumsum(-1, dtype=torch.double)
-    return torch.searchsorted(cumulative, torch.stack(draws)[:, None] * cumulative[:, -1:], right=True)[:, 0]
+    drawn = torch.searchsorted(cumulative, torch.stack(draws)[:, None] * cumulative[:, -1:], right=True)
+    return drawn[:, 0].clamp_(max=logits.shape[1] - 1)  # NaN would fall past the end, and hide its cause
 
 
 def greedy_argmax(logits: Tensor) -> Tensor:

@@ -33,8 +33,9 @@ def run(job: Job) -> None:
         found |= _engines(_tiny_model(Path(folder)), device, Clock(job.beat))
     job.log(1, found)
     limit = _GAP[world.precision("auto", device)]
-    if (gap := max(found["doctor/logprob_gap"], found["doctor/logprob_gap_after_update"])) > limit:
-        raise JobError(f"vLLM's and the trainer's log-probs differ by {gap:.2g}, more than {limit}; do not train here")
+    for gap in (found["doctor/logprob_gap"], found["doctor/logprob_gap_after_update"]):
+        if not gap <= limit:  # weights that never arrived can give NaN
+            raise JobError(f"vLLM's and the trainer's log-probs differ by {gap:.2g}, over {limit}; do not train here")
     if found["doctor/logprob_change"] < 4 * limit:
         raise JobError("the update hardly changed the model, so this test cannot show that vLLM received it")
     if device.type == "cuda" and found["doctor/sleep_frees_gib"] <= 0:

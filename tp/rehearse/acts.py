@@ -95,7 +95,7 @@ def _outcome(run: Path, step: int) -> Iterator[Entry]:
         )
     detail = f"loss {figures['train/loss']:.4g}, gradient norm {figures['train/grad_norm']:.3g}"
     if (gap := figures.get("train/logprob_gap")) is not None:
-        if gap > _WIDEST_GAP:
+        if not gap <= _WIDEST_GAP:
             raise JobError(f"vLLM's log-probs are {gap:.3g} from the trainer's in step {step}; please report this")
         detail += f", vLLM's log-probs within {gap:.0e} of the trainer's"
     samples = read_samples(run, step)
