@@ -67,11 +67,15 @@ def init_cpu_memory_env(*_: Any) -> None:
 
 
 def _linear(_layer: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A product first repacks its second operand. In decoding that costs less for the tokens than for the weights."""
+    """A matrix product repacks the weights, which for few tokens takes as long as multiplying.
+
+    A 1×1 convolution repacks only its filters. So in decoding the weights are the image, and the tokens the filters.
+    """
     few = inputs.dim() == 2 and 1 < len(inputs) <= _FEW_TOKENS
     if not (few and inputs.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
         return F.linear(inputs, weight, bias)
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(weight, inputs, None, "none", [], "").T.contiguous()
+    image, filters = weight.view(1, len(weight), 1, -1).permute(0, 3, 1, 2), inputs[:, :, None, None]
+    product = torch.mkldnn_convolution(image, filters, None, [0, 0], [1, 1], [1, 1], 1)[0, :, :, 0].contiguous()
     return product if bias is None else product.add_(bias)
 
 

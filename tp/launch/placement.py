@@ -14,12 +14,12 @@ _CACHES = {
 }
 
 CPU_ALLOCATOR = {
-    "THP_MEM_ALLOC_ENABLE": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "MALLOC_MMAP_THRESHOLD_": "400000000",
+    "MALLOC_TRIM_THRESHOLD_": "4000000000",
 }
-"""torch has no cache of host memory, so every new tensor would fault its pages in. Small ones now reuse what was
-freed, and large ones get huge pages."""
+"""torch has no cache of host memory, so each new tensor would fault its pages in. These make glibc keep what was freed,
+and use huge pages."""
 
 
 @dataclass(frozen=True)
