@@ -254,6 +254,11 @@ def test_async_grpo_is_checked_before_the_queue(tp, arguments, message):
     assert result.code == 2 and message in result.err
 
 
+def test_offloading_is_said_to_do_nothing_with_a_pool(tp):
+    result = tp("validate", "x", *POOL, "-s", "policy.generation.offload_optimizer=true")
+    assert result.code == 0 and "does nothing with a rollout pool" in result.err
+
+
 def test_a_method_that_does_not_sample_refuses_a_pool(tp):
     tp("new", "y", "--method", "sft")
     result = tp("validate", "y", *POOL)

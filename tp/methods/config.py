@@ -82,6 +82,8 @@ class SampledPolicyConfig(PolicyConfig):
         if (devices := context.samplers or context.devices) is not None and devices % size:
             whose = "rollout pool's" if context.samplers else "profile's"
             yield Finding(key, f"{size} does not divide the {whose} {devices} devices; lower it")
+        if context.samplers and self.generation.offload_optimizer is True:
+            yield Finding("generation.offload_optimizer", "does nothing with a rollout pool; set it to auto", True)
         try:
             shape = known_shape(self.model_name, context)
         except InputError:
