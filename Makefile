@@ -25,8 +25,9 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# An idle thread that spins would take the other worker's core.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --durations 10
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup --durations 10
 
 test-quick: setup
 	$(BIN)/pytest -m "not slow"

@@ -82,7 +82,9 @@ def test_a_failure_is_raised_with_its_cause():
 
 def test_ctrl_c_stops_a_local_run_and_the_script(tmp_path):
     Path("train.sh").write_text(f"touch {tmp_path}/began; exec sleep 60")
-    process = start("import tp; tp.train({'method': 'custom'})")
+    # Under a shell's `&`, the tests and all that they start ignore SIGINT.
+    listening = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    process = start(f"{listening}; import tp; tp.train({{'method': 'custom'}})")
     until(Path("began").exists)
     process.send_signal(signal.SIGINT)
     assert process.communicate()[1].endswith("KeyboardInterrupt\n")
