@@ -30,7 +30,7 @@ test: setup
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup --durations 10
 
 test-quick: setup
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadgroup
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu
