@@ -4,7 +4,6 @@ import json
 import os
 import re
 from importlib.metadata import version
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +49,8 @@ def lengths(folder: str, data: str) -> tuple[list[Lengths], int]:
     """Of each row, and of what all prompts begin with."""
     from transformers import AutoTokenizer
 
+    from tp.trainer.packing import common_length
+
     tokenizer = AutoTokenizer.from_pretrained(folder)
 
     def ids(messages: list[dict[str, str]], prompt: bool) -> list[int]:
@@ -60,4 +61,4 @@ def lengths(folder: str, data: str) -> tuple[list[Lengths], int]:
         prompt, *replies = row.values()
         prompts.append(asked := ids(prompt, True))
         found.append((len(asked), [len(ids(prompt + reply, False)) - len(asked) for reply in replies]))
-    return found, sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False)))
+    return found, common_length(prompts)

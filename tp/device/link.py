@@ -67,8 +67,10 @@ class Link:
                     bucket, filled = {}, 0
                 bucket[name] = tensor
                 filled += tensor.nbytes
-        for last in ([bucket, {}] if bucket else [{}]) if self._rank == 0 else ():
-            self._emit(last)
+        if bucket:
+            self._emit(bucket)
+        if self._rank == 0:
+            self._emit({})  # which ends the broadcast
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """One broadcast, on each rank of the pool. A bucket lives as long as a tensor of it does."""

@@ -53,7 +53,7 @@ def bundles(group: Sequence[Sample], number: int, budget: float, share: bool) ->
     """Cuts a group into bundles of at most ``budget`` tokens. One sample may be longer, and is then alone."""
     live = [(i, sample) for i, sample in enumerate(group) if sample.targets and not sample.skip]
     share = share and not any(sample.media for sample in group)  # equal ids can stand for different images
-    shared = _common([sample.ids[: _inputs(sample)] for _, sample in live]) if share else 0
+    shared = common_length([sample.ids[: _inputs(sample)] for _, sample in live]) if share else 0
     runs: list[list[tuple[int, Sample]]] = []
     size = budget
     for i, sample in live:
@@ -95,7 +95,7 @@ def assign(sizes: Sequence[int], budget: int, replicas: int, least: int) -> list
 
 def pack(contents: Sequence[Bundle], multiple: int, device: torch.device) -> Pack:
     """Filler at the end rounds the length up to a multiple, and gives an empty micro-batch something to compute."""
-    root = _common([bundle.samples[0].ids[: bundle.shared] for bundle in contents]) if len(contents) > 1 else 0
+    root = common_length([bundle.samples[0].ids[: bundle.shared] for bundle in contents]) if len(contents) > 1 else 0
     root *= root >= _LEAST_ROOT
     ids, positions = contents[0].samples[0].ids[:root] if root else [], list(range(root))
     predictors: list[int] = []
@@ -147,7 +147,7 @@ def _joined(pictured: list[tuple[int, int, Media]], positions: list[int], device
     return Media(torch.cat(places).to(device), torch.cat(features, 1).to(device), coordinates.to(device))
 
 
-def _common(rows: Sequence[Sequence[int]]) -> int:
+def common_length(rows: Sequence[Sequence[int]]) -> int:
     """How many ids they all begin with."""
     return sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, zip(*rows, strict=False)))
 

@@ -2,12 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from itertools import takewhile
 
 from torch import Tensor
 
 from tp.selfplay import Turn
 from tp.trainer.batch import Batch, Sample
+from tp.trainer.packing import common_length
 
 
 def grouped(turns: Sequence[Turn], length: int | None, iteration: int) -> list[list[Sample]]:
@@ -16,7 +16,7 @@ def grouped(turns: Sequence[Turn], length: int | None, iteration: int) -> list[l
     counts, roles = Counter(prompts), defaultdict(list)
     for turn, prompt in zip(turns, prompts, strict=True):
         roles[turn.game, turn.seat].append(prompt)
-    rules = {role: _common(min(some), max(some)) for role, some in roles.items()}
+    rules = {role: common_length(some) for role, some in roles.items()}
     groups: dict[Hashable, list[Sample]] = defaultdict(list)
     for turn, prompt in zip(turns, prompts, strict=True):
         role, ids = (turn.game, turn.seat), turn.ids[:length]
@@ -26,10 +26,6 @@ def grouped(turns: Sequence[Turn], length: int | None, iteration: int) -> list[l
         recurs = counts[prompt] * (len(prompt) - rules[role]) > len(prompt)
         groups[prompt if recurs else role].append(Sample(ids, trained, extras))
     return [*groups.values()]
-
-
-def _common(first: Sequence[int], last: Sequence[int]) -> int:
-    return sum(takewhile(bool, (a == b for a, b in zip(first, last, strict=False))))
 
 
 def reinforce_loss(max_generation_len: int, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
