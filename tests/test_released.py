@@ -1,4 +1,4 @@
-"""What a release stored still opens. Each lab in tests/released/ has a run of four steps and its second checkpoint."""
+"""What a release stored still opens. Each run in tests/released/ took four steps, and has its checkpoint of step 2."""
 
 import json
 import shutil
@@ -7,19 +7,25 @@ from pathlib import Path
 import pytest
 
 from tests.fixtures.models import load_model
+from tests.support.games import run_selfplay
 from tests.support.jobs import run_method
 
 LABS = sorted(Path(__file__).with_name("released").iterdir())
 
 
 @pytest.fixture(params=LABS, ids=lambda lab: lab.name)
-def run_dir(request, tmp_path, monkeypatch):
+def old_lab(request, tmp_path, monkeypatch):
     lab = shutil.copytree(request.param, tmp_path / "lab")
     monkeypatch.chdir(lab)
     monkeypatch.delenv("TP_RUNS_DIR", raising=False)
-    (run,) = lab.glob("runs/*")
-    record = run / "snapshot/snapshot.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"lab": str(lab)}))  # the lab has moved
+    for record in lab.glob("runs/*/snapshot/snapshot.json"):
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"lab": str(lab)}))  # the lab has moved
+    return lab
+
+
+@pytest.fixture
+def run_dir(old_lab):
+    (run,) = old_lab.glob("runs/sums-*")
     return run
 
 
@@ -45,3 +51,18 @@ def test_the_checkpoint_exports_and_goes_on_as_it_did(run_dir, tp, ranks):
     assert list(now) == [3, 4]
     for name in ("train/loss", "train/grad_norm"):
         assert [now[step][name] for step in now] == pytest.approx([then[step][name] for step in now], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_self_play_goes_on_as_it_did_on_twice_the_ranks(old_lab, tp, ranks):
+    (run,) = old_lab.glob("runs/duel-*")
+    assert tp("job", "resume", "duel", "-s", "training_iterations=6", "--dry-run").code == 0
+    then = {row["step"]: row for row in tp("job", "metrics", "duel", "--json").json()}
+    config = json.loads((run / "config.json").read_text())["values"]
+    config["model_name"] = str(old_lab / "experiments/sums/model")
+    run = run.rename(old_lab / "duel")  # the folder above a test's run is its lab
+    now, _ = ranks(2, run_selfplay, run, config)
+    assert list(now) == [3, 4] and then[3]["train/staleness"] > 0  # so the stored buffer counts
+    for step, metrics in now.items():
+        expected = {name: value for name, value in then[step].items() if name.startswith(("train/", "val/"))}
+        assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-6)

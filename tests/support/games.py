@@ -1,6 +1,14 @@
-"""Games for tests of self-play, as a lab's file, and a config for them."""
+"""Games for tests of self-play, as a lab's file, a config for them, and a season that needs no engine."""
 
-from tests.support.jobs import merged
+import gc
+from types import SimpleNamespace
+
+from tests.support.jobs import merged, run_method
+from tp.config.schema import Context
+from tp.envs.pool import Pools
+from tp.extend.registry import find_recipe
+from tp.plan.adapters import Adapter
+from tp.runs.job import Job
 
 SOURCE = '''
 import random, string, time
@@ -56,3 +64,24 @@ def selfplay_config(folder, model, game=None, **changes):
         "checkpointing": {"metric_name": None},
     }
     return merged(config, changes)
+
+
+def run_selfplay(folder, config):
+    gc.freeze()  # or the collections with which vLLM starts walk all that was imported, for seconds
+    return run_method("reinforce", folder, config)
+
+
+def begin_season(folder, config, sampler, rehearsal=False):
+    """With a `ScriptedSampler`, and a trainer that has no weights."""
+    from tp.device import world
+    from tp.methods.reinforce.league import League
+    from tp.methods.reinforce.season import Season
+
+    config, rank = find_recipe("reinforce").load_schema().model_validate(config), world.rank()
+    job = Job(config=config, context=Context(folder.parent, folder.parent), dir=folder, rank=rank, rehearsal=rehearsal)
+    sampler.leader, sampler.config = rank, SimpleNamespace(vllm_cfg=SimpleNamespace(tensor_parallel_size=1))
+    trainer = SimpleNamespace(adapter=Adapter(4, 8, ("q_proj",)), weights=dict)
+    training = SimpleNamespace(sampler=sampler, trainer=trainer, step=1)
+    season = Season(job, Pools(job.context), League(job) if rank == 0 else None, training)
+    season.begin()
+    return season
