@@ -1,9 +1,6 @@
 """The judge, through the real client, against a small endpoint on the loopback."""
 
-import json
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -14,42 +11,21 @@ from tp.rewards.scorer import Scorer
 pytestmark = pytest.mark.slow
 
 
-class Parrot(BaseHTTPRequestHandler):
-    """Its verdict is the response that it was asked to grade."""
-
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        key = self.headers["Authorization"]
-        verdict = re.search(r"<response>\n(.*)\n</response>", request["messages"][1]["content"], re.DOTALL)[1]
-        self.server.requests.append((self.path, key, request))
-        status, reply = 200, {"choices": [{"message": {"role": "assistant", "content": verdict}}]}
-        if verdict == "refuse":
-            status, reply = 401, {"error": {"message": f"wrong key: {key}"}}
-        elif verdict.startswith("busy") and not self.server.was_busy:
-            status, self.server.was_busy = 429, True
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(json.dumps(reply).encode())
-
-    def log_message(self, *_):
-        pass
+def parrot(request):
+    """Its verdict is the response that it was asked to grade, and its behaviour the first word of that."""
+    verdict = re.search(r"<response>\n(.*)\n</response>", request["messages"][1]["content"], re.DOTALL)[1]
+    return verdict.partition(".")[0], verdict
 
 
 @pytest.fixture
-def judge(here, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Parrot) as server:
-        server.requests, server.was_busy = [], False
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+def judge(here, endpoint):
+    def score(completions, **options):
+        options |= {"base_url": f"{endpoint.url}/", "model": "parrot"}
+        with Scorer([RewardConfig(name="judge", options=options)], ScoringConfig(concurrency=4), here) as scorer:
+            return scorer.score([completions])[0], endpoint.requests
 
-        def score(completions, **options):
-            options |= {"base_url": f"http://127.0.0.1:{server.server_port}/v1/", "model": "parrot"}
-            with Scorer([RewardConfig(name="judge", options=options)], ScoringConfig(concurrency=4), here) as scorer:
-                return scorer.score([completions])[0], server.requests
-
-        yield score
-        server.shutdown()
+    endpoint.script = parrot
+    return score
 
 
 def test_grades_retries_and_errors(judge, monkeypatch):
@@ -62,12 +38,13 @@ def test_grades_retries_and_errors(judge, monkeypatch):
         "Score: 0": 0,
         "busy. Score: 3": 0.3,
     }
-    errors = {"Score: 11": "not on the scale", "Score: 4/5": "not on the scale", "2 flaws": "no score", "refuse": "401"}
+    errors = {"Score: 11": "not on the scale", "Score: 4/5": "not on the scale", "2 flaws": "no score"}
+    errors["refusing"] = "wrong key: Bearer ***"
     scores, requests = judge([Completion(text) for text in [*grades, *errors]], api_key_env="JUDGE_KEY")
     assert [(score.total, score.error) for score in scores[: len(grades)]] == [(g, None) for g in grades.values()]
     for score, cause in zip(scores[len(grades) :], errors.values(), strict=True):
         assert cause in score.error and "sk-secret" not in score.error
-    assert {(path, key) for path, key, _ in requests} == {("/v1/chat/completions", "Bearer sk-secret")}
+    assert {key for _, key, _ in requests} == {"Bearer sk-secret"} and len(requests) == len(scores) + 1
 
 
 def test_what_the_judge_is_told(judge, monkeypatch):

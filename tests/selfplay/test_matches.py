@@ -68,12 +68,12 @@ def season(sampler, tmp_path):
 
 
 @pytest.fixture
-def against(season, opponent, tmp_path):
+def against(season, endpoint, tmp_path):
     """The metrics and the games of an evaluation against a model at the endpoint."""
 
-    def evaluate(model, games=2, **endpoint):
+    def evaluate(model, games=2, **settings):
         changes = {"env_sampler": {"eval": [{"id": DUEL, "fixed_opponent": model}]}, "evaluation_runs_per_env": games}
-        made = season(opponent_endpoint={"base_url": opponent.url} | endpoint, **changes)
+        made = season(opponent_endpoint={"base_url": endpoint.url} | settings, **changes)
         return made.evaluate([]), read_samples(tmp_path / "run", 1)
 
     return evaluate
@@ -175,21 +175,22 @@ def test_the_majoritys_action_is_played_in_evaluation(season, sampler):
     assert metrics["format_failures"] == 0
 
 
-def test_a_rehearsal_asks_no_endpoint(season, opponent):
+def test_a_rehearsal_asks_no_endpoint(season, endpoint):
     changes = {
         "model_sampler": {"type": "fixed", "opponents": ["paid"]},
-        "opponent_endpoint": {"base_url": opponent.url},
+        "opponent_endpoint": {"base_url": endpoint.url},
     }
-    assert season(rehearsal=True, **changes).fill()["draw_rate"] == 1 and not opponent.requests
+    assert season(rehearsal=True, **changes).fill()["draw_rate"] == 1 and not endpoint.requests
 
 
-def test_a_busy_endpoint_is_asked_again_when_it_says(against, opponent, monkeypatch):
+def test_a_busy_endpoint_is_asked_again_when_it_says(against, endpoint, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "for another endpoint")
+    endpoint.retry_after = 1.5
     metrics, [game] = against("busy", games=1, max_tokens=9)
-    (first, key, request), (second, *_) = opponent.requests
+    (first, key, request), (second, *_) = endpoint.requests
     assert second - first >= 1.5 and key == "Bearer none" and request["max_tokens"] == 9
     assert "Observation: Turn 1" in request["messages"][0]["content"]
-    assert (metrics["win_rate"], game["outcome"], game["completion"][-1]["content"]) == (1, "[A]", opponent.says)
+    assert (metrics["win_rate"], game["outcome"], game["completion"][-1]["content"]) == (1, "[A]", endpoint.says)
 
 
 @pytest.mark.parametrize(
@@ -201,9 +202,9 @@ def test_a_busy_endpoint_is_asked_again_when_it_says(against, opponent, monkeypa
         ("fine", "", "OPPONENT_KEY is not set"),
     ],
 )
-def test_an_opponent_that_gives_no_reply_is_not_beaten(against, opponent, monkeypatch, model, key, reason):
+def test_an_opponent_that_gives_no_reply_is_not_beaten(against, endpoint, monkeypatch, model, key, reason):
     monkeypatch.setenv("OPPONENT_KEY", key)
     metrics, games = against(model, api_key_env="OPPONENT_KEY", retries=0, timeout_seconds=1 if model == "hung" else 60)
     assert metrics["episode_errors"] == 1 and metrics["rating"] == 25 and not {"win_rate", "reward"} & {*metrics}
     assert len(games) == 2 and all(reason in game["error"] for game in games)
-    assert key or not opponent.requests
+    assert key or not endpoint.requests

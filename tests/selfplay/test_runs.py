@@ -140,17 +140,17 @@ def test_peft_adapters_as_the_start_and_as_opponents_with_delays_at_tp2(ranks, t
 
 
 @pytest.mark.field
-def test_unstables_config_plays_connect_four(ranks, field_data, opponent, experiment, tmp_path, monkeypatch):
+def test_unstables_config_plays_connect_four(ranks, field_data, endpoint, experiment, tmp_path, monkeypatch):
     from tp.lab.resolve import resolve
 
     monkeypatch.setenv("OPPONENT_KEY", "k3y-of-the-opponent")
-    opponent.says = r"\boxed{0}"
+    endpoint.says = r"\boxed{0}"
     made = experiment(method="unstable/reinforce")
     made.config_file.write_bytes((field_data / "reinforce.yaml").read_bytes())
     model = save_model(tmp_path / "model", num_hidden_layers=1, max_position_embeddings=2048)
     sizes = "training_iterations=2 evaluation_runs_per_env=2 learner.local_batch_size=4 vllm_config.max_tokens=4"
     overrides = [*sizes.split(), "vllm_config.max_model_len=2048", f"--model={model}"]
-    overrides += [f"opponent_endpoint.base_url={opponent.url}", "opponent_endpoint.api_key_env=OPPONENT_KEY"]
+    overrides += [f"opponent_endpoint.base_url={endpoint.url}", "opponent_endpoint.api_key_env=OPPONENT_KEY"]
     config = resolve(made, None, overrides).stored
     logged = ranks(1, run_method, "reinforce", tmp_path / "run", config)[0]
     for step in (1, 2):
@@ -158,7 +158,7 @@ def test_unstables_config_plays_connect_four(ranks, field_data, opponent, experi
         assert metrics["format_failures"] == metrics["invalid_moves"] == metrics["game_length"] == 1
         assert metrics["seat_0/loss_rate"] == metrics["seat_1/win_rate"] == 1 and metrics["train/grad_norm"] > 0
     assert logged[2]["val/SimpleTak-v0-train/loss_rate"] == 1 and logged[2]["val/game_length"] == 1.5
-    assert [(key, request["model"]) for _, key, request in opponent.requests] == 2 * [
+    assert [(key, request["model"]) for _, key, request in endpoint.requests] == 2 * [
         ("Bearer k3y-of-the-opponent", "google/gemini-2.5-flash-lite")
     ]
     assert not any(b"k3y-of" in file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file())

@@ -1,5 +1,6 @@
-"""The types of settings that name an OpenAI-compatible endpoint. Neither lets a key into a stored config."""
+"""An OpenAI-compatible endpoint's address and key. The key gets into no stored config and no error."""
 
+import os
 import re
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -24,3 +25,13 @@ def _is_address(url: str) -> str:
 
 Address = Annotated[str, AfterValidator(_is_address)]
 KeyVariable = Annotated[str, AfterValidator(_is_variable)]
+
+
+def api_key(variable: str | None) -> str:
+    """Empty where the variable is not set. With no variable it is a dummy, or the client would send OPENAI_API_KEY."""
+    return os.environ.get(variable, "").strip() if variable else "none"
+
+
+def masked(error: Exception, variable: str | None) -> str:
+    """Its text without the key, which some endpoints repeat in their refusal."""
+    return str(error).replace(key, "***") if variable and (key := api_key(variable)) else str(error)

@@ -1,10 +1,10 @@
 """A language model as the reward, behind an OpenAI-compatible endpoint."""
 
-import os
 import re
 from functools import cache
 from typing import Any
 
+from tp.config.endpoint import api_key, masked
 from tp.errors import InputError
 from tp.extend.reward import Completion
 from tp.rewards.text import after_thinking
@@ -40,9 +40,7 @@ async def judge(
     retries: int,
     **sampling: Any,
 ) -> float:
-    # Without a key of its own the client would send OPENAI_API_KEY to whichever endpoint this is.
-    key = os.environ.get(api_key_env, "").strip() if api_key_env else "none"
-    if not key:
+    if not (key := api_key(api_key_env)):
         raise InputError(f"the environment variable {api_key_env} is not set; export the judge's key in it")
     try:
         reply = await _client(base_url, key, retries).chat.completions.create(
@@ -53,8 +51,8 @@ async def judge(
             ],
             **{name: value for name, value in sampling.items() if value is not None},
         )
-    except openai.OpenAIError as error:  # some endpoints repeat the key in their refusal
-        raise InputError(f"{base_url}: {str(error).replace(key, '***') if api_key_env else error}") from None
+    except openai.OpenAIError as error:
+        raise InputError(f"{base_url}: {masked(error, api_key_env)}") from None
     if not getattr(reply, "choices", None):
         raise InputError(f"{base_url} did not answer with a chat completion; check base_url")
     return _grade(after_thinking(reply.choices[0].message.content or ""), max_score)

@@ -1,13 +1,12 @@
 """The options of the built-in rewards."""
 
-import os
 import re
 from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator
 
-from tp.config.endpoint import Address, KeyVariable
+from tp.config.endpoint import Address, KeyVariable, api_key
 from tp.config.schema import Context, Finding, Section, setting
 
 
@@ -64,5 +63,5 @@ class JudgeOptions(Section):
     retries: int = setting(3, "Further tries when the endpoint is busy or out of reach.", ge=0)
 
     def check(self, context: Context) -> Iterable[Finding]:
-        if self.api_key_env and not os.environ.get(self.api_key_env):
+        if not api_key(self.api_key_env):
             yield Finding("api_key_env", f"{self.api_key_env} is not set here; export it before you submit", True)

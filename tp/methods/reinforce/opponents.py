@@ -1,13 +1,12 @@
 """Who may take a seat, and what the name of a fixed opponent stands for."""
 
 import json
-import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from tp.config.endpoint import Address, KeyVariable
+from tp.config.endpoint import Address, KeyVariable, api_key, masked
 from tp.config.schema import Context, Section, setting
 from tp.data.example import Message
 from tp.errors import InputError
@@ -71,8 +70,7 @@ class EndpointConfig(Section):
         )
 
     def key(self) -> str:
-        """Empty where it is missing. Without one of its own, the client would send OPENAI_API_KEY."""
-        return os.environ.get(self.key_variable, "").strip() if self.key_variable else "none"
+        return api_key(self.key_variable)
 
 
 class Endpoint:
@@ -98,8 +96,8 @@ class Endpoint:
         try:
             reply = self._client.chat.completions.create(model=model, messages=messages, **sampling)
         except Exception as error:  # a body that is no JSON raises the parser's own
-            said = str(error).replace(self._key, "***") if config.key_variable else str(error)  # some repeat the key
-            raise InputError(f"{model} at {config.base_url} gave no reply: {said[:300]}") from None
+            said = masked(error, config.key_variable)[:300]
+            raise InputError(f"{model} at {config.base_url} gave no reply: {said}") from None
         try:
             if text := reply.choices[0].message.content.strip():
                 return text.encode(errors="replace").decode()
