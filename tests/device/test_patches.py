@@ -1,6 +1,7 @@
 """Each patch to a dependency has a reason. Where one of these fails after an upgrade, remove that patch."""
 
 import inspect
+import re
 from importlib.metadata import distribution
 
 import pytest
@@ -30,6 +31,31 @@ def test_megatrons_router_still_lacks_a_name_without_transformer_engine():
     assert "if te_general_gemm is not None" in text and "te_general_gemm = None" not in text
 
 
+def test_megatron_still_reduces_and_gathers_buckets_with_one_replica():
+    text = source("megatron-core", "megatron/core/distributed/param_and_grad_buffer.py")
+    assert "= dist_reduce_scatter_func(" in text and " dist_all_gather_func(" in text
+    assert not re.search(r"(world_size|instance_size|group_size|group\.size\(\)) *(==|!=|>|<=) *1\b", text)
+
+
+def copied_by_gloo():
+    """Whether each collective copies a bucket that is its own result."""
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    bucket, copied = torch.ones(8), []
+    for collective in (dist.reduce_scatter_tensor, dist.all_gather_into_tensor):
+        with torch.autograd.profiler.profile() as profile:
+            collective(bucket, bucket)
+        copied.append(any(event.name == "aten::copy_" for event in profile.function_events))
+    return copied
+
+
+@pytest.mark.slow
+def test_gloo_still_copies_with_one_rank(ranks):
+    assert ranks(1, copied_by_gloo) == [[True, True]]
+
+
 def vllm_unpatched():
     import torch
     from vllm.utils.cpu_triton_utils import _compute_slot_mapping_kernel_impl
@@ -43,6 +69,41 @@ def test_vllms_wheel_still_lacks_cpu_kernels_and_has_the_stale_fallback(ranks):
     ((ops, arguments),) = ranks(1, vllm_unpatched)
     assert ops == []
     assert "block_size" in arguments  # which the kernel that it stands in for no longer takes
+
+
+def test_vllms_cpu_attention_still_asks_for_blocks_of_32():
+    text = source("vllm", "vllm/v1/attention/backends/cpu_attn.py")
+    assert re.search(r"def get_supported_kernel_block_sizes\(.*\n +return \[MultipleOf\(32\)\]\n", text)
+
+
+def test_vllms_cpu_worker_still_ignores_sleep():
+    text = source("vllm", "vllm/v1/worker/cpu_worker.py")
+    assert re.search(r'def sleep\(.*\n +logger.warning\("sleep mode is not supported on CPU.*\n +pass\n', text)
+
+
+def compare_products():
+    """Returns how many went through a convolution, and whether this torch has that."""
+    from unittest.mock import patch
+
+    import torch
+
+    from tp.device.vllm_cpu import _FEW_TOKENS, _linear
+
+    torch.manual_seed(0)
+    weight, bias = torch.randn(37, 24), torch.randn(37)
+    inputs = [torch.randn(tokens, 24) for tokens in (1, 2, 7, _FEW_TOKENS, _FEW_TOKENS + 1)]
+    inputs += [torch.randn(5, 48)[:, 24:], torch.randn(2, 3, 24)]  # half of a fused product, and a batch
+    with patch("torch.mkldnn_convolution", wraps=torch.mkldnn_convolution) as convolution:
+        for x in inputs:
+            for operands in ((x, weight), (x, weight, bias), (x.bfloat16(), weight.bfloat16())):
+                torch.testing.assert_close(_linear(None, *operands), torch.nn.functional.linear(*operands))
+    return convolution.call_count, torch.backends.mkldnn.is_available()
+
+
+@pytest.mark.slow
+def test_the_product_for_decoding_equals_linear(ranks):
+    ((convolutions, possible),) = ranks(1, compare_products)
+    assert convolutions == 8 * possible
 
 
 def test_vllms_qwen3_5_still_imports_image_processors():
