@@ -1,18 +1,12 @@
 """The league and its games, with real environment processes, a real HTTP server and scripted replies."""
 
 from itertools import cycle
-from types import SimpleNamespace
 
 import pytest
 
 from tests.support.episodes import ScriptedSampler
-from tests.support.games import DUEL, selfplay_config
-from tp.config.schema import Context
-from tp.envs.pool import Pools
-from tp.errors import JobError
-from tp.extend.registry import find_recipe
-from tp.plan.adapters import Adapter
-from tp.runs.job import Job
+from tests.support.games import DUEL, begin_season, selfplay_config
+from tp.errors import InputError, JobError
 from tp.runs.metrics import read_samples
 
 pytestmark = pytest.mark.slow
@@ -42,7 +36,6 @@ def sampler(chat_tokenizer, monkeypatch):
     monkeypatch.setattr(world, "rank", lambda: 0)
     monkeypatch.setattr(world, "size", lambda: 1)
     scripted = ScriptedSampler(chat_tokenizer(), lambda prompt: r"\boxed{z}")
-    scripted.config = SimpleNamespace(vllm_cfg=SimpleNamespace(tensor_parallel_size=1))
     yield scripted
     for kept in scripted.kept.values():
         getattr(kept, "close", lambda: None)()
@@ -50,19 +43,10 @@ def sampler(chat_tokenizer, monkeypatch):
 
 @pytest.fixture
 def season(sampler, tmp_path):
-    """Begins a season whose trainer has no weights."""
-    from tp.methods.reinforce.league import League
-    from tp.methods.reinforce.season import Season
-
     def begin(game=None, rehearsal=False, **changes):
         (tmp_path / "custom.py").write_text(CUSTOM)
         config = selfplay_config(tmp_path, "model", BOXED | (game or {}), **changes)
-        config = find_recipe("reinforce").load_schema().model_validate(config)
-        job = Job(config=config, context=Context(tmp_path, tmp_path), dir=tmp_path / "run", rehearsal=rehearsal)
-        trainer = SimpleNamespace(adapter=Adapter(4, 8, ("q_proj",)), weights=dict)
-        made = Season(job, Pools(job.context), League(job), SimpleNamespace(sampler=sampler, trainer=trainer, step=1))
-        made.begin()
-        return made
+        return begin_season(tmp_path / "run", config, sampler, rehearsal)
 
     return begin
 
@@ -158,6 +142,19 @@ def test_games_in_flight_are_played_after_a_resume(season, tmp_path):
     assert {turn.iteration for turn in expected[1]} == {0, 1}
     (resumed := season(model_sampler={"type": "asynchronous", "k": 1})).restore({}, checkpoint)
     assert (resumed.fill(), resumed.batch()) == expected
+
+
+def test_a_checkpoint_that_lacks_turns_or_is_newer_is_refused(season, tmp_path):
+    (made := season()).fill()
+    made.save(None, tmp_path)
+    part = tmp_path / "buffer-0.jsonl"
+    for damage in (lambda: part.write_text(part.read_text().partition("\n")[2]), part.unlink):
+        damage()
+        with pytest.raises(InputError, match=r"buffer-0\.jsonl is missing or damaged"):
+            made.restore({}, tmp_path)
+    (tmp_path / "selfplay.json").write_text('{"format": 3}')
+    with pytest.raises(InputError, match="written by a newer tp"):
+        made.restore({}, tmp_path)
 
 
 def test_what_cannot_work_ends_the_job_with_a_reason(season):

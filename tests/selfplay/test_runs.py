@@ -8,8 +8,8 @@ from pkgutil import resolve_name
 import pytest
 
 from tests.fixtures.models import load_model, save_model
-from tests.support.games import selfplay_config
-from tests.support.jobs import make_job, run_method
+from tests.support.games import run_selfplay, selfplay_config
+from tests.support.jobs import make_job
 from tests.support.pool import run_with_pool
 from tp.runs.metrics import read_metrics, read_samples
 
@@ -20,7 +20,7 @@ def test_a_tiny_model_learns_a_tiny_game(ranks, tiny_model, tmp_path):
     changes = {"training_iterations": 8, "evaluation_runs_per_env": 100, "vllm_config": {"top_k": None, "top_p": 1}}
     learner = {"local_batch_size": 48, "max_generation_len": 1, "epochs": 1}
     config = selfplay_config(tmp_path, tiny_model, learner=learner, **changes)
-    logged = ranks(1, run_method, "reinforce", tmp_path / "run", config)[0]
+    logged = ranks(1, run_selfplay, tmp_path / "run", config)[0]
     first, last = logged[0], logged[8]
     assert last["val/reward"] - first["val/reward"] > first["val/reward_ci95"] + last["val/reward_ci95"]
     assert last["val/rating"] > last["val/rating/random"]
@@ -41,7 +41,8 @@ def test_a_killed_run_resumes_exactly_and_another_run_continues_it(ranks, tiny_m
     def outcome(name):
         rows = [row for row in read_metrics(tmp_path / name) if row["step"] > 2]
         last = tmp_path / name / "checkpoints/step_4"
-        files = [(last / file).read_bytes() for file in ("selfplay.json", "adapter/adapter_model.safetensors")]
+        names = ("selfplay.json", "buffer-0.jsonl", "adapter/adapter_model.safetensors")
+        files = [(last / name).read_bytes() for name in names]
         return [{key: value for key, value in row.items() if "perf/" not in key} for row in rows], files
 
     config = selfplay_config(
@@ -53,17 +54,17 @@ def test_a_killed_run_resumes_exactly_and_another_run_continues_it(ranks, tiny_m
         learner={"lora_cfg": {"lora_dropout": 0.1}, "lr_scheduler_type": "linear"},
         checkpointing={"save_period": 2, "in_background": False},
     )
-    ranks(1, run_method, "reinforce", tmp_path / "unbroken", config)
+    ranks(1, run_selfplay, tmp_path / "unbroken", config)
     with pytest.raises(FileNotFoundError):  # it leaves no result
         ranks(1, _killed, tmp_path / "killed", config)
     assert not (tmp_path / "killed/outputs/default/iteration-1").exists()  # pruned since the checkpoint
-    ranks(1, run_method, "reinforce", tmp_path / "killed", config)
+    ranks(1, run_selfplay, tmp_path / "killed", config)
     start = {"policy": {"path": "unbroken/checkpoints/step_2"}}
-    ranks(1, run_method, "reinforce", tmp_path / "continued", config | {"checkpoint": start})
+    ranks(1, run_selfplay, tmp_path / "continued", config | {"checkpoint": start})
     assert outcome("killed") == outcome("unbroken") == outcome("continued")
 
     saved = json.loads((tmp_path / "unbroken/checkpoints/step_2/selfplay.json").read_bytes())
-    assert saved["buffer"] and len(saved["states"]["final.role_advantage RoleAdvantage"]) == 2
+    assert sum(saved["buffer_parts"]) and len(saved["states"]["final.role_advantage RoleAdvantage"]) == 2
     assert len({one["mu"] for one in saved["ladder"]["rated"]}) > 1
 
 
@@ -95,7 +96,7 @@ def _mixed_batch_then_a_run(folder, config, adapters):
     trainings = []
     start = loop.Training
     loop.Training = lambda *arguments: trainings.append(start(*arguments)) or trainings[0]
-    logged = run_method("reinforce", folder, config)
+    logged = run_selfplay(folder, config)
     requests = [Request(list(range(5, 45)), seed=1, max_tokens=2, adapter=adapter) for adapter in adapters]
     return logged, trainings[0].sampler.generate(requests)
 
@@ -152,7 +153,7 @@ def test_unstables_config_plays_connect_four(ranks, field_data, endpoint, experi
     overrides = [*sizes.split(), "vllm_config.max_model_len=2048", f"--model={model}"]
     overrides += [f"opponent_endpoint.base_url={endpoint.url}", "opponent_endpoint.api_key_env=OPPONENT_KEY"]
     config = resolve(made, None, overrides).stored
-    logged = ranks(1, run_method, "reinforce", tmp_path / "run", config)[0]
+    logged = ranks(1, run_selfplay, tmp_path / "run", config)[0]
     for step in (1, 2):
         metrics = {name.removeprefix("train/ConnectFour-v0-train/"): value for name, value in logged[step].items()}
         assert metrics["format_failures"] == metrics["invalid_moves"] == metrics["game_length"] == 1

@@ -30,7 +30,10 @@ class Checkpoint:
 
 @dataclass(frozen=True, kw_only=True)
 class Turn:
-    """One reply of the learner, and one sample to train on."""
+    """One reply of the learner, and one sample to train on.
+
+    ``text``, ``ids`` and ``logprobs`` stay on the rank that has the turn, until a component reads them.
+    """
 
     game: str
     episode: int

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from random import Random
@@ -14,16 +14,14 @@ from tp.data.order import draw
 from tp.errors import InputError, JobError
 from tp.methods.reinforce.components import named
 from tp.methods.reinforce.config import ReinforceConfig
+from tp.methods.reinforce.depot import Receipt
 from tp.methods.reinforce.ladder import Ladder
 from tp.methods.reinforce.match import Match
 from tp.methods.reinforce.opponents import Player, fixed_opponent
 from tp.methods.reinforce.replay import Replay
-from tp.rollout.episode import Episode
+from tp.methods.reinforce.result import Result
 from tp.runs.job import Job
 from tp.selfplay import Checkpoint, Game, Turn
-
-_FILE, _FORMAT = "selfplay.json", 1
-Results = Sequence[tuple[Match, Episode]]
 
 
 class League:
@@ -55,20 +53,19 @@ class League:
             self.pending = [self._match(number) for number in range(self._played, self._played + count)]
         return self.pending
 
-    def record(self, results: Results) -> None:
-        turns = 0
-        for match, episode in results:
-            if episode.end == "error":
+    def record(self, results: Sequence[Result], stub: Callable[[Receipt], Turn]) -> None:
+        for result in results:
+            if result.error is not None:
                 continue
-            rewards = episode.rewards
+            match, rewards = result.match, result.rewards
             ours, theirs = [rewards[seat] for seat in match.actors], [rewards[seat] for seat in match.opponents]
             self._env_sampler.update(self._games[match.game], fmean(ours), fmean(theirs) if theirs else None)
             for seat in match.opponents:
                 self._model_sampler.update(match.players[seat].name, fmean(ours), rewards[seat])
             self.ladder.rate(match.players, rewards)
-            turns += self.replay.add(match, episode, self._random("buffer", match.number))
+            self.replay.add(result, [*map(stub, result.turns)], self._random("buffer", match.number))
         self._played += len(results)
-        self._turns_per_game, self.pending = turns / len(results), []
+        self._turns_per_game, self.pending = fmean(len(result.turns) for result in results), []
 
     def batch(self, step: int) -> list[Turn]:
         return self.replay.take(self._config.batch_size, self._random("batch", step), jitter=self._job.rehearsal)
@@ -132,29 +129,22 @@ class League:
         parts = {"env_sampler": self._env_sampler, "model_sampler": self._model_sampler} | self.replay.parts
         return ((f"{key} {type(part).__name__}", part) for key, part in parts.items())
 
-    def save(self, checkpoint: Path) -> None:
-        saved = {
-            "format": _FORMAT,
+    def save(self, checkpoint: Path) -> dict[str, Any]:
+        """All but the buffer's turns."""
+        return {
             "played": self._played,
             "turns_per_game": self._turns_per_game,
             "pending": [*map(asdict, self.pending)],
             "ladder": self.ladder.save(checkpoint),
             "states": {key: _storable(key, part.state) for key, part in self._stateful()},
-            "buffer": [*map(vars, self.replay.buffer.turns)],
         }
-        with (checkpoint / _FILE).open("w") as file:
-            json.dump(saved, file)
-            file.flush()
-            os.fsync(file.fileno())
 
-    def restore(self, checkpoint: Path) -> None:
-        if (saved := json.loads((checkpoint / _FILE).read_bytes()))["format"] > _FORMAT:
-            raise InputError(f"{checkpoint} was written by a newer tp; upgrade tp to read it")
+    def restore(self, saved: Mapping[str, Any], turns: Sequence[Turn], checkpoint: Path) -> None:
         self._played, self._turns_per_game = saved["played"], saved["turns_per_game"]
         self.ladder.restore(saved["ladder"], checkpoint)
         for key, part in self._stateful():
             part.state = saved["states"].get(key, part.state)
-        self.replay.buffer.turns[:] = [Turn(**turn) for turn in saved["buffer"]]
+        self.replay.buffer.turns[:] = turns
         self.pending = [
             Match(**match | {"players": tuple(self._own(Player(**player)) for player in match["players"])})
             for match in saved["pending"]

@@ -1,20 +1,23 @@
-"""The league as all ranks see it: the first decides, and every rank plays its share of the games."""
+"""The league as all ranks see it: the first decides, and every rank plays and keeps its share of the games."""
 
 import math
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tp.device import world
 from tp.envs.pool import Pools
 from tp.errors import JobError
-from tp.methods.reinforce import report
+from tp.methods.reinforce import report, storage
 from tp.methods.reinforce.components import ActionSamplerConfig, named
 from tp.methods.reinforce.config import ReinforceConfig
-from tp.methods.reinforce.league import League, Results
+from tp.methods.reinforce.depot import Depot
+from tp.methods.reinforce.league import League
 from tp.methods.reinforce.match import Match, Referee
 from tp.methods.reinforce.opponents import WEIGHTS, adapter_folder
+from tp.methods.reinforce.result import Result
 from tp.methods.reinforce.start import adopt
 from tp.methods.training import Training
 from tp.rollout.arena import Watch
@@ -37,8 +40,8 @@ class Season:
     def __init__(self, job: Job, pools: Pools, league: League | None, training: Training) -> None:
         self._job, self._pools, self._league, self._training = job, pools, league, training
         self._config: ReinforceConfig = job.config
-        self._watch = Watch("self-play")
-        self._results: Callable[[], Results] | None = None
+        self._watch, self._depot = Watch("self-play"), Depot()
+        self._results: Callable[[], list[Result]] | None = None
         """Of the games in flight."""
 
     def begin(self) -> None:
@@ -61,14 +64,13 @@ class Season:
 
     def fill(self) -> dict[str, float]:
         """Plays until the buffer holds a batch, and returns the games' metrics."""
-        played: list[Any] = []
+        played: list[Result] = []
         idle, lacking = 0, self._ask(lambda league: league.lacking)
         self.play_ahead()
         while self._results:
             results, self._results, before = self._results(), None, lacking
             played += results
-            if self._league:
-                self._league.record(results)
+            self._ask(partial(League.record, results=results, stub=self._depot.stub))
             lacking = self._ask(lambda league: league.lacking)
             if (idle := idle + 1 if lacking >= before > 0 else 0) == _PATIENCE:
                 raise JobError("the buffer does not fill; check that the learner gets turns, and the buffer keeps them")
@@ -76,15 +78,17 @@ class Season:
         return self._report(played, "train")
 
     def batch(self) -> list[Turn]:
-        """The first rank gets it all, and the trainer deals it out."""
-        return self._league.batch(self._training.step) if self._league else []
+        """This rank's share of it."""
+        with self._depot.lending():
+            turns = self._league.batch(self._training.step) if self._league else []
+        return self._depot.deal(turns)
 
     def evaluate(self, _: object) -> dict[str, float]:
         results = self._start(self._ask(League.trials), validation=True)()
-        for match, episode in results:
-            if self._league and episode.end != "error":
-                self._league.ladder.rate(match.players, episode.rewards)
-        if errors := [episode.reason for _, episode in results if episode.end == "error"]:
+        for result in results:
+            if self._league and result.error is None:
+                self._league.ladder.rate(result.match.players, result.rewards)
+        if errors := [result.error for result in results if result.error is not None]:
             print(f"warning: {len(errors)} of {len(results)} evaluation games do not count: {errors[0]}", flush=True)
         return self._report(results, "validation")
 
@@ -99,10 +103,11 @@ class Season:
             self._league.promote(uid, iteration)
 
     def _ask(self, question: Callable[[League], _T]) -> _T:
-        answer: Any = question(self._league) if self._league else None
+        with self._depot.lending():
+            answer: Any = question(self._league) if self._league else None
         return world.from_first(answer, world.size())
 
-    def _start(self, matches: Sequence[Match], *, validation: bool) -> Callable[[], Results]:
+    def _start(self, matches: Sequence[Match], *, validation: bool) -> Callable[[], list[Result]]:
         """Returns what waits for the results. Only the first rank gets any."""
         config, context, sampler = self._config, self._job.context, self._training.sampler
         games = named(config.env_sampler.eval if validation else config.env_sampler.train)
@@ -112,18 +117,21 @@ class Season:
         workers = math.ceil((config.evaluation_workers if validation else config.collection_workers) / engines)
         reproducible = all(environment.reproducible for _, environment in rules.values())
         referee = Referee(rules, voter, config.opponent_endpoint, context)
-        share = matches[world.rank() :: world.size()]
-        ticket = sampler.submit(Rollout(referee, self._pools, workers, reproducible, validation), share)
+        own = slice(world.rank(), None, world.size())
+        ticket = sampler.submit(Rollout(referee, self._pools, workers, reproducible, validation), matches[own])
 
-        def results() -> Results:
+        def results() -> list[Result]:
             episodes = ticket.result() if validation else self._watch.passed(ticket.result())
-            if not (theirs := world.exchange({0: episodes})):
+            games = zip(matches[own], episodes, [*report.shown(matches, config.games_to_log)][own], strict=True)
+            depot = None if validation else self._depot
+            ours = [Result.of(match, episode, depot, shown=shown) for match, episode, shown in games]
+            if not (theirs := world.exchange({0: ours})):
                 return []
-            return [(match, theirs[i % world.size()][i // world.size()]) for i, match in enumerate(matches)]
+            return [theirs[i % world.size()][i // world.size()] for i in range(len(matches))]
 
         return results
 
-    def _report(self, results: Results, split: str) -> dict[str, float]:
+    def _report(self, results: Sequence[Result], split: str) -> dict[str, float]:
         self._job.log_samples(self._training.step, report.samples(results, split, self._config.games_to_log))
         return self._ask(lambda league: report.metrics(results) | league.ladder.report())
 
@@ -137,9 +145,13 @@ class Season:
         return None  # taking rows changes nothing, so what is saved is the state of that moment
 
     def save(self, state: None, checkpoint: Path) -> Mapping[str, Any]:
-        if self._league:
-            self._league.save(checkpoint)
+        league = self._league
+        turns = self._depot.deal(league.replay.buffer.turns if league else [])
+        storage.write(checkpoint, league.save(checkpoint) if league else None, turns)
         return {}
 
     def restore(self, saved: Mapping[str, Any], checkpoint: Path) -> None:
-        self._ask(lambda league: league.restore(checkpoint))
+        state, turns = storage.read(checkpoint)
+        receipts = world.exchange({0: [*map(self._depot.deposit, turns)]})
+        stubs = [self._depot.stub(receipt) for rank in sorted(receipts) for receipt in receipts[rank]]
+        self._ask(lambda league: league.restore(state, stubs, checkpoint))
