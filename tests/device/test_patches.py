@@ -18,6 +18,8 @@ def source(package, file):
         ("optimizer/clip_grads.py", "param.grad.type() == 'torch.cuda.FloatTensor'"),
         ("optimizer/__init__.py", "if USING_PYTORCH_OPTIMIZER:"),
         ("tensor_parallel/layers.py", "device=torch.cuda.current_device()"),
+        ("tensor_parallel/layers.py", "if config.gradient_accumulation_fusion and not _grad_accum_fusion_available:"),
+        ("utils.py", "l2_reduced = torch.norm(torch.tensor(l2))"),
         ("transformer/moe/token_dispatcher.py", "cuda_dtoh_stream = torch.cuda.Stream()"),
         ("dist_checkpointing/strategies/filesystem_async.py", ".Manager()"),
     ],

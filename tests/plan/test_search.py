@@ -53,11 +53,12 @@ def refused_by_megatron(cases):
     import torch
     from megatron.core.parallel_state import RankGenerator
 
+    from tp.trainer.config import MegatronConfig
     from tp.trainer.model import megatron_config
 
     for shape, layout, sequence_parallel, devices in cases:
         try:
-            config = megatron_config(shape, layout, torch.bfloat16, sequence_parallel)
+            config = megatron_config(shape, layout, torch.bfloat16, MegatronConfig(sequence_parallel=sequence_parallel))
             # As initialize_model_parallel lays out the dense ranks, and those of the experts.
             for tp, ep in ((config.tensor_model_parallel_size, 1), (1, config.expert_model_parallel_size)):
                 grid = RankGenerator(tp, ep, devices // (tp * ep * layout.pp), layout.pp, 1, "tp-cp-ep-dp-pp")

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import megatron.core.optimizer
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.strategies import torch as strategies
 from megatron.core.distributed import param_and_grad_buffer
+from megatron.core.optimizer import clip_grads
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
@@ -36,12 +38,28 @@ def prepare(device: torch.device) -> None:
         moe_utils.te_general_gemm = None
     # Checkpoints hold the state of torch's Adam. Apex's or Transformer Engine's would be picked where installed.
     megatron.core.optimizer.USING_PYTORCH_OPTIMIZER = True
+    # Apex's kernels, in torch. Megatron has no stand-in for the first, and slow ones for the other two.
+    tensor_parallel.layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)
+    tensor_parallel.layers._grad_accum_fusion_available = True
+    clip_grads.multi_tensor_applier = lambda kernel, _overflow, lists, option: kernel(lists[0], option)
+    clip_grads.l2_norm_impl = lambda gradients, _each: (torch.nn.utils.get_total_norm(gradients)[None], None)
+    clip_grads.multi_tensor_scale_impl = torch._foreach_mul_
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
     if device.type == "cuda":
         tensor_parallel.model_parallel_cuda_manual_seed(0)  # Megatron insists, though without dropout it draws nothing
     else:
         _pretend_cuda()
+
+
+def add_weight_gradient(inputs: torch.Tensor, upstream: torch.Tensor, total: torch.Tensor) -> None:
+    """From [tokens, inputs] and [tokens, outputs], straight into the float32 sum, with no tensor in between."""
+    if inputs.dtype == total.dtype:
+        total.addmm_(upstream.T, inputs)
+    elif total.is_cuda:
+        torch.addmm(total, upstream.T, inputs, total.dtype, out=total)
+    else:
+        total.add_(upstream.T @ inputs)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from tp.trainer.logprobs import Vocabulary
 from tp.trainer.packing import Pack
 
 
-def megatron_config(model: ModelShape, layout: Layout, dtype: torch.dtype, sequence_parallel: bool) -> Any:
+def megatron_config(model: ModelShape, layout: Layout, dtype: torch.dtype, options: MegatronConfig) -> Any:
     stages = [["decoder"] * count for count in layout.stage_layers(model.layers)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
@@ -59,7 +59,9 @@ def megatron_config(model: ModelShape, layout: Layout, dtype: torch.dtype, seque
         pipeline_model_parallel_layout=stages if layout.pp > 1 else None,
         expert_model_parallel_size=layout.ep,
         expert_tensor_parallel_size=1,
-        sequence_parallel=layout.tp > 1 and (sequence_parallel or model.experts is not None),
+        sequence_parallel=layout.tp > 1 and (options.sequence_parallel or model.experts is not None),
+        # It marks the weight that it saved, of which a recomputed layer has only a copy.
+        gradient_accumulation_fusion=not options.activation_checkpointing,
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",
         calculate_per_token_loss=True,  # Megatron then adds gradients up, and leaves the divisor to the trainer
@@ -76,7 +78,7 @@ class Model(GPTModel):
         layers = [_layer(shape, first + i, options.activation_checkpointing) for i in range(counts[stage])]
         share = -(-shape.vocab // layout.tp)
         super().__init__(
-            megatron_config(shape, layout, dtype, options.sequence_parallel),
+            megatron_config(shape, layout, dtype, options),
             TransformerBlockSubmodules(layer_specs=layers, layer_norm=Norm),
             vocab_size=share * layout.tp,
             max_sequence_length=shape.max_positions,
