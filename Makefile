@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The tests start tp, and jobs start Python, by name.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Without bytecode, each of the tests' many processes would compile tp. An idle thread that spins would take the other
+# worker's core.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: setup demo bench lint test test-quick test-gpu
 
@@ -25,12 +28,11 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# An idle thread that spins would take the other worker's core.
 test: setup
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup --durations 10
+	$(PYTEST) --durations 10
 
 test-quick: setup
-	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadgroup
+	$(PYTEST) -m "not slow"
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu

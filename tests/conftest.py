@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from tp.launch import garbage
+
+garbage.spare_imports()
 pytest.register_assert_rewrite("tests.fixtures", "tests.support")
 pytest_plugins = [
     f"tests.fixtures.{file.stem}" for file in sorted(Path(__file__).with_name("fixtures").glob("[a-z]*.py"))
@@ -12,9 +15,15 @@ pytest_plugins = [
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """With several workers, a file stays on one. One worker has Slurm and the browser, which may both run apt."""
-    if not config.pluginmanager.hasplugin("xdist"):
+    """With several workers, a file stays on one. One worker has Slurm and the browser, which may both run apt.
+
+    Slow groups go first, so that quick ones are left to even out the end.
+    """
+    if not hasattr(config, "workerinput"):
         return
     shared = {item.path for item in items if {"slurm", "browser"}.intersection(item.fixturenames)}
-    for item in items:
-        item.add_marker(pytest.mark.xdist_group("system" if item.path in shared else str(item.path.stem)))
+    groups = {item: "system" if item.path in shared else item.path.stem for item in items}
+    slow = {group for item, group in groups.items() if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (groups[item] != "system", groups[item] not in slow))
+    for item, group in groups.items():
+        item.add_marker(pytest.mark.xdist_group(group))

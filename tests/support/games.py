@@ -1,6 +1,5 @@
 """Games for tests of self-play, as a lab's file, a config for them, and a season that needs no engine."""
 
-import gc
 from types import SimpleNamespace
 
 from tests.support.jobs import merged, run_method
@@ -67,7 +66,6 @@ def selfplay_config(folder, model, game=None, **changes):
 
 
 def run_selfplay(folder, config):
-    gc.freeze()  # or the collections with which vLLM starts walk all that was imported, for seconds
     return run_method("reinforce", folder, config)
 
 

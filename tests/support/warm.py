@@ -1,12 +1,17 @@
 """Imported once by the process that the ranks of all tests are forked from, since importing is most of a start."""
 
+import gc
 import importlib
 import importlib.util
 import os
 
-import torch
+from tp.launch import garbage
 
-from tp.device import vllm
+garbage.spare_imports()
+
+import torch  # noqa: E402
+
+from tp.device import vllm  # noqa: E402
 
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
@@ -15,7 +20,10 @@ if not torch.cuda.device_count() and importlib.util.find_spec("vllm"):
     vllm.prepare_environment("cpu")
     modules += ["tp.methods.training", "tp.device.vllm_cpu", "vllm.entrypoints.llm", "vllm.v1.engine.llm_engine"]
     modules += ["vllm.model_executor.models.qwen3", "vllm.v1.worker.cpu_model_runner", "vllm.v1.core.sched.scheduler"]
+    modules += ["vllm.model_executor.layers.quantization.online.base", "vllm.entrypoints.launchers.cli_args"]
+    modules += ["vllm.distributed.elastic_ep.elastic_execute", "tp.methods.grpo.loop"]
 if importlib.util.find_spec("megatron.energon"):
     modules += ["megatron.energon"]
 for module in modules:
     importlib.import_module(module)
+gc.freeze()  # or each rank would walk, and so copy, these objects

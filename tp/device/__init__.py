@@ -8,8 +8,11 @@ import warnings
 
 import torch
 
+from tp.device import imports
+
 # A GPU install has triton, and vLLM then fails where there is no driver, as on a login node. None hides a module.
 if not torch.cuda.device_count():
     sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
 # Megatron says this five times on each rank while it is imported, and tp uses neither.
 warnings.filterwarnings("ignore", "(Transformer Engine and )?Apex (is|are) not installed")
+imports.keep_sklearn_from_transformers()

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import sys
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 
+from tp.device import imports
 from tp.extend.family import ModelShape
 from tp.plan.memory import cpu_cache_bytes
 
@@ -58,18 +58,15 @@ def engine_options(kind: str, folder: Path, shape: ModelShape, length: int) -> d
 
 def _preload(architectures: list[str]) -> None:
     """Imports the model's class here. vLLM would first import it in a new process to look at it, for ten seconds."""
-    from vllm import ModelRegistry
-
     # Qwen3.5's file imports these for images. They need torchvision, which has no build for every CPU torch.
     absent = [] if find_spec("torchvision") else _VISION_MODULES
-    stand_ins = {name: SimpleNamespace(smart_resize=None) for name in absent if name not in sys.modules}
-    sys.modules.update(stand_ins)  # type: ignore[arg-type]
-    try:
+    stand_ins: dict[str, Any] = {name: SimpleNamespace(smart_resize=None) for name in absent}
+    # vLLM 0.32.0 loads most of scipy, where there is one, to resample audio.
+    with imports.replaced(stand_ins | {"scipy.signal": None}):
+        from vllm import ModelRegistry
+
         for name in set(architectures).intersection(ModelRegistry.models):
             ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-    finally:
-        for name in stand_ins:
-            del sys.modules[name]
 
 
 def _not_about_triton(record: logging.LogRecord) -> bool:

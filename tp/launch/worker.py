@@ -15,6 +15,7 @@ from typing import NoReturn
 from tp.config.schema import Context
 from tp.errors import InputError, Interrupted, JobError
 from tp.lab.resolve import resolve_on_node
+from tp.launch import garbage
 from tp.launch.placement import Placement
 from tp.launch.weights import initial_weights
 from tp.plan.choice import Choice, settle
@@ -28,6 +29,7 @@ from tp.runs.store import Sweep
 
 def main(run: Run) -> None:
     attempt, place = run.attempt(int(os.environ["TP_ATTEMPT"])), Placement.here(os.environ)
+    garbage.spare_imports()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     # Where a site sends no warning, SIGTERM starts the grace time of a pre-emption. So it means: save and stop.
@@ -38,6 +40,7 @@ def main(run: Run) -> None:
         method(job)
         if job.rank >= job.world_size:
             _leave(0)
+        garbage.spare_exit()
     except Interrupted:
         attempt.raise_flag("interrupted")
         _leave(0)

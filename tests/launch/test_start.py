@@ -1,0 +1,67 @@
+"""What a rank is spared as it starts and ends. Where a dependency no longer needs a patch, remove that patch."""
+
+import subprocess
+import sys
+from importlib.metadata import distribution
+
+import pytest
+
+COLLECTED = """
+import gc, sys, types, weakref
+from tp.launch import garbage
+
+class Cycle:
+    def __init__(self):
+        self.own = self
+
+garbage.spare_imports()
+early = weakref.ref(Cycle())
+sys.modules.update({f"module_{number}": types.ModuleType("module") for number in range(100)})
+gc.collect()
+assert early() is None and gc.get_freeze_count() and gc.isenabled()
+
+late = weakref.ref(held := Cycle())
+gc.collect()
+del held
+gc.collect()
+assert late() is None
+
+left_open = open(sys.argv[1], "w")
+left_open.write("last words")
+garbage.spare_exit()
+"""
+IMPORTED = """
+import sys
+from tp.launch import garbage
+
+garbage.spare_imports()
+from tp.device import vllm
+
+vllm.prepare_environment("cpu")
+from transformers import AutoTokenizer
+vllm._preload(["Qwen3ForCausalLM"])
+assert "vllm.multimodal.audio" in sys.modules and not {"sklearn", "scipy.signal"} & sys.modules.keys()
+import sklearn, scipy.signal
+"""
+
+
+def test_garbage_is_still_freed_and_files_are_still_flushed(tmp_path):
+    subprocess.run([sys.executable, "-c", COLLECTED, tmp_path / "file"], check=True)
+    assert (tmp_path / "file").read_text() == "last words"
+
+
+@pytest.mark.slow
+def test_the_engines_load_no_sklearn_and_a_user_still_can():
+    subprocess.run([sys.executable, "-c", IMPORTED], check=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "reason"),
+    [
+        ("transformers/generation/candidate_generator.py", "\nif is_sklearn_available():"),
+        ("vllm/multimodal/audio.py", "\ntry:\n    import scipy.signal"),
+        ("vllm/distributed/parallel_state.py", "gc.unfreeze()"),
+    ],
+)
+def test_the_dependency_still_does_it(file, reason):
+    assert reason in distribution(file.partition("/")[0]).locate_file(file).read_text()
