@@ -120,6 +120,17 @@ def from_first(value: _T, count: int) -> _T:
     return box[0]
 
 
+def send(value: object, to: int) -> None:
+    """Returns when that rank has called `receive`."""
+    dist.send_object_list([value], to, everyone())
+
+
+def receive(sender: int) -> Any:
+    box = [None]
+    dist.recv_object_list(box, sender, everyone())
+    return box[0]
+
+
 def means(values: Mapping[str, Iterable[float]]) -> dict[str, float]:
     """The mean of each name's values over all ranks. A name with no values is left out."""
     return ratios({name: (sum(numbers := list(some)), len(numbers)) for name, some in values.items()})

@@ -8,8 +8,6 @@ from itertools import count
 from typing import Any
 from weakref import WeakSet
 
-import torch.distributed as dist
-
 from tp.device import world
 from tp.selfplay import Turn
 
@@ -96,12 +94,12 @@ class Depot:
     @contextmanager
     def lending(self) -> Iterator[None]:
         """Only in here may the first rank read a stub's bulk. The others answer it, and enter once it has left."""
-        while world.rank() and (wanted := _receive(0)):
+        while world.rank() and (wanted := world.receive(0)):
             number, name = wanted
-            _send(getattr(self._held[number], name), 0)
+            world.send(getattr(self._held[number], name), 0)
         yield
         for rank in range(1, world.size()) if world.rank() == 0 else ():
-            _send(None, rank)
+            world.send(None, rank)
 
     def deal(self, turns: Sequence[Turn]) -> list[Turn]:
         """This rank's `share` of the first rank's turns, whole. Those that nobody has a stub of any more are dropped.
@@ -130,8 +128,8 @@ class Depot:
     def _fetch(self, rank: int, number: int, name: str) -> Any:
         if rank == 0:
             return getattr(self._held[number], name)
-        _send((number, name), rank)
-        return _receive(rank)
+        world.send((number, name), rank)
+        return world.receive(rank)
 
 
 @dataclass(frozen=True)
@@ -147,13 +145,3 @@ class _Orders:
 
 def _values(turn: Turn, names: Sequence[str]) -> dict[str, Any]:
     return {name: getattr(turn, name) for name in names}
-
-
-def _send(value: object, to: int) -> None:
-    dist.send_object_list([value], to, world.everyone())
-
-
-def _receive(sender: int) -> Any:
-    box = [None]
-    dist.recv_object_list(box, sender, world.everyone())
-    return box[0]
