@@ -13,6 +13,7 @@ from benchmarks.speed.flops import Lengths, Size
 def machine(ranks: int) -> dict[str, Any]:
     import torch
 
+    from tp.device.products import prefer_onednn
     from tp.device.rate import product_rate
 
     def best(device: str, dtype: torch.dtype) -> float:
@@ -25,6 +26,8 @@ def machine(ranks: int) -> dict[str, Any]:
     torch.set_num_threads(cores := len(os.sched_getaffinity(0)))
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     name, rate = f"{cores} cores of {processor[1] if processor else 'a CPU'}", best("cpu", torch.float32)
+    prefer_onednn()
+    rate = max(rate, best("cpu", torch.float32))
     return {"device": "cpu", "precision": "float32", "name": name, "rate": rate, **versions}
 
 

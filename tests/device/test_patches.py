@@ -83,31 +83,6 @@ def test_vllms_cpu_worker_still_ignores_sleep():
     assert re.search(r'def sleep\(.*\n +logger.warning\("sleep mode is not supported on CPU.*\n +pass\n', text)
 
 
-def compare_products():
-    """Returns how many went through a convolution, and whether this torch has that."""
-    from unittest.mock import patch
-
-    import torch
-
-    from tp.device.vllm_cpu import _FEW_TOKENS, _linear
-
-    torch.manual_seed(0)
-    weight, bias = torch.randn(37, 24), torch.randn(37)
-    inputs = [torch.randn(tokens, 24) for tokens in (1, 2, 7, _FEW_TOKENS, _FEW_TOKENS + 1)]
-    inputs += [torch.randn(5, 48)[:, 24:], torch.randn(2, 3, 24)]  # half of a fused product, and a batch
-    with patch("torch.mkldnn_convolution", wraps=torch.mkldnn_convolution) as convolution:
-        for x in inputs:
-            for operands in ((x, weight), (x, weight, bias), (x.bfloat16(), weight.bfloat16())):
-                torch.testing.assert_close(_linear(None, *operands), torch.nn.functional.linear(*operands))
-    return convolution.call_count, torch.backends.mkldnn.is_available()
-
-
-@pytest.mark.slow
-def test_the_product_for_decoding_equals_linear(ranks):
-    ((convolutions, possible),) = ranks(1, compare_products)
-    assert convolutions == 8 * possible
-
-
 def test_vllms_qwen3_5_still_imports_image_processors():
     assert "image_processing_qwen2_vl import" in source("vllm", "vllm/model_executor/models/qwen3_vl.py")
 

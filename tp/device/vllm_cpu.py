@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from tp.device.products import PackedWeights
 from tp.device.vllm_cpu_attention import cpu_attention_with_kv_cache, cpu_attn_reshape_and_cache, get_scheduler_metadata
-
-_FEW_TOKENS = 64
 
 
 def compute_slot_mapping_kernel_impl(
@@ -66,19 +65,6 @@ def init_cpu_memory_env(*_: Any) -> None:
     """Binding memory to a NUMA node is left to Slurm."""
 
 
-def _linear(_layer: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A matrix product repacks the weights, which for few tokens takes as long as multiplying.
-
-    A 1×1 convolution repacks only its filters. So in decoding the weights are the image, and the tokens the filters.
-    """
-    few = inputs.dim() == 2 and 1 < len(inputs) <= _FEW_TOKENS
-    if not (few and inputs.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
-        return F.linear(inputs, weight, bias)
-    image, filters = weight.view(1, len(weight), 1, -1).permute(0, 3, 1, 2), inputs[:, :, None, None]
-    product = torch.mkldnn_convolution(image, filters, None, [0, 0], [1, 1], [1, 1], 1)[0, :, :, 0].contiguous()
-    return product if bias is None else product.add_(bias)
-
-
 def _slot_mapping(_count: int, _most: int, starts: Tensor, positions: Tensor, table: Tensor, *rest: Any) -> None:
     _stride, slots, block_size = rest[:3]
     compute_slot_mapping_kernel_impl(starts, positions, table, slots, block_size)
@@ -110,7 +96,8 @@ from tp.device.vllm_cpu_delta import gated_delta_net  # noqa: E402
 
 class Worker(CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        layer_utils.cpu_unquantized_gemm = _linear
+        self._products = PackedWeights()
+        layer_utils.cpu_unquantized_gemm = lambda _layer, *operands: self._products.linear(*operands)
         # Its own kernels need 32. Each sample of a group computes the prompt's last, partial block again.
         setattr(CPUAttentionBackend, "get_supported_kernel_block_sizes", staticmethod(lambda *_: [MultipleOf(8)]))  # noqa: B010
         super().load_model(*args, **kwargs)
@@ -121,8 +108,13 @@ class Worker(CPUWorker):
         setattr(torch.ops.vllm, "cpu_gdn_attention_core", gated_delta_net)  # noqa: B010
         vllm_cpu_lora.install()
 
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        self._products.forget()
+        super().reload_weights(*args, **kwargs)
+
     def sleep(self, level: int = 1) -> None:
         """As on a GPU, this drops the KV cache, and at level 2 the weights too."""
+        self._products.forget()
         runner = self.model_runner
         held = {"kv_cache": runner.kv_caches, "weights": runner.get_model().parameters() if level == 2 else ()}
         for tag, tensors in held.items():

@@ -1,6 +1,7 @@
 """vLLM 0.32.0's paged attention on a CPU, in plain PyTorch. The caches are [blocks, kv_heads, block_size, dim]."""
 
 from dataclasses import dataclass
+from itertools import chain
 from math import gcd
 from typing import Any
 
@@ -8,17 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_TEAM = 8
+"""In decoding, so many requests attend as one, to all their blocks under a mask. So a shared prompt is read once."""
+_NOWHERE = 1 << 40
+
 
 @dataclass(frozen=True)
 class _Batch:
     """The requests that have one number of new tokens."""
 
     tokens: Tensor
-    """[requests × new tokens], as indices into the step's."""
+    """[teams × members × new tokens], as indices into the step's."""
     pages: Tensor
-    """[requests, kv_heads, blocks], as indices into `_pages`."""
+    """[teams, kv_heads, blocks], as indices into `_pages`."""
     mask: Tensor
-    """[requests, 1, new tokens × queries for each key, keys], which is added to the scores."""
+    """[teams, 1, members × new tokens × queries for each key, keys], which is added to the scores."""
 
 
 def get_scheduler_metadata(*_: Any) -> list[_Batch]:
@@ -34,8 +39,10 @@ def cpu_attn_reshape_and_cache(
     if len(begun := block[offset == 0]):
         keys.index_fill_(0, begun, 0)
         values.index_fill_(0, begun, 0)
-    keys[block, :, offset] = key[: len(slots)]
-    values[block, :, offset] = value[: len(slots)]
+    dim, strides = keys.shape[3], keys.stride()
+    rows = ((block * strides[0] + offset * strides[2])[:, None] + torch.arange(keys.shape[1]) * strides[1]) // dim
+    for cache, new in ((keys, key), (values, value)):
+        _rows(cache, dim, dim).index_copy_(0, rows.view(-1), new[: len(slots)].reshape(-1, dim))
 
 
 def cpu_attention_with_kv_cache(
@@ -71,21 +78,48 @@ def cpu_attention_with_kv_cache(
 
 def _plan(starts: Tensor, lengths: Tensor, block_table: Tensor, keys: Tensor, sharers: int) -> list[_Batch]:
     batches, new, size, unit = [], starts.diff(), keys.shape[2], gcd(*keys.stride()[:2])
+    counts = (-(-lengths // size)).tolist()
+    tables = [row[:count] for row, count in zip(block_table[:, : max(counts)].tolist(), counts, strict=False)]
     for count in new.unique().tolist():
-        requests = (new == count).nonzero()[:, 0]
-        known = lengths[requests, None]
-        blocks = block_table[requests, : -(-int(known.max()) // size)].long()
-        blocks = torch.where(torch.arange(blocks.shape[1]) * size < known, blocks, blocks[:, :1])
+        teams = _teams((new == count).nonzero()[:, 0].tolist(), tables, _TEAM if count == 1 else 1)
+        blocks, places = _blocks([[tables[request] for request in team] for team in teams])
         pages = (blocks[:, None] * keys.stride(0) + torch.arange(keys.shape[1])[:, None] * keys.stride(1)) // unit
-        places = (known - count + torch.arange(count)).repeat_interleave(sharers, 1)
-        hidden = torch.arange(blocks.shape[1] * size) > places[:, None, :, None]
-        mask = torch.zeros(hidden.shape, dtype=keys.dtype).masked_fill_(hidden, -torch.inf)
-        batches.append(_Batch((starts[requests, None] + torch.arange(count)).view(-1), pages, mask))
+        requests = torch.tensor(teams)[..., None]
+        asking = (lengths[requests] - count + torch.arange(count)).repeat_interleave(sharers, 2)
+        hidden = (places[..., None] * size + torch.arange(size)).flatten(2)[:, :, None] > asking[..., None]
+        mask = torch.zeros(hidden.shape, dtype=keys.dtype).masked_fill_(hidden, -torch.inf).flatten(1, 2)[:, None]
+        batches.append(_Batch((starts[requests] + torch.arange(count)).view(-1), pages, mask))
     return batches
+
+
+def _teams(requests: list[int], tables: list[list[int]], most: int) -> list[list[int]]:
+    """Those that share blocks come together. The last team is filled up with repeats.
+
+    The blocks' own numbers must decide no order: they differ in a resumed run, whose sums have to be the same.
+    """
+    met: dict[int, int] = {}
+    ordered = sorted(requests, key=lambda request: [met.setdefault(block, len(met)) for block in tables[request]])
+    size = min(most, len(ordered))
+    ordered += ordered[-1:] * (-len(ordered) % size)
+    return [ordered[first : first + size] for first in range(0, len(ordered), size)]
+
+
+def _blocks(teams: list[list[list[int]]]) -> tuple[Tensor, Tensor]:
+    """Each team's blocks, once each, and [teams, members, blocks]: a block's place in a member's sequence."""
+    unions = [list(dict.fromkeys(chain(*team))) for team in teams]
+    width, places = max(map(len, unions)), []
+    for team, union in zip(teams, unions, strict=True):
+        own = [{block: place for place, block in enumerate(table)} for table in team]
+        places.append([[at.get(block, _NOWHERE) for block in union] + [_NOWHERE] * (width - len(union)) for at in own])
+    return torch.tensor([union + union[:1] * (width - len(union)) for union in unions]), torch.tensor(places)
 
 
 def _pages(cache: Tensor) -> Tensor:
     """A view with a row for each head of each block, which `index_select` copies whole."""
-    unit = gcd(*cache.stride()[:2])
-    last = (len(cache) - 1) * cache.stride(0) + (cache.shape[1] - 1) * cache.stride(1)
-    return cache.as_strided((last // unit + 1, cache.shape[2] * cache.shape[3]), (unit, 1))
+    return _rows(cache, cache.shape[2] * cache.shape[3], gcd(*cache.stride()[:2]))
+
+
+def _rows(cache: Tensor, length: int, step: int) -> Tensor:
+    """A view of the memory that the cache spans, with a row of ``length`` numbers beginning at every ``step``."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(cache.shape, cache.stride(), strict=True))
+    return cache.as_strided(((span - length) // step + 1, length), (step, 1))

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from tp.device.products import prefer_onednn
 from tp.errors import JobError
 
 _T = TypeVar("_T")
@@ -47,7 +48,9 @@ def device(kind: str) -> torch.device:
 def start(kind: str, own: Own | None = None) -> torch.device:
     """Joins the other ranks, as the usual torch.distributed variables say. Calling it again changes nothing."""
     chosen = device(kind)
-    if kind == "cpu":  # vLLM and Megatron would compile a few functions, which takes a C++ compiler and many seconds
+    if kind == "cpu":
+        prefer_onednn()
+        # vLLM and Megatron would compile a few functions, which takes a C++ compiler and many seconds.
         torch._dynamo.config.disable = True
     if not dist.is_initialized():
         meeting: dict[str, Any] = {"store": own.store, "rank": own.rank, "world_size": own.size} if own else {}

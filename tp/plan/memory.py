@@ -122,9 +122,11 @@ class Accountant:
     def vllm_workspace(self, choice: Choice) -> float:
         """A step's activations, and the logits with the copies that top-p sorts."""
         model = self.work.shape
+        if not self.hardware.gpu:  # these are small there, beside the packed copy of float32 weights
+            return self.vllm_weights(choice) * (self.width == 4)
         inner = model.experts.active * (model.experts.ffn * 3 + model.hidden) if model.experts else 3 * model.ffn
         activations = _VLLM_TOKENS * (inner / choice.vllm_tp + 4 * model.hidden) * self.width
-        return activations + _VLLM_SEQUENCES * model.vocab * 24 if self.hardware.gpu else 0
+        return activations + _VLLM_SEQUENCES * model.vocab * 24
 
     def sampling_room(self, choice: Choice) -> float:
         """In a pool, weights arrive while the KV cache stays."""
