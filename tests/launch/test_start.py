@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from importlib.metadata import distribution
+from importlib.metadata import distribution, distributions
 
 import pytest
 
@@ -48,6 +48,12 @@ import sklearn, scipy.signal
 def test_garbage_is_still_freed_and_files_are_still_flushed(tmp_path):
     subprocess.run([sys.executable, "-c", COLLECTED, tmp_path / "file"], check=True)
     assert (tmp_path / "file").read_text() == "last words"
+
+
+@pytest.mark.skipif(not any(distributions(name="triton")), reason="needs Triton")
+def test_a_rank_that_loaded_triton_ends_quietly():
+    script = "from tp.launch import garbage; garbage.spare_imports(); import triton.language; garbage.spare_exit()"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr == b""
 
 
 @pytest.mark.slow

@@ -42,4 +42,5 @@ def _finish(unfreeze: Callable[[], None]) -> None:
             with suppress(OSError, ValueError):
                 if file.writable() and file.seekable():  # a pipe might block
                     file.flush()
-    gc.freeze()
+    if not sys.modules.get("triton"):  # which would list its uncollected objects as leaks, in the job's log
+        gc.freeze()
