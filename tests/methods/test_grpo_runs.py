@@ -23,6 +23,13 @@ def test_the_sampler_follows_the_trainer_in_every_family(ranks, tiny_models, tmp
     assert_on_policy(ranks(2, run_method, "grpo", tmp_path / "run", config)[0])
 
 
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5"])
+def test_it_follows_in_bfloat16(ranks, tiny_models, tmp_path, family):
+    config = grpo_config(tmp_path, tiny_models(family), policy={"precision": "bfloat16"})
+    logged = ranks(1, run_method, "grpo", tmp_path / "run", config)[0]
+    assert [metrics["train/logprob_gap"] for metrics in logged.values()] == pytest.approx([0] * 3, abs=0.02)
+
+
 @pytest.mark.parametrize(
     ("count", "policy"),
     [

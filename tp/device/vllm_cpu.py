@@ -38,6 +38,11 @@ def prepack_moe_weight(weight: Tensor, output: Tensor, _isa: str) -> None:
     output.copy_(weight)
 
 
+def causal_conv1d_weight_pack(weight: Tensor) -> Tensor:
+    """vLLM asks for this where the processor has bfloat16. The weight gets back the shape that it came in."""
+    return weight[:, None]
+
+
 def cpu_fused_moe(
     output: Tensor,
     tokens: Tensor,
@@ -77,6 +82,7 @@ for _op in (
     fused_gumbel_argmax,
     greedy_argmax,
     prepack_moe_weight,
+    causal_conv1d_weight_pack,
     cpu_fused_moe,
     init_cpu_memory_env,
     get_scheduler_metadata,
