@@ -16,22 +16,23 @@ from tp.trainer.batch import Sample
 RESIDENT = ("weights", "gradients", "optimizer", "reference")
 
 
-def compare(folder, length=256, rows=8, reference=False, **settings):
+def compare(folder, length=256, rows=8, reference=False, device="cpu", **settings):
     """Each part's predicted and measured bytes. ``passing`` is the allocator's peak in a step, above its start."""
     from megatron.core import parallel_state
 
     from tp.device import world
 
-    trainer = start_trainer(folder, setup={"reference": reference}, **settings)
+    trainer = start_trainer(folder, device, setup={"reference": reference}, **settings)
     shape, draw = read_shape(folder), random.Random(0)
     # The last token of a sequence is only predicted, and never read.
     ids = [[draw.randrange(shape.vocab) for _ in range(length + 1)] for _ in range(rows)]
     groups = [[Sample(one, [False] + [True] * length, {"weight": 1.0})] for one in ids]
-    measured = {"passing": _peak(lambda: trainer.step(mine(groups), WEIGHTED))} | _resident(trainer)
+    peak = _peak if device == "cpu" else _peak_on_gpu
+    measured = {"passing": peak(lambda: trainer.step(mine(groups), WEIGHTED))} | _resident(trainer)
 
     policy = trainer._setup.policy.model_copy(update={"max_total_sequence_length": length})
     work = policy.workload(shape, Demand(samples=rows, reference=reference))
-    hardware = Hardware(device="cpu", devices=world.size(), per_node=world.size(), memory=None)
+    hardware = Hardware(device=device, devices=world.size(), per_node=world.size(), memory=None)
     books, choice = Accountant(work, hardware, Census(shape, work.adapter)), Choice(**work.pins)
     layout = work.layout(choice, world.size())
     stage = books.census.stage(layout, parallel_state.get_pipeline_model_parallel_rank())
@@ -56,6 +57,13 @@ def _resident(trainer):
         "optimizer": size(tensor for master, state in states for tensor in (master, *state.values())),
         "reference": size(trainer._frozen.parameters() if trainer._frozen else ()),
     }
+
+
+def _peak_on_gpu(action):
+    action()  # compiling tries its kernels on tensors of their own
+    torch.cuda.reset_peak_memory_stats()
+    action()
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
 
 def _peak(action):

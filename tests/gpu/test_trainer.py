@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.fixtures.models import FAMILIES
+from tests.support.memory import RESIDENT, compare
 from tests.support.parity import batches, by_tp, by_transformers, figures, start_trainer
 
 pytestmark = [
@@ -52,7 +53,11 @@ def test_memory_is_freed_for_the_sampler_and_a_checkpoint_restores(ranks, tiny_m
     assert restored == pytest.approx(unbroken, rel=1e-3)
 
 
-def test_the_doctors_job_passes(lab, tp):
-    pytest.importorskip("vllm")
-    result = tp("doctor", "--profile", "local:1")
-    assert result.code == 0, result.err
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("qwen3", {}), ("llama", {"megatron": {"activation_checkpointing": True}}), ("qwen3_moe", {})],
+)
+def test_the_gpu_holds_what_was_predicted(ranks, tiny_models, family, settings):
+    (parts,) = ranks(1, compare, tiny_models(family), 1024, 32, budget=16384, device="cuda", **settings)
+    for part, (predicted, measured) in parts.items():
+        assert predicted == pytest.approx(measured, rel=0.02 if part in RESIDENT else 0.2), part

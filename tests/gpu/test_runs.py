@@ -1,0 +1,68 @@
+"""Whole methods on one real GPU, with vLLM's own kernels, CUDA graphs and sleep."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests.fixtures.models import FAMILIES
+from tests.support.episodes import write_environments
+from tests.support.games import selfplay_config
+from tests.support.jobs import grpo_config, run_method
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.slow,
+    pytest.mark.skipif(not (torch.cuda.device_count() and find_spec("vllm")), reason="needs a GPU and vLLM"),
+]
+GAP = 0.02
+"""On a CPU, bfloat16 gives under 0.01, and weights that are one update old give over 0.3."""
+
+
+def on_policy(ranks, method, folder, config):
+    logged = ranks(1, run_method, method, folder / "run", config, device="cuda")[0]
+    steps = [metrics for step, metrics in logged.items() if step]
+    assert len(steps) > 1
+    for metrics in steps:
+        assert metrics["train/grad_norm"] > 0 and metrics["train/logprob_gap"] < GAP
+    return logged
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "qwen3"])
+def test_the_sampler_follows_the_trainer(ranks, tiny_models, tmp_path, family):
+    on_policy(ranks, "grpo", tmp_path, grpo_config(tmp_path, tiny_models(family)))
+
+
+def test_temperature_truncation_a_reference_and_offloading(ranks, tiny_model, tmp_path):
+    generation = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "offload_optimizer": True}
+    changes = {"policy": {"generation": generation}, "loss_fn": {"reference_policy_kl_penalty": 0.05}}
+    logged = on_policy(ranks, "grpo", tmp_path, grpo_config(tmp_path, tiny_model, **changes))
+    assert logged[1]["train/kl"] < 1e-6 and logged[3]["train/kl"] > GAP
+
+
+def test_lora(ranks, tiny_model, tmp_path):
+    policy = {"lora_cfg": {"enabled": True}, "optimizer": {"kwargs": {"lr": 3e-3}}}
+    on_policy(ranks, "grpo", tmp_path, grpo_config(tmp_path, tiny_model, policy=policy))
+
+
+def test_episodes(ranks, tiny_model, tmp_path):
+    environment = {"name": f"{write_environments(tmp_path)}:Echo", "options": {"delay": 0.02}}
+    config = grpo_config(tmp_path, tiny_model, policy={"max_total_sequence_length": 160}, environment=environment)
+    logged = on_policy(ranks, "grpo", tmp_path, config | {"data": None, "rewards": []})
+    assert (logged[1]["train/turns"], logged[1]["train/sequences"]) == (3, 1)
+
+
+def test_self_play(ranks, tiny_model, tmp_path):
+    config = selfplay_config(tmp_path, tiny_model, training_iterations=3, model_sampler={"type": "mirror"})
+    on_policy(ranks, "reinforce", tmp_path, config)
+
+
+def test_the_reward_rises(ranks, tiny_model, tmp_path):
+    grpo = {"max_num_steps": 12, "max_num_epochs": 4, "num_generations_per_prompt": 8}
+    logged = on_policy(ranks, "grpo", tmp_path, grpo_config(tmp_path, tiny_model, grpo=grpo))
+    assert logged[12]["train/reward"] > logged[1]["train/reward"] + 2
+
+
+def test_the_doctors_job_passes(lab, tp):
+    result = tp("doctor", "--profile", "local:1")
+    assert result.code == 0, result.err
