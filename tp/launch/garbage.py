@@ -26,6 +26,7 @@ def spare_imports() -> None:
 
     gc.callbacks.append(freeze)
     atexit.register(_finish, gc.unfreeze)
+    atexit.register(gc.callbacks.remove, freeze)
 
 
 def spare_exit() -> None:
