@@ -38,10 +38,11 @@ def spare_exit() -> None:
 def _finish(unfreeze: Callable[[], None]) -> None:
     """Python's shutdown would make several passes. Without them, nothing else flushes a file that was left open."""
     unfreeze()
+    if sys.modules.get("triton"):  # which would list its uncollected objects as leaks, in the job's log
+        return
     for file in gc.get_objects():
         if issubclass(type(file), _FILES):
             with suppress(OSError, ValueError):
                 if file.writable() and file.seekable():  # a pipe might block
                     file.flush()
-    if not sys.modules.get("triton"):  # which would list its uncollected objects as leaks, in the job's log
-        gc.freeze()
+    gc.freeze()
