@@ -89,3 +89,15 @@ def test_vllms_qwen3_5_still_imports_image_processors():
 
 def test_vllms_cpu_lora_still_indexes_its_weights_by_token():
     assert "lora_b_weights[lora_indices_tensor]" in source("vllm", "vllm/lora/ops/torch_ops/lora_ops.py")
+
+
+@pytest.mark.parametrize(
+    ("file", "reason"),
+    [
+        ("transformers/generation/candidate_generator.py", "\nif is_sklearn_available():"),
+        ("vllm/multimodal/audio.py", "\ntry:\n    import scipy.signal"),
+        ("vllm/distributed/parallel_state.py", "gc.unfreeze()"),
+    ],
+)
+def test_a_dependency_still_slows_a_ranks_start_or_end(file, reason):
+    assert reason in source(file.partition("/")[0], file)

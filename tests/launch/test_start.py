@@ -1,8 +1,8 @@
-"""What a rank is spared as it starts and ends. Where a dependency no longer needs a patch, remove that patch."""
+"""What a rank is spared as it starts and ends."""
 
 import subprocess
 import sys
-from importlib.metadata import distribution, distributions
+from importlib.metadata import distributions
 
 import pytest
 
@@ -59,15 +59,3 @@ def test_a_rank_that_loaded_triton_ends_quietly():
 @pytest.mark.slow
 def test_the_engines_load_no_sklearn_and_a_user_still_can():
     subprocess.run([sys.executable, "-c", IMPORTED], check=True)
-
-
-@pytest.mark.parametrize(
-    ("file", "reason"),
-    [
-        ("transformers/generation/candidate_generator.py", "\nif is_sklearn_available():"),
-        ("vllm/multimodal/audio.py", "\ntry:\n    import scipy.signal"),
-        ("vllm/distributed/parallel_state.py", "gc.unfreeze()"),
-    ],
-)
-def test_the_dependency_still_does_it(file, reason):
-    assert reason in distribution(file.partition("/")[0]).locate_file(file).read_text()

@@ -16,7 +16,7 @@ from tp.device import vllm  # noqa: E402
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 modules = ["tp.trainer.trainer"]
-if not torch.cuda.device_count() and importlib.util.find_spec("vllm"):
+if importlib.util.find_spec("vllm"):
     vllm.prepare_environment("cpu")
     modules += ["tp.methods.training", "tp.device.vllm_cpu", "vllm.entrypoints.llm", "vllm.v1.engine.llm_engine"]
     modules += ["vllm.model_executor.models.qwen3", "vllm.v1.worker.cpu_model_runner", "vllm.v1.core.sched.scheduler"]
