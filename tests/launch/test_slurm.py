@@ -65,8 +65,10 @@ def test_h200_16_gets_two_nodes_of_eight_gpus_and_finds_them_missing(lab):
     run = lab.submit("h200:16")
     found = lab.ended(run)
     assert found.state == "failed" and "h200:16 needs GPUs, and this node has no GPU" in found.reason
-    accounts = ("sacct", "-nXP", "-j", run.launch.job, "-o", "NodeList,AllocTRES")
-    assert until(lambda: "gres/gpu:h200=16" in (row := queue.call(*accounts)) and row).startswith("node[1-2]|")
+    # For some seconds after a short job, sacct names only the batch script's node. squeue names all once it has ended.
+    asked = ("squeue", "-h", "-t", "all", "-j", run.launch.job, "-O", "State:|,NodeList:|,tres-alloc:")
+    _, nodes, resources = until(lambda: (row := queue.call(*asked)).startswith("FAILED|") and row).strip().split("|")
+    assert nodes == "node[1-2]" and "gres/gpu:h200=16" in resources.split(",")
 
 
 def test_slurm_accepts_the_built_in_scripts(lab):
