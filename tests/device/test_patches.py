@@ -87,6 +87,11 @@ def test_vllms_qwen3_5_still_imports_image_processors():
     assert "image_processing_qwen2_vl import" in source("vllm", "vllm/model_executor/models/qwen3_vl.py")
 
 
+def test_vllms_qwen2_still_ignores_head_dim():
+    text = source("vllm", "vllm/model_executor/models/qwen2.py")
+    assert "self.head_dim = hidden_size // self.total_num_heads" in text
+
+
 def test_vllms_cpu_lora_still_indexes_its_weights_by_token():
     assert "lora_b_weights[lora_indices_tensor]" in source("vllm", "vllm/lora/ops/torch_ops/lora_ops.py")
 

@@ -14,6 +14,7 @@ import torch
 from tp.device import imports
 from tp.extend.family import ModelShape
 from tp.plan.memory import cpu_cache_bytes
+from tp.plan.shapes import check_sampling
 
 _VISION_MODULES = [
     "transformers.models.qwen2_vl.image_processing_qwen2_vl",
@@ -37,6 +38,7 @@ def prepare_environment(kind: str) -> None:
 
 def engine_options(kind: str, folder: Path, shape: ModelShape, length: int) -> dict[str, Any]:
     """Arguments of vLLM's engine for the model in that folder, and sequences of ``length`` tokens."""
+    check_sampling(shape)
     prepare_environment(kind)
     names = json.loads((folder / "config.json").read_bytes()).get("architectures") or []
     names = [shape.language_model] if shape.language_model else names

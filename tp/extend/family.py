@@ -48,6 +48,8 @@ class ModelShape:
     """What the names of the decoder's tensors start with."""
     language_model: str | None = None
     """vLLM's architecture for the decoder alone, where the model has other parts too."""
+    sampling_fault: str | None = None
+    """Why vLLM would compute another model than the trainer does. A job that samples is then refused."""
     vision: str | None = None
     """For a model with a vision tower, its ``data.energon.model_family``."""
     rope_axes: tuple[int, ...] = ()

@@ -10,7 +10,7 @@ from tp.config.schema import Context, Finding, Section, setting
 from tp.errors import InputError
 from tp.extend.family import ModelShape
 from tp.plan.choice import settle
-from tp.plan.shapes import known_shape
+from tp.plan.shapes import check_sampling, known_shape
 from tp.plan.workload import Demand, Workload
 from tp.rollout.config import GenerationConfig
 from tp.trainer.config import PolicyConfig
@@ -88,6 +88,10 @@ class SampledPolicyConfig(PolicyConfig):
             shape = known_shape(self.model_name, context)
         except InputError:
             return  # reported above
+        try:
+            check_sampling(shape)
+        except InputError as error:
+            yield Finding("model_name", str(error))
         if shape is not None and shape.vision and not shape.language_model:
             yield Finding("model_name", f"tp cannot sample from a {shape.family} model; train it with SFT or DPO")
         if shape is not None and size not in (sizes := shape.tensor_parallel_sizes()):

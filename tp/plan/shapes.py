@@ -47,6 +47,11 @@ def known_shape(name: str, context: Context) -> ModelShape | None:
     return read_shape(folder) if folder else shipped_shape(name)
 
 
+def check_sampling(shape: ModelShape | None) -> None:
+    if shape and shape.sampling_fault:
+        raise InputError(f"tp cannot sample from this model: {shape.sampling_fault}; use it only for SFT or DPO")
+
+
 def shipped_shape(name: str) -> ModelShape | None:
     """Enough to count and to plan by, and not to build a model from."""
     if (given := _shipped().get(re.sub("-(Instruct|Base)$", "", name))) is None:

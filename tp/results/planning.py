@@ -16,7 +16,7 @@ from tp.launch.dispatch import Queueing
 from tp.launch.submit import Plan, Started, unless_submitted
 from tp.plan import hub
 from tp.plan.profiles import Profile, find_profile
-from tp.plan.shapes import read_shape
+from tp.plan.shapes import check_sampling, read_shape
 from tp.results.settings import inherited_settings, settings
 from tp.results.tasks import Benchmarks, Evaluation, Export, Serving, Subject, Task
 from tp.runs.records import RunRecord
@@ -108,7 +108,8 @@ def _fetch_engine_inputs(task: Task, devices: int) -> None:
     else:
         config, context = task.subject.training()
         name = config.policy.model_name
-    if devices not in (sizes := read_shape(hub.fetch_model(name, context)).tensor_parallel_sizes()):
+    check_sampling(shape := read_shape(hub.fetch_model(name, context)))
+    if devices not in (sizes := shape.tensor_parallel_sizes()):
         raise InputError(f"{devices} devices do not divide this model's heads; give the profile one of {sizes}")
     if isinstance(task, Benchmarks):
         from tp.results.benchmarks import fetch_tasks

@@ -17,7 +17,7 @@ from tp.envs.config import EnvironmentConfig, check_single_player, find_environm
 from tp.errors import InputError
 from tp.lab.snapshot import Snapshot
 from tp.plan import hub
-from tp.plan.shapes import known_shape
+from tp.plan.shapes import check_sampling, known_shape, read_shape
 from tp.results.tasks import Evaluation
 from tp.rewards.config import RewardConfig, ScoringConfig
 from tp.rollout.config import GenerationConfig
@@ -53,7 +53,7 @@ class EvalPolicy(Section):
     generation: GenerationConfig = GenerationConfig()
 
     def check(self, context: Context) -> Iterable[Finding]:
-        known_shape(self.model_name, context)
+        check_sampling(known_shape(self.model_name, context))
         yield from self.tokenizer.check_model(self.model_name, context)
         size = self.generation.vllm_cfg.tensor_parallel_size
         if isinstance(size, int) and (context.devices or size) % size:
@@ -61,7 +61,7 @@ class EvalPolicy(Section):
             yield Finding(key, f"{size} does not divide the profile's {context.devices} devices; lower it with -s")
 
     def fetch(self, context: Context) -> None:
-        hub.fetch_model(self.model_name, context)
+        check_sampling(read_shape(hub.fetch_model(self.model_name, context)))
         hub.fetch_tokenizer(self.tokenizer.name or self.model_name, context)
 
 
