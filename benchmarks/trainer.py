@@ -9,7 +9,6 @@ import argparse
 import json
 import os
 import random
-import socket
 from math import prod
 from statistics import median
 from time import perf_counter
@@ -46,11 +45,9 @@ def main() -> None:
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default {default}")
     options = parser.parse_args()
-    if "RANK" not in os.environ:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-        os.environ.update(address, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-    device = world.start("cuda" if torch.cuda.is_available() else "cpu")
+    os.environ.setdefault("LOCAL_RANK", "0")
+    alone = None if "RANK" in os.environ else world.Own(torch.distributed.HashStore(), 0, 1)
+    device = world.start("cuda" if torch.cuda.is_available() else "cpu", alone)
     sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16, "num_key_value_heads": 8}
     sizes |= {"num_hidden_layers": options.layers, "vocab_size": options.vocab, "max_position_embeddings": 1 << 20}
     shape = qwen3.FAMILY.shape({"model_type": "qwen3", "tie_word_embeddings": True, **sizes})

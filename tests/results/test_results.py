@@ -1,7 +1,8 @@
-"""`tp export` and `tp eval` on a run of SFT, and what they refuse."""
+"""`tp export` and `tp eval` on a run of SFT, and what they and `tp serve` refuse."""
 
 import json
 import os
+import socket
 from itertools import combinations
 from pathlib import Path
 from pkgutil import resolve_name
@@ -90,6 +91,13 @@ def test_an_adapter_is_exported_and_scored_beside_its_base(adapter_run, queued, 
     last = read_metrics(adapter_run)[-1]
     assert (last["step"], last["eval/prompts"], last["eval/pass@4"], last["eval/base/pass@4"]) == (16, 4, 1, 0)
     assert [sample["split"] for sample in read_samples(evaluation, 16)] == ["eval"] * 16 + ["eval/base"] * 16
+
+
+@pytest.mark.slow
+def test_serving_on_a_port_in_use_says_so(tp, lab, tiny_model):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        code, _, err = tp("serve", tiny_model, "--profile", "local", "--port", port := other.getsockname()[1])
+    assert code and f"cannot listen on 127.0.0.1:{port}: Address already in use; choose another --port" in err
 
 
 @pytest.mark.slow

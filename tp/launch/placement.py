@@ -80,9 +80,9 @@ class Placement:
         return {**defaults, **env, **{name: str(value) for name, value in topology.items()}}
 
 
-def reserve_port() -> socket.socket:
-    """A bound socket that never listens. torch may bind its port too, but no other job is given it meanwhile."""
+def reserve_port(host: str = "", port: int = 0) -> socket.socket:
+    """A bound socket that never listens. torch or vLLM may bind its port too, but nobody is given it meanwhile."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("", 0))
+    holder.bind((host, port))
     return holder

@@ -11,6 +11,7 @@ from http.client import HTTPConnection
 
 from tp.errors import Interrupted, JobError
 from tp.launch import process
+from tp.launch.placement import reserve_port
 from tp.results.export import write_model
 from tp.results.tasks import Address, Serving
 from tp.results.weights import Weights
@@ -42,7 +43,7 @@ def _serve(job: Job, own: Run) -> None:
             folder.mkdir(exist_ok=True)
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             write_model(weights, folder)
-        address = Address(host=host, port=_free_port(host, task.port))
+        address = Address(host=host, port=stack.enter_context(_hold(host, task.port or 0)).getsockname()[1])
         command = [sys.executable, "-P", "-m", "tp.results.server", str(job.dir), str(folder), host, str(address.port)]
         server = process.spawn(command, {name: value for name, value in os.environ.items() if name not in _TOPOLOGY})
         stack.callback(process.send, server, signal.SIGKILL)
@@ -57,12 +58,11 @@ def _serve(job: Job, own: Run) -> None:
         process.ended(server, within=20)
 
 
-def _free_port(host: str, wanted: int | None) -> int:
+def _hold(host: str, port: int) -> socket.socket:
     try:
-        with socket.create_server((host, wanted or 0)) as probe:
-            return int(probe.getsockname()[1])
+        return reserve_port(host, port)
     except OSError as error:
-        raise JobError(f"cannot listen on {host}:{wanted or 0}: {error.strerror}; choose another --port") from None
+        raise JobError(f"cannot listen on {host}:{port}: {error.strerror}; choose another --port") from None
 
 
 def _healthy(address: Address) -> bool:
