@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
-from benchmarks.speed import run_tp, run_trl
+from benchmarks.speed import run_tp, run_trl, survey
 from benchmarks.speed.flops import Size, step_flops
 from benchmarks.speed.report import Run, render, summarise
 from benchmarks.speed.watch import watch
@@ -71,3 +73,14 @@ def test_both_sides_get_the_same_batch(tmp_path, device):
         theirs = run_trl.arguments(task, 2, {})
         batch = ours.policy.train_global_batch_size or ours.grpo.num_prompts_per_step * work.samples
         assert batch == 2 * theirs["per_device_train_batch_size"] * theirs["gradient_accumulation_steps"]
+
+
+@pytest.mark.slow
+def test_a_model_that_was_never_cached_comes_with_its_tokenizer(tiny_model, tmp_path, monkeypatch):
+    def download(_, file):
+        return Path(shutil.copy(tiny_model / file, tmp_path)) if (tiny_model / file).exists() else None
+
+    monkeypatch.setattr("tp.plan.hub._fetch_optional", download)
+    (data := tmp_path / "rows.jsonl").write_text('{"prompt": [{"role": "user", "content": "1 + 1"}]}')
+    folder, _ = survey.model("nobody/uncached")
+    assert folder == str(tmp_path) and survey.lengths(folder, data) == survey.lengths(tiny_model, data)

@@ -37,9 +37,10 @@ def model(name: str) -> tuple[str, Size]:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     from tp.config.schema import Context
-    from tp.plan.hub import fetch_model
+    from tp.plan.hub import fetch_model, fetch_tokenizer
 
-    folder = fetch_model(name, Context(Path.cwd(), Path.cwd()))
+    folder = fetch_model(name, context := Context(Path.cwd(), Path.cwd()))
+    fetch_tokenizer(name, context)
     with torch.device("meta"):
         empty = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     layers = empty.model.layers
