@@ -13,9 +13,10 @@ pytestmark = pytest.mark.slow
 ONEDNN = torch.backends.mkldnn.is_available()
 
 
-def compare_products():
+def compare_products(capability):
     """Returns how many went through oneDNN."""
-    products.prefer_onednn()
+    with patch("torch.backends.cpu.get_cpu_capability", return_value=capability):
+        products.prefer_onednn()
     torch.manual_seed(0)
     left, right = torch.randn(130, 140, requires_grad=True), torch.randn(150, 140)
     pairs = [(left, right.T), (left, right.T.contiguous()), (left[:5], right.T), (left.T, right[:130])]
@@ -29,8 +30,9 @@ def compare_products():
     return onednn.call_count
 
 
-def test_large_dense_products_go_through_onednn(ranks):
-    assert ranks(1, compare_products) == [3 * ONEDNN]
+@pytest.mark.parametrize(("capability", "count"), [("AVX512", 3), ("AVX2", 0)])
+def test_large_dense_products_go_through_onednn_where_that_is_faster(ranks, capability, count):
+    assert ranks(1, compare_products, capability) == [count * ONEDNN]
 
 
 def test_packed_weights_give_the_product_until_they_change():

@@ -1,4 +1,4 @@
-"""Matrix products in float32 on a CPU, through oneDNN. torch would take MKL, which is slow on AMD's processors."""
+"""Products in float32 on a CPU, through oneDNN. torch would take MKL, which makes poor use of AMD's AVX-512."""
 
 import warnings
 from functools import cache
@@ -14,7 +14,12 @@ _LARGE = 128
 
 @cache
 def prefer_onednn() -> Any:
-    """From now on, for every large product in this process. Megatron's layers offer no narrower way in."""
+    """From now on, for every large product in this process. Megatron's layers offer no narrower way in.
+
+    Not without AVX-512: there MKL's large products are a quarter faster than oneDNN's.
+    """
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return None
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
         library.impl("mm", _product, "CPU")
