@@ -6,6 +6,8 @@ import torch
 
 # NVIDIA's figures for dense bfloat16, by a part of the card's name. The first match counts.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+_SPAN = 0.25
+"""Seconds to keep trying. A new process's first products can be far slower than its later ones."""
 
 
 def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
@@ -17,8 +19,9 @@ def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
     side = 4096 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
-    matrix, seconds = torch.linspace(-1, 1, side * side, device=device).to(dtype).view(side, side), []
-    for _ in range(4):
+    matrix = torch.linspace(-1, 1, side * side, device=device).to(dtype).view(side, side)
+    seconds: list[float] = []
+    while len(seconds) < 4 or sum(seconds) < _SPAN:
         start = perf_counter()
         float((matrix @ matrix)[0, 0])
         seconds.append(perf_counter() - start)
