@@ -1,6 +1,7 @@
 """vLLM 0.32.0's paged attention on a CPU, in plain PyTorch. The caches are [blocks, kv_heads, block_size, dim]."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 from math import gcd
 from typing import Any
@@ -35,14 +36,29 @@ def cpu_attn_reshape_and_cache(
     key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: Any
 ) -> None:
     """A block is cleared when it is begun, since a mask would not hide a NaN in its unused end."""
-    block, offset = slots // keys.shape[2], slots % keys.shape[2]
-    if len(begun := block[offset == 0]):
-        keys.index_fill_(0, begun, 0)
-        values.index_fill_(0, begun, 0)
-    dim, strides = keys.shape[3], keys.stride()
-    rows = ((block * strides[0] + offset * strides[2])[:, None] + torch.arange(keys.shape[1]) * strides[1]) // dim
+    dim = keys.shape[3]
+    written, cleared, zeros = _destinations(tuple(slots.tolist()), keys.shape, keys.stride(), keys.dtype)
     for cache, new in ((keys, key), (values, value)):
-        _rows(cache, dim, dim).index_copy_(0, rows.view(-1), new[: len(slots)].reshape(-1, dim))
+        rows = _rows(cache, dim, dim)
+        if len(cleared):
+            rows.index_copy_(0, cleared, zeros)
+        rows.index_copy_(0, written, new[: len(slots)].reshape(-1, dim))
+
+
+@lru_cache(maxsize=1)  # every layer of a step asks the same
+def _destinations(
+    slots: tuple[int, ...], shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The slots' rows of the cache, the rows of the blocks that they begin, and zeros for those."""
+    _, heads, size, dim = shape
+
+    def rows(slots: Tensor) -> Tensor:
+        first = slots // size * strides[0] + slots % size * strides[2]
+        return (first[:, None] + torch.arange(heads) * strides[1]).view(-1) // dim
+
+    given = torch.tensor(slots, dtype=torch.long)
+    cleared = rows((given[given % size == 0, None] + torch.arange(size)).view(-1))
+    return rows(given), cleared, torch.zeros(len(cleared), dim, dtype=dtype)
 
 
 def cpu_attention_with_kv_cache(
