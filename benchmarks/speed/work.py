@@ -32,8 +32,8 @@ class Work:
 MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": "Qwen/Qwen2.5-1.5B-Instruct"}
 TABLE = {
     "cpu": [
-        Work("grpo", "grpo", batch=4, steps=2, repeats=2, samples=8, new_tokens=64),
-        Work("grpo-kl", "grpo", batch=4, steps=2, repeats=2, samples=8, new_tokens=64, kl=0.01),
+        Work("grpo", "grpo", batch=4, steps=3, repeats=3, samples=8, new_tokens=64),
+        Work("grpo-kl", "grpo", batch=4, steps=3, repeats=3, samples=8, new_tokens=64, kl=0.01),
         Work("dpo", "dpo", batch=8, steps=3, repeats=3, kl=0.1),
         Work("sft", "sft", batch=16, steps=3, repeats=3),
     ],
