@@ -7,7 +7,7 @@ import click
 
 from tp.cli.options import experiment_options, required_profile, warn
 from tp.cli.terminal import cell, json_option, print_json, print_table
-from tp.errors import InputError
+from tp.errors import InputError, JobError
 from tp.lab.lab import Experiment
 from tp.lab.resolve import resolve
 from tp.launch.dispatch import use_caches
@@ -15,6 +15,7 @@ from tp.launch.fit import fetch_shape, fit
 from tp.plan.profiles import find_profile
 from tp.plan.search import Plan
 from tp.plan.summary import in_words, summarise
+from tp.rehearse.full_size import launch as full_size
 
 _BAR, _NODES_SHOWN = 48, 4
 _PARTS = {
@@ -33,8 +34,9 @@ _PARTS = {
 
 @click.command()
 @experiment_options
+@click.option("--verify", is_flag=True, help="Also run the trainer at full size here, on tensors that hold no data.")
 @json_option
-def plan(experiment: Experiment, profile: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
+def plan(experiment: Experiment, profile: str | None, overrides: tuple[str, ...], verify: bool, as_json: bool) -> None:
     """Show how an experiment would be laid out on a profile, and its memory."""
     use_caches(hardware := find_profile(required_profile(profile, experiment), experiment.lab.root))
     resolved = resolve(experiment, hardware, overrides)
@@ -45,11 +47,29 @@ def plan(experiment: Experiment, profile: str | None, overrides: tuple[str, ...]
         raise InputError(f"cannot plan {experiment.name}: {cell(found.unknown)}")
     model = resolved.config.policy.model_name
     summary = {"model": model, "profile": hardware.spec} | summarise(found.plan)
-    if as_json:
-        print_json(summary)
-    else:
+    if not as_json:
         _print(summary, found.plan)
+    findings = full_size.verify(found.plan) if verify else None
+    if as_json:
+        print_json(summary | ({"verified": findings.summary()} if findings else {}))
+    elif findings:
+        _print_verified(findings.summary())
     warn(found.check())
+    if findings:
+        warn(findings.warnings())
+        if failures := findings.failures():
+            raise JobError("\n".join(f"--verify: {line}" for line in failures))
+
+
+def _print_verified(verified: dict[str, Any]) -> None:
+    click.secho("\nA step of the trainer at full size, in GiB of tensors", bold=True)
+    sizes = ("peak_gib", "planned_gib", "left_gib")
+    rows = [
+        [rank["rank"], rank["stage"], *(f"{rank[size]:.2f}" for size in sizes), rank["collectives"]]
+        for rank in verified["ranks"]
+    ]
+    print_table(["RANK", "STAGE", "PEAK", "PLANNED", "LEFT", "COLLECTIVES"], rows)
+    click.echo(f"The ranks' collectives {'match' if verified['collectives_match'] else 'do not match'}.")
 
 
 def _print(summary: dict[str, Any], plan: Plan) -> None:

@@ -14,11 +14,13 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.utils.rnn import pad_sequence
 
+from tp.device import stand_ins
 from tp.device.fusion import compiled
+from tp.plan.memory import ROW_MULTIPLE
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 _Keys = tuple[Tensor, Tensor]
-_BLOCK = 128
+_BLOCK = ROW_MULTIPLE
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,15 @@ class Tree:
 
 def granularity(device: torch.device) -> int:
     """A row's length is a multiple of this. On a GPU that keeps the kernel on whole blocks."""
-    return _BLOCK if device.type == "cuda" else 1
+    return 1 if device.type == "cpu" else _BLOCK
 
 
 def attention_over(trees: Sequence[Tree], device: torch.device, root: int = 0) -> Attend:
     """Not compiled, FlexAttention would build a dense matrix of scores."""
-    if device.type == "cuda":
-        return block_sparse(trees, device, compiled(flex_attention), root)
-    return tree_by_tree(trees, root)
+    if device.type == "cpu":
+        return tree_by_tree(trees, root)
+    kernel = stand_ins.flex_attention if device.type == "meta" else compiled(flex_attention)
+    return block_sparse(trees, device, kernel, root)
 
 
 def block_sparse(trees: Sequence[Tree], device: torch.device, kernel: Callable[..., Any], root: int = 0) -> Attend:

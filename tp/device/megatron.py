@@ -1,4 +1,4 @@
-"""Every patch to megatron-core 0.16.1. tests/device/test_patches.py fails for one that is no longer needed."""
+"""Patches to megatron-core 0.16.1. tests/device/test_patches.py fails for one that is no longer needed."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,16 +10,10 @@ import megatron.core.optimizer
 import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
-from megatron.core.dist_checkpointing.strategies import torch as strategies
 from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.optimizer import clip_grads
 from megatron.core.pipeline_parallel import schedules
-from megatron.core.transformer.moe import moe_utils
-from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
-from torch.distributed import checkpoint
 from torch.overrides import TorchFunctionMode
-
-from tp.device import world
 
 # Warnings about Megatron's own calls and defaults, which every rank would repeat in every job's log.
 _NOISE = (
@@ -33,9 +27,6 @@ _NOISE = (
 
 def prepare(device: torch.device) -> None:
     """Call this once Megatron's process groups exist."""
-    # Without Transformer Engine the name is never defined, and the router fails.
-    if not hasattr(moe_utils, "te_general_gemm"):
-        moe_utils.te_general_gemm = None
     # Checkpoints hold the state of torch's Adam. Apex's or Transformer Engine's would be picked where installed.
     megatron.core.optimizer.USING_PYTORCH_OPTIMIZER = True
     # Apex's kernels, in torch. Megatron has no stand-in for the first, and slow ones for the other two.
@@ -49,59 +40,32 @@ def prepare(device: torch.device) -> None:
     if device.type == "cuda":
         tensor_parallel.model_parallel_cuda_manual_seed(0)  # Megatron insists, though without dropout it draws nothing
     else:
-        _pretend_cuda()
+        _pretend_cuda(device)
 
 
 def add_weight_gradient(inputs: torch.Tensor, upstream: torch.Tensor, total: torch.Tensor) -> None:
     """From [tokens, inputs] and [tokens, outputs], straight into the float32 sum, with no tensor in between."""
     if inputs.dtype == total.dtype:
         total.addmm_(upstream.T, inputs)
-    elif total.is_cuda:
-        torch.addmm(total, upstream.T, inputs, total.dtype, out=total)
-    else:
+    elif total.is_cpu:
         total.add_(upstream.T @ inputs)
+    else:
+        torch.addmm(total, upstream.T, inputs, total.dtype, out=total)
 
 
 @contextmanager
 def placed(device: torch.device) -> Iterator[None]:
     """For Megatron code that names "cuda" outright. On a CPU it slows every op, so keep the model's out of it."""
-    with nullcontext() if device.type == "cuda" else _CudaMeansCpu():
+    with nullcontext() if device.type == "cuda" else _CudaMeans(device):
         yield
 
 
-class SavedInPlace(strategies.TorchDistSaveShardedStrategy):
-    """Megatron's format, written by the rank itself.
-
-    The stock strategy starts a manager and forks writers, which costs seconds, always copies all state to the host,
-    and loses the cause of a failed write. Here every rank gets that cause, in a ``CheckpointException``.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__("torch_dist", 1)
-        self._device, self._ranks = device, world.writers()
-
-    def save(self, sharded_state_dict: Any, checkpoint_dir: Any) -> None:
-        by_key, _, _ = strategies._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)
-        self._staged = strategies.mcore_to_pyt_state_dict(by_key), checkpoint.FileSystemWriter(checkpoint_dir)
-
-    def write(self) -> None:
-        """What `save` leaves to do. It may run in another thread."""
-        world.device(self._device.type)  # each thread has a current GPU of its own
-        tensors, writer = self._staged
-        del self._staged
-        planner = strategies.MCoreSavePlanner(flatten_state_dict=False)
-        checkpoint.save(tensors, storage_writer=writer, planner=planner, process_group=self._ranks)
-
-
-def _pretend_cuda() -> None:
+def _pretend_cuda(device: torch.device) -> None:
     cuda: Any = torch.cuda
-    cuda.current_device = lambda: torch.device("cpu")
+    cuda.current_device = lambda: device
     cuda.synchronize = lambda device=None: None
     tensor_parallel.random.CudaRNGStatesTracker.fork = lambda self, name=None: nullcontext()
     schedules.torch = _TorchForSchedules()
-    # The dispatcher copies its counts to the host on a stream of its own.
-    MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = object()
-    MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = _counts_on_host
     param_and_grad_buffer.dist_reduce_scatter_func = _unless_alone(dist.reduce_scatter_tensor)
     param_and_grad_buffer.dist_all_gather_func = _unless_alone(dist.all_gather_into_tensor)
 
@@ -109,13 +73,6 @@ def _pretend_cuda() -> None:
 def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
     """With one replica a bucket is its own result, and gloo would still copy it twice."""
     return lambda *tensors, group, **options: collective(*tensors, group=group, **options) if group.size() > 1 else None
-
-
-def _counts_on_host(dispatcher: Any, point: str, tokens_per_expert: torch.Tensor) -> torch.Tensor:
-    for name in ("input_splits", "output_splits"):
-        if isinstance(splits := getattr(dispatcher, name), torch.Tensor):
-            setattr(dispatcher, name, splits.tolist())
-    return tokens_per_expert
 
 
 class _TorchForSchedules:
@@ -129,11 +86,15 @@ class _TorchForSchedules:
         return torch.zeros(*args, **kwargs)
 
 
-class _CudaMeansCpu(TorchFunctionMode):
+class _CudaMeans(TorchFunctionMode):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.Tensor.cuda:
-            return args[0]
+            return args[0].to(self._device)
         if func is torch.Tensor.type and len(args) == 1 and not kwargs:
-            return func(*args).replace("torch.", "torch.cuda.")  # the optimizer asserts these names
-        return func(*args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == "cuda" else {}))
+            return "torch.cuda." + func(*args).rpartition(".")[2]  # the optimizer asserts these names
+        return func(*args, **kwargs | ({"device": self._device} if kwargs.get("device") == "cuda" else {}))

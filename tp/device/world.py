@@ -21,6 +21,7 @@ from tp.errors import JobError
 
 _T = TypeVar("_T")
 PATIENCE = timedelta(days=7)  # finding a hung rank is the launcher's job
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.01
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Own:
 def device(kind: str) -> torch.device:
     """This rank's, which becomes torch's current one."""
     if kind != "cuda":
-        return torch.device("cpu")
+        return torch.device(kind)
     if (index := int(os.environ["LOCAL_RANK"])) >= torch.cuda.device_count():
         raise JobError(
             f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs here, and this rank needs GPU "
@@ -63,7 +64,7 @@ def start(kind: str, own: Own | None = None) -> torch.device:
 
 
 def precision(setting: str, device: torch.device) -> torch.dtype:
-    half = setting == "bfloat16" or (setting == "auto" and device.type == "cuda")
+    half = setting == "bfloat16" or (setting == "auto" and device.type != "cpu")
     return torch.bfloat16 if half else torch.float32
 
 
@@ -75,21 +76,32 @@ def size() -> int:
     return dist.get_world_size()
 
 
+def simulated() -> bool:
+    """Whether the other ranks are only pretended, as on the meta device. They then have no data and send nothing."""
+    return dist.get_backend() == "fake"
+
+
 def barrier() -> None:
     dist.barrier(everyone())
 
 
-def await_others(beat: Callable[[], None]) -> None:
+def await_others(beat: Callable[[], None], group: Any = None) -> None:
     """A barrier for a wait that may be long. This rank shows signs of life, so it is not taken for hung."""
-    work = dist.barrier(everyone(), async_op=True)
+    if size() == 1 or simulated():
+        return
+    work = dist.barrier(group or everyone(), async_op=True)
+    pause = _FIRST_PAUSE
     while not work.is_completed():
         beat()
-        time.sleep(0.01)
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
     work.wait()
 
 
 def gather(value: _T) -> list[_T]:
     """Every rank's value, on every rank."""
+    if simulated():
+        return [value if other == rank() else type(value)() for other in range(size())]
     values: list[Any] = [value] * size()
     if size() > 1:
         dist.all_gather_object(values, value, everyone())
@@ -98,17 +110,19 @@ def gather(value: _T) -> list[_T]:
 
 def exchange(outgoing: Mapping[int, _T]) -> dict[int, _T]:
     """Sends a value to each of some ranks, and returns what came, by sender. No rank sees more than its own."""
+    own = {rank(): outgoing[rank()]} if rank() in outgoing else {}
+    if size() == 1 or simulated():
+        return own
     messages = [pickle.dumps(outgoing[to]) if to in outgoing and to != rank() else b"" for to in range(size())]
     sent = [len(message) for message in messages]
     lengths = [row[rank()] for row in gather(sent)]
     received = torch.empty(sum(lengths), dtype=torch.uint8)
-    if size() > 1:
-        buffer = torch.frombuffer(bytearray(b"\0".join([b"".join(messages), b""])), dtype=torch.uint8)
-        dist.all_to_all_single(received, buffer[:-1], lengths, sent, everyone())  # frombuffer refuses to be empty
+    buffer = torch.frombuffer(bytearray(b"\0".join([b"".join(messages), b""])), dtype=torch.uint8)
+    dist.all_to_all_single(received, buffer[:-1], lengths, sent, everyone())  # frombuffer refuses to be empty
     incoming = {
         sender: pickle.loads(part.numpy().data) for sender, part in enumerate(received.split(lengths)) if len(part)
     }
-    return incoming | ({rank(): outgoing[rank()]} if rank() in outgoing else {})
+    return incoming | own
 
 
 def from_first(value: _T, count: int) -> _T:
@@ -141,13 +155,18 @@ def means(values: Mapping[str, Iterable[float]]) -> dict[str, float]:
 
 def ratios(fractions: Mapping[str, tuple[float, float]]) -> dict[str, float]:
     """As `means`, from each name's sum and count."""
+    return {name: total / count for name, (total, count) in totals(fractions).items() if count}
+
+
+def totals(fractions: Mapping[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
+    """Each name's sum and count, added up over all ranks."""
     sums: dict[str, float] = defaultdict(float)
     counts: dict[str, float] = defaultdict(float)
     for theirs in gather(dict(fractions)):
         for name, (total, count) in theirs.items():
             sums[name] += total
             counts[name] += count
-    return {name: sums[name] / count for name, count in counts.items() if count}
+    return {name: (sums[name], count) for name, count in counts.items()}
 
 
 @cache

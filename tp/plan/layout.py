@@ -13,6 +13,14 @@ class Layout:
     first_stage_layers: int | None = None
     last_stage_layers: int | None = None
 
+    def rank(self, *, stage: int, replica: int, shard: int) -> int:
+        """Megatron counts through TP first, then DP, then PP."""
+        return (stage * self.dp + replica) * self.tp + shard
+
+    def replica_ranks(self, replica: int) -> list[int]:
+        stages, shards = range(self.pp), range(self.tp)
+        return [self.rank(stage=stage, replica=replica, shard=shard) for stage in stages for shard in shards]
+
     def cuts(self, layers: int) -> bool:
         """Whether every layer has a stage, and every stage a layer."""
         stages = self.stage_layers(layers)

@@ -18,6 +18,8 @@ PARTS = (
 )
 BUCKET = 256 << 20
 """Bytes of weights in one broadcast to a rollout pool."""
+ROW_MULTIPLE = 128
+"""On a GPU a micro-batch is filled up to a multiple of this many tokens, FlexAttention's block."""
 Parts = Mapping[str, float]
 
 # Allowances, not measurements: the CUDA context with NCCL's buffers, and the CUDA graphs that vLLM keeps asleep.
@@ -49,6 +51,20 @@ class Accountant:
         """On its way to vLLM a weight is gathered from its shards, joined, and kept until its layer is complete."""
         return 3.0 * self.census.largest * self.width + 2 * BUCKET * bool(self.hardware.samplers and self.hardware.gpu)
 
+    @cached_property
+    def runtime(self) -> float:
+        """What a trainer's rank holds besides tensors."""
+        return _GPU_RUNTIME + _GPU_GRAPHS * self._colocated if self.hardware.gpu else _CPU_RUNTIME
+
+    @property
+    def _colocated(self) -> bool:
+        return self.work.new_tokens is not None and not self.hardware.samplers
+
+    def trainer_tensors(self, choice: Choice, layout: Layout, stage: Stage) -> float:
+        """The most that the trainer's own tensors take."""
+        phases = self.phases(choice, layout, stage)
+        return max(sum(phases[name].values()) for name in ("load", "train")) - self.runtime
+
     def phases(self, choice: Choice, layout: Layout, stage: Stage) -> dict[str, Parts]:
         """``load`` is the start, when Megatron copies the trained weights into its buffer."""
         held = self.held(choice, layout, stage)
@@ -64,15 +80,14 @@ class Accountant:
         """What stays while the trainer has its turn."""
         work, trained, weights = self.work, stage.trained, stage.model.total * self.width
         owned = trained.dense / layout.dp + trained.experts * layout.ep / (layout.dp * layout.tp)
-        samples = work.new_tokens is not None and not self.hardware.samplers
         parts = {
             "weights": weights + (trained.total * self.width if work.adapter else 0),
             "gradients": 4.0 * trained.total,
             "optimizer": owned * (8 if self.width == 4 else 12),  # in float32 the model is its own master copy
             "reference": weights if work.demand.reference and not work.adapter else 0,
-            "runtime": _GPU_RUNTIME + _GPU_GRAPHS * samples if self.hardware.gpu else _CPU_RUNTIME,
+            "runtime": self.runtime,
         }
-        if samples and work.adapter and not self.hardware.gpu:  # on a GPU they wait on the host
+        if self._colocated and work.adapter and not self.hardware.gpu:  # on a GPU they wait on the host
             parts["vllm_weights"] = self.vllm_weights(choice)
         return parts
 
@@ -87,7 +102,7 @@ class Accountant:
         work, tokens = self.work, self.tokens(choice, layout)
         each = Activations(work.shape, choice, self.width, self.hardware.gpu, frozen=work.adapter is not None)
         full, recurrent = each.layer(False), each.layer(True) if stage.recurrent else 0
-        in_flight = min(layout.pp - stage.number, self._groups(layout))
+        in_flight = min(layout.pp - stage.number, self.groups(layout))
         whole = (stage.layers - stage.recurrent) * full + stage.recurrent * recurrent
         one = stage.layers * each.between if choice.recompute else whole
         kept = tokens * in_flight * one
@@ -107,9 +122,10 @@ class Accountant:
     def tokens(self, choice: Choice, layout: Layout) -> int:
         """In the largest micro-batch: the budget, but no more than a replica has and no less than one sequence."""
         least = self.work.demand.together * self.work.length
-        return max(least, min(choice.tokens, least * self._groups(layout)))
+        return max(least, min(choice.tokens, least * self.groups(layout)))
 
-    def _groups(self, layout: Layout) -> int:
+    def groups(self, layout: Layout) -> int:
+        """The most micro-batches that a replica can have in a step."""
         return ceil(self.work.demand.samples / self.work.demand.together / layout.dp)
 
     def vllm_weights(self, choice: Choice) -> float:

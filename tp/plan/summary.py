@@ -26,13 +26,13 @@ def summarise(plan: Plan) -> dict[str, Any]:
         "layout": _sizes(plan.best.layout),
         "settings": {f"policy.{key}": getattr(plan.best.choice, field) for field, key in keys.items()},
         "pinned": [f"policy.{key}" for field, key in keys.items() if field in books.work.pins],
-        "device_memory_gib": books.hardware.memory and _gib(books.hardware.memory),
-        "memory_gib": _in_gib(largest) | {"total": _gib(plan.best.peak)},
+        "device_memory_gib": books.hardware.memory and gib(books.hardware.memory),
+        "memory_gib": _in_gib(largest) | {"total": gib(plan.best.peak)},
         "stage": stage,
         "phases": {name: _in_gib(parts) for name, parts in phases.items()},
-        "checkpoint_gib": _gib(checkpoint_bytes(plan)),
+        "checkpoint_gib": gib(checkpoint_bytes(plan)),
         "runners_up": [
-            {"layout": _sizes(other.layout), "memory_gib": _gib(other.peak), "reason": _why_not(other, plan)}
+            {"layout": _sizes(other.layout), "memory_gib": gib(other.peak), "reason": _why_not(other, plan)}
             for other in _runners_up(plan)
         ],
     }
@@ -40,7 +40,7 @@ def summarise(plan: Plan) -> dict[str, Any]:
 
 def kept(plan: Plan) -> dict[str, Any]:
     """The part that goes into a run's record."""
-    return {"choice": asdict(plan.best.choice), "layout": _sizes(plan.best.layout), "memory_gib": _gib(plan.best.peak)}
+    return {"choice": asdict(plan.best.choice), "layout": _sizes(plan.best.layout), "memory_gib": gib(plan.best.peak)}
 
 
 def checkpoint_bytes(plan: Plan) -> int:
@@ -85,9 +85,9 @@ def _sizes(layout: Layout) -> dict[str, int]:
 
 
 def _in_gib(parts: Parts) -> dict[str, float]:
-    return {part: _gib(parts.get(part, 0)) for part in PARTS} | {"total": _gib(sum(parts.values()))}
+    return {part: gib(parts.get(part, 0)) for part in PARTS} | {"total": gib(sum(parts.values()))}
 
 
-def _gib(size: float) -> float:
+def gib(size: float) -> float:
     """Six figures, which a tiny model needs too."""
     return float(f"{size / GIB:.6g}")

@@ -41,6 +41,7 @@ class Workload:
     chunk: int = 1024
     """Tokens whose logits exist at one time."""
     adapter: Adapter | None = None
+    adapter_dropout: float = 0.0
     pins: Mapping[str, Any] = field(default_factory=dict)
     """The fields of `Choice` that are given."""
     stage_layers: tuple[int | None, int | None] = (None, None)

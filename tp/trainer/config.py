@@ -149,6 +149,7 @@ class PolicyConfig(Section):
             precision=self.precision,
             chunk=self.logprob_chunk_size,
             adapter=self.lora_cfg.adapter(shape),
+            adapter_dropout=self.lora_cfg.dropout,
             pins=dict(pins(self)),
             stage_layers=(parallel.num_layers_in_first_pipeline_stage, parallel.num_layers_in_last_pipeline_stage),
         )

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tp.device.delta_rule import delta_rule
 from tp.device.fusion import fused
+from tp.device.kernels import rms_norm
 from tp.extend.family import ModelShape
 from tp.trainer.packing import Pack
 
@@ -60,8 +61,8 @@ class Norm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.centred:  # bfloat16 would lose most of a small weight in 1 + weight
-            return F.rms_norm(x.float(), self.weight.shape, 1 + self.weight.float(), self.eps).to(x.dtype)
-        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+            return rms_norm(x.float(), 1 + self.weight.float(), self.eps).to(x.dtype)
+        return rms_norm(x, self.weight, self.eps)
 
 
 class SwiGlu(nn.Module):
@@ -163,25 +164,6 @@ class DeltaNet(nn.Module):
         output = delta_rule([tree.trunk for tree in pack.trees], query, key, value, decay, beta.sigmoid())
         output = (self.out_norm(output) * F.silu(gate.float())).to(output.dtype)
         return self.out_proj(output.reshape(len(output), 1, -1))
-
-
-class Experts(nn.Module):
-    """This rank's experts as two grouped products. Without Transformer Engine the stock ones run one by one."""
-
-    def __init__(self, count: int, config: Any, **_: Any) -> None:
-        super().__init__()
-        self.fc1 = empty(config, count, 2 * config.moe_ffn_hidden_size, config.hidden_size)
-        self.fc2 = empty(config, count, config.hidden_size, config.moe_ffn_hidden_size)
-        for weight in self.parameters():
-            vars(weight)["allreduce"] = False  # Megatron's mark for reducing over the ranks with the same experts
-
-    def forward(self, tokens: Tensor, counts: Tensor, shares: Tensor) -> tuple[Tensor, None]:
-        if not len(tokens):  # the weights must still get a gradient, or their reduction never starts
-            return tokens * shares[:, None].to(tokens.dtype) * (self.fc1[0, 0, 0] + self.fc2[0, 0, 0]), None
-        ends = counts.to(tokens.device).cumsum(0, dtype=torch.int32)
-        gate, up = F.grouped_mm(tokens, self.fc1.mT, offs=ends).chunk(2, -1)
-        inner = (F.silu(gate) * up * shares[:, None]).to(tokens.dtype)
-        return F.grouped_mm(inner, self.fc2.mT, offs=ends), None
 
 
 def empty(config: Any, *shape: int) -> nn.Parameter:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tp.device.fusion import fused
+from tp.device.kernels import float32_linear
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,8 @@ class Vocabulary:
         return result
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        """Before temperature."""
-        return hidden @ weight[: len(self.ids)].T
+        """In float32, and before temperature. In bfloat16 a logit near 20 would be off by up to 0.06."""
+        return float32_linear(hidden, weight[: len(self.ids)])
 
     def locate(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's column on this rank, and whether it is on this rank at all, both [tokens, 1]."""
@@ -47,9 +48,9 @@ class _Logprobs(torch.autograd.Function):
             rows = slice(start, start + share.chunk)
             ctx.logits = None
             ctx.logits = share.logits(hidden[rows], weight)  # the last chunk's stay, which saves computing them again
-            peak = share.reduce(ctx.logits.amax(1).float(), dist.ReduceOp.MAX)
+            peak = share.reduce(ctx.logits.amax(1), dist.ReduceOp.MAX)
             columns, here = share.locate(targets[rows])
-            chosen = (ctx.logits.gather(1, columns).float() * here)[:, 0]
+            chosen = (ctx.logits.gather(1, columns) * here)[:, 0]
             sums = torch.stack([chosen, *_moments(ctx.logits, peak, share.temperature)])
             chosen, total, weighted = share.reduce(sums, dist.ReduceOp.SUM)
             logprobs[rows] = (chosen - peak) / share.temperature - total.log()
@@ -69,9 +70,10 @@ class _Logprobs(torch.autograd.Function):
         for_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         for start in reversed(range(0, len(targets), share.chunk)):
             rows = slice(start, start + share.chunk)
-            slope, ctx.logits = ctx.logits, None
-            slope = share.logits(hidden[rows], weight) if slope is None else slope
-            slope = _slope(slope, normalizers[rows], pull[rows], share.temperature)
+            logits = share.logits(hidden[rows], weight) if ctx.logits is None else ctx.logits
+            ctx.logits = None
+            slope = _slope(logits, normalizers[rows], pull[rows], share.temperature, weight.dtype)
+            del logits
             # At the target it is p - 1 in place of p, a difference that bfloat16 would lose.
             columns, here = share.locate(targets[rows])
             own = (logprobs[rows].expm1() * pull[rows]).to(slope.dtype)
@@ -79,16 +81,17 @@ class _Logprobs(torch.autograd.Function):
             for_hidden[rows] = slope @ weight[:real]
             if for_weight is not None:
                 for_weight[:real].addmm_(slope.T, hidden[rows])
+            del slope
         return for_hidden, for_weight, None, None
 
 
 @fused
 def _moments(logits: Tensor, peak: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Each row's sum of odds, and of odds times logits, in float32."""
+    """Each row's sum of odds, and of odds times logits."""
     odds = (logits - peak[:, None]).div_(temperature).exp_()
     return odds.sum(1), odds.mul_(logits).sum(1)
 
 
 @fused
-def _slope(logits: Tensor, normalizers: Tensor, pull: Tensor, temperature: float) -> Tensor:
-    return (logits - normalizers[:, None]).div_(temperature).exp_().mul_(pull[:, None]).to(logits.dtype)
+def _slope(logits: Tensor, normalizers: Tensor, pull: Tensor, temperature: float, dtype: torch.dtype) -> Tensor:
+    return (logits - normalizers[:, None]).div_(temperature).exp_().mul_(pull[:, None]).to(dtype)

@@ -27,7 +27,8 @@ class _Dropout:
     def __call__(self, inputs: Tensor) -> Tensor:
         recomputing = ModuleTracker().is_bw
         self._calls[recomputing] += 1
-        generator = torch.Generator(inputs.device).manual_seed(draw(self._seed, self._calls[recomputing]))
+        where = "cpu" if inputs.is_meta else inputs.device  # the meta device has no generator
+        generator = torch.Generator(where).manual_seed(draw(self._seed, self._calls[recomputing]))
         kept = torch.empty_like(inputs, dtype=torch.bool).bernoulli_(1 - self._share, generator=generator)
         return inputs * kept / (1 - self._share)
 

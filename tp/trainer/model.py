@@ -8,7 +8,6 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
@@ -17,7 +16,8 @@ from tp.extend.family import ModelShape
 from tp.plan.layout import Layout
 from tp.trainer.batch import Media
 from tp.trainer.config import MegatronConfig
-from tp.trainer.layers import Attention, DeltaNet, Experts, Norm, RecomputedLayer, Row, SwiGlu
+from tp.trainer.experts import MixtureOfExperts
+from tp.trainer.layers import Attention, DeltaNet, Norm, RecomputedLayer, Row, SwiGlu
 from tp.trainer.logprobs import Vocabulary
 from tp.trainer.packing import Pack
 
@@ -32,7 +32,6 @@ def megatron_config(model: ModelShape, layout: Layout, dtype: torch.dtype, optio
         "moe_ffn_hidden_size": model.experts.ffn,
         "moe_router_pre_softmax": not model.experts.renormalize,
         "moe_router_load_balancing_type": "none",
-        "moe_router_dtype": "fp32",
     }
     return TransformerConfig(
         num_layers=model.layers,
@@ -92,7 +91,6 @@ class Model(GPTModel):
         self.axes = list(shape.rope_axes)
         for layer in self.decoder.layers if shape.vision else ():
             layer.register_forward_hook(self._after_layer, with_kwargs=True)
-        self.to(torch.cuda.current_device())  # Megatron makes the router on the host
 
     def forward(self, pack: Pack, temperature: float, chunk: int) -> Any:
         """Activations for the next stage or, on the last, the log-probs and entropies of the pack's targets."""
@@ -143,9 +141,7 @@ def _layer(shape: ModelShape, number: int, recompute: bool) -> Any:
         self_attention=ModuleSpec(DeltaNet if shape.is_recurrent(number) else Attention, params={"model": shape}),
         self_attn_bda=_residual,
         pre_mlp_layernorm=Norm,
-        mlp=ModuleSpec(MoELayer, submodules=MoESubmodules(experts=Experts))
-        if shape.experts
-        else ModuleSpec(MLP, submodules=linears),
+        mlp=MixtureOfExperts if shape.experts else ModuleSpec(MLP, submodules=linears),
         mlp_bda=_residual,
     )
     return ModuleSpec(RecomputedLayer if recompute else TransformerLayer, submodules=parts)

@@ -17,7 +17,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from tp.device import megatron
+from tp.device import checkpoint_io, megatron, world
 from tp.plan.shards import Piece, matrix
 from tp.trainer.config import PolicyConfig
 from tp.trainer.parameters import Parameters, Shard, region
@@ -38,9 +38,9 @@ def learning_rate(policy: PolicyConfig, step: int, total: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, model: Any, trained: Parameters, policy: PolicyConfig, device: torch.device) -> None:
+    def __init__(self, model: Any, trained: Parameters, policy: PolicyConfig, device: torch.device, beat: Callable[[], None]) -> None:
         adam, config = policy.optimizer.kwargs, model.config
-        self._trained, self._device = trained, device
+        self._trained, self._device, self._beat = trained, device, beat
         spread = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, use_distributed_optimizer=True, overlap_grad_reduce=True
         )
@@ -57,7 +57,7 @@ class Optimizer:
         )
         with megatron.placed(device):
             self.model = DistributedDataParallel(config, spread, model)
-            self._chain = get_megatron_optimizer(options, [self.model])
+            self._chain = get_megatron_optimizer(options, [self.model], use_gloo_process_groups=False)
         config.no_sync_func, config.finalize_model_grads_func = self.model.no_sync, self._finalize
         # Dense weights and experts have an optimizer each. That of a rank which owns nothing is a stub.
         self._parts = [part for part in self._chain.chained_optimizers if not part.is_stub_optimizer]
@@ -106,17 +106,15 @@ class Optimizer:
                 target = region(tensors["weight"], piece)
                 rows = stored.read(piece.source.name, piece.index[:1])
                 target.copy_(rows.reshape(len(rows), -1)[:, piece.index[1]])
+                self._beat()
+        world.await_others(self._beat)
 
     def stage(self, folder: Path, copy: bool) -> Callable[[], None]:
-        dist_checkpointing.save(self._sharded(copy), str(folder), strategy := megatron.SavedInPlace(self._device))
-        return strategy.write
+        return checkpoint_io.stage(self._sharded(copy), folder, self._device, self._beat)
 
     @torch.no_grad()
     def load(self, folder: Path, updates: int) -> None:
-        wanted = self._sharded()
-        targets = {key: sharded.data for key, sharded in wanted.items()}
-        for key, tensor in dist_checkpointing.load(wanted, str(folder)).items():
-            targets[key].copy_(tensor)
+        checkpoint_io.load(self._sharded(), folder, self._beat)
         for part in self._parts:
             for state in part.optimizer.state.values():
                 state["step"].fill_(updates)

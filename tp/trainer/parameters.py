@@ -1,6 +1,6 @@
 """Ties a rank's Megatron parameters to Hugging Face tensors, to load them and to put them together again."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from zlib import crc32
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
+from tp.device import world
 from tp.errors import InputError
 from tp.extend.family import ModelShape, Weight
 from tp.plan import shards
@@ -55,7 +56,8 @@ class Parameters:
         self.shards.append(Shard(weight, parameter, [piece for piece in pieces if piece.source.name], copy))
 
     @torch.no_grad()
-    def load(self, stored: Stored) -> None:
+    def load(self, stored: Stored, beat: Callable[[], None]) -> None:
+        """Returns when all ranks have loaded, so that none waits for slow storage in NCCL, which would time out."""
         shapes = stored.shapes()
         for shard in self.shards:
             flat = shard.parameter.zero_().view(-1)
@@ -66,6 +68,8 @@ class Parameters:
                     raise InputError(f"the model's {name} {has}, and config.json implies {list(shape)}; save it again")
                 target = region(flat, piece)
                 target.copy_(stored.read(name, piece.index).reshape(target.shape))
+                beat()
+        world.await_others(beat)
 
     @torch.no_grad()
     def adapt(self, adapter: Adapter, seed: int) -> "Parameters":

@@ -55,9 +55,14 @@ class Trainer:
         self._setup = setup = replace(setup, policy=settle(setup.policy))
         policy, shape = setup.policy, setup.shape
         self._layout = layout = policy.megatron_cfg.layout(world.size())
+        world.await_others(setup.clock.beat)
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(
-            layout.tp, layout.pp, expert_model_parallel_size=layout.ep, expert_tensor_parallel_size=1
+            layout.tp,
+            layout.pp,
+            expert_model_parallel_size=layout.ep,
+            expert_tensor_parallel_size=1,
+            create_gloo_process_groups=False,  # only Megatron's own checkpoints use them, and each peer takes a socket
         )
         megatron.prepare(setup.device)
         setup.turns.take(self, self._release)
@@ -65,13 +70,12 @@ class Trainer:
         self._flops = Flops.of(shape, self.adapter)
         self._model, self._base = self._load()
         self._trained = self._base.adapt(self.adapter, setup.seed) if self.adapter else self._base
-        self._optimizer = Optimizer(self._model, self._trained, policy, setup.device)
+        self._optimizer = Optimizer(self._model, self._trained, policy, setup.device, setup.clock.beat)
         if self._model.config.bf16 and not self.adapter:
             self._optimizer.refine_masters(setup.weights)
         self._frozen = self._load()[0].requires_grad_(False) if setup.reference and not self.adapter else None
-        replica = world.gather(parallel_state.get_data_parallel_rank())
         self._dealer = Dealer(
-            replicas=[[rank for rank, i in enumerate(replica) if i == number] for number in range(layout.dp)],
+            replicas=[layout.replica_ranks(number) for number in range(layout.dp)],
             budget=policy.sequence_packing.train_mb_tokens,
             stages=layout.pp,
             share=shape.delta_net is None,
@@ -81,13 +85,18 @@ class Trainer:
         self.learning_rate = policy.optimizer.kwargs.lr
         self.updates = 0
 
-    def step(self, groups: Groups, loss: Loss) -> dict[str, float]:
-        """One optimizer update. Returns ``loss``, ``grad_norm`` and the loss's own metrics, alike on all ranks."""
+    def step(self, groups: Groups, loss: Loss, *, before_update: Callable[[], None] | None = None) -> dict[str, float]:
+        """One optimizer update. Returns ``loss``, ``grad_norm`` and the loss's own metrics, alike on all ranks.
+
+        ``before_update`` is called once the loss has seen every micro-batch. If it raises, the weights stay.
+        """
         with self._setup.clock.phase("train"):
             self._take_turn()
             self._optimizer.zero_grad()
             with dropping(self._model, self._setup.policy.lora_cfg.dropout, self._setup.seed, self.updates):
                 metrics = self._measure(groups, loss, train=True)
+            if before_update:
+                before_update()
             metrics["grad_norm"] = self._optimizer.step(self.learning_rate)
         self.updates += 1
         for name, words in (("loss", "loss"), ("grad_norm", "gradient")):
@@ -133,7 +142,7 @@ class Trainer:
     def load_adapter(self, stored: Stored) -> None:
         """Starts from an adapter that was trained before. Call it before anything is sampled."""
         self._take_turn()
-        self._trained.load(stored)
+        self._trained.load(stored, self._setup.clock.beat)
         self._optimizer.refine_masters(stored)
 
     def stage(self, folder: Path, copy: bool = False) -> Callable[[], None]:
@@ -171,8 +180,9 @@ class Trainer:
         if train:
             self._setup.clock.count("tokens", sum(len(sample.ids) for group in groups for sample in group))
         fractions = {name: (float(sums[name]), entries[name]) for name in sums if self._speaks}
-        fractions["loss"] = fractions.get("loss", (0.0,))[0], int(world.rank() == 0)  # replicas add up
-        return world.ratios(fractions)
+        totals = world.totals(fractions)
+        means = {name: total / count for name, (total, count) in totals.items() if count}
+        return means | {"loss": totals["loss"][0] if "loss" in totals else 0.0}  # which is divided already
 
     def _run(self, model: Any, hand: Hand, reduce: Callable[[Batch], Tensor], train: bool) -> None:
         setup = self._setup
@@ -213,7 +223,7 @@ class Trainer:
         with megatron.placed(setup.device):
             model = Model(setup.shape, self._layout, dtype, setup.policy.megatron_cfg)
         parameters = Parameters(model, setup.shape, self._layout, weight_map(setup.shape))
-        parameters.load(setup.weights)
+        parameters.load(setup.weights, setup.clock.beat)
         return model, parameters
 
     def _take_turn(self) -> None:

@@ -1,0 +1,31 @@
+"""Small operations that each device does in its own way."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tp.device import stand_ins
+
+
+def float32_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """[tokens, inputs] times the transposed weight, with no rounding to bfloat16. Do not differentiate it."""
+    if inputs.is_cpu or inputs.dtype == torch.float32:
+        return inputs.float() @ weight.float().T
+    return torch.mm(inputs, weight.T, out_dtype=torch.float32)
+
+
+def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if inputs.is_meta:
+        return stand_ins.rms_norm(inputs, weight)
+    return F.rms_norm(inputs, weight.shape, weight, eps)
+
+
+def counts_on_host(counts: Tensor, total: int) -> Sequence[list[int]]:
+    """The rows of a matrix of counts, for which a GPU must catch up. With no data, each row shares ``total`` evenly."""
+    if not counts.is_meta:
+        return counts.tolist()
+    rows, columns = counts.shape
+    each, rest = divmod(total, columns)
+    return [[each + (column < rest) for column in range(columns)]] * rows

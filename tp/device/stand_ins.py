@@ -1,0 +1,81 @@
+"""The GPU's kernels, for meta tensors. Each computes nothing, and allocates and keeps what the real one does."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+inside_kernel = ContextVar("inside_kernel", default=False)
+"""While this is set, a tensor that does not outlive the call would never reach a GPU's memory."""
+
+_CHUNK = 64
+"""Tokens that fla's delta rule takes at a time."""
+
+
+class _Kernel(torch.autograd.Function):
+    """Gives a tensor like its last input, and keeps all inputs for the backward pass.
+
+    It keeps ``kept`` bytes more. Each pass takes its ``scratch`` bytes for as long as it runs.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, kept: int, scratch: tuple[int, int], keeps_output: bool, *inputs: Tensor) -> Tensor:
+        workspace = _bytes(scratch[0])
+        output = torch.empty_like(inputs[-1])
+        ctx.save_for_backward(_bytes(kept), output if keeps_output else None, *inputs)
+        ctx.scratch = scratch[1]
+        del workspace
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        workspace = _bytes(ctx.scratch)
+        gradients = [torch.empty_like(tensor) for tensor in ctx.saved_tensors[2:]]
+        del workspace
+        return None, None, None, *gradients
+
+
+def _bytes(count: int) -> Tensor:
+    return torch.empty(count, dtype=torch.uint8, device="meta")
+
+
+def _run(*inputs: Tensor, kept: int, scratch: tuple[int, int] = (0, 0), keeps_output: bool = False) -> Tensor:
+    output: Tensor = _Kernel.apply(kept, scratch, keeps_output, *inputs)
+    return output
+
+
+def rms_norm(inputs: Tensor, weight: Tensor) -> Tensor:
+    """It keeps one float32 number for each row."""
+    return _run(weight, inputs.contiguous(), kept=4 * inputs[..., 0].numel())
+
+
+def flex_attention(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
+    """It keeps its output, and a float32 normaliser for each query. The backward pass makes one more of those."""
+    normalisers = 4 * query[..., 0].numel()
+    return _run(key, value, query, kept=normalisers, scratch=(0, normalisers), keeps_output=True)
+
+
+def delta_rule(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+    """fla keeps normalised copies of queries and keys, their norms, and a triangular matrix for each chunk.
+
+    A pass also takes a state for each chunk, and transformed keys and values. The backward pass takes those and their
+    gradients.
+    """
+    tokens, heads, value_dim = value.shape
+    width, key_dim = value.element_size(), key.shape[-1]
+    states = -(-tokens // _CHUNK) * heads * key_dim * value_dim * width
+    forward = states + key.nbytes + 2 * value.nbytes
+    backward = 2 * states + 4 * key.nbytes + 3 * value.nbytes
+    kept = tokens * heads * (_CHUNK * width + 8)
+    return _run(query.clone(), key.clone(), decay, beta, value.contiguous(), kept=kept, scratch=(forward, backward))
+
+
+def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
+    """What torch.compile makes of a function: only its results take memory."""
+    token = inside_kernel.set(True)
+    try:
+        return function(*arguments)
+    finally:
+        inside_kernel.reset(token)

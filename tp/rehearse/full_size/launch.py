@@ -1,0 +1,40 @@
+"""Starts the ranks' process from the command, which loads no torch itself."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+from tp.errors import InputError, JobError
+from tp.launch import process
+from tp.plan.search import Plan
+from tp.rehearse.full_size.brief import Brief
+from tp.rehearse.full_size.findings import Findings
+
+
+def verify(plan: Plan) -> Findings:
+    if not plan.books.hardware.gpu:
+        raise InputError("--verify stands in for GPUs, and this profile has none; try the job with `tp rehearse`")
+    for module in ("torch", "megatron", "transformers"):
+        if find_spec(module) is None:
+            raise InputError(f"--verify needs {module} here; run `pip install 'tp-slurm[train]'`")
+    brief = Brief.of(plan)
+    with tempfile.TemporaryDirectory(prefix="tp-verify-") as name:
+        folder = Path(name)
+        (folder / "brief").write_bytes(pickle.dumps(brief))
+        command = [sys.executable, "-P", "-m", "tp.rehearse.full_size.rank", name]
+        environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        with (folder / "log").open("wb") as log:
+            child = process.spawn(command, environment, stdout=log, stderr=subprocess.STDOUT)
+        try:
+            child.wait()
+        finally:
+            process.send(child, signal.SIGKILL)
+        if child.returncode:
+            output = (folder / "log").read_text(errors="replace")
+            raise JobError(f"{output}--verify: the trainer failed at full size")
+        return Findings(plan, [pickle.loads((folder / f"rank-{rank}").read_bytes()) for rank in brief.ranks])
