@@ -1,5 +1,6 @@
 """Fixtures live beside what they set up, in tests/fixtures/."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 from tp.launch import garbage
 
 garbage.spare_imports()
+if not Path("/dev/nvidiactl").exists():  # they are installed for Triton's interpreter, which has a process of its own
+    sys.modules.update(triton=None, fla=None)
 pytest.register_assert_rewrite("tests.fixtures", "tests.support")
 pytest_plugins = [
     f"tests.fixtures.{file.stem}" for file in sorted(Path(__file__).with_name("fixtures").glob("[a-z]*.py"))

@@ -20,17 +20,17 @@ def source(package, file):
         ("tensor_parallel/layers.py", "device=torch.cuda.current_device()"),
         ("tensor_parallel/layers.py", "if config.gradient_accumulation_fusion and not _grad_accum_fusion_available:"),
         ("utils.py", "l2_reduced = torch.norm(torch.tensor(l2))"),
-        ("transformer/moe/token_dispatcher.py", "cuda_dtoh_stream = torch.cuda.Stream()"),
+        ("transformer/moe/token_dispatcher.py", "self.probs = probs"),
+        ("transformer/moe/moe_utils.py", "output_tokens.scatter_add_("),
+        ("transformer/transformer_block.py", "self.input_tensor = input_tensor"),
+        ("tensor_parallel/layers.py", "get_global_memory_buffer().get_tensor("),
+        ("pipeline_parallel/p2p_communication.py", "recv_prev_shape_tensor.tolist()"),
+        ("optimizer/__init__.py", "torch.distributed.all_gather_object(gathered_params_key, params_key)"),
         ("dist_checkpointing/strategies/filesystem_async.py", ".Manager()"),
     ],
 )
 def test_megatron_still_assumes_it(file, reason):
     assert reason in source("megatron-core", f"megatron/core/{file}")
-
-
-def test_megatrons_router_still_lacks_a_name_without_transformer_engine():
-    text = source("megatron-core", "megatron/core/transformer/moe/moe_utils.py")
-    assert "if te_general_gemm is not None" in text and "te_general_gemm = None" not in text
 
 
 def test_megatron_still_reduces_and_gathers_buckets_with_one_replica():
@@ -90,6 +90,17 @@ def test_vllms_qwen3_5_still_imports_image_processors():
 def test_vllms_qwen2_still_ignores_head_dim():
     text = source("vllm", "vllm/model_executor/models/qwen2.py")
     assert "self.head_dim = hidden_size // self.total_num_heads" in text
+
+
+def test_vllms_qwen3_moe_still_rounds_its_routers_logits():
+    gate = re.search(
+        r"self.gate = GateLinear\((.*?)\n        \)", source("vllm", "vllm/model_executor/models/qwen3_moe.py"), re.S
+    )
+    assert "out_dtype" not in gate[1]
+
+
+def test_fla_still_turns_to_tilelang_unless_told():
+    assert "env_var = 'FLA_TILELANG'" in source("fla-core", "fla/backends.py")
 
 
 def test_vllms_cpu_lora_still_indexes_its_weights_by_token():

@@ -112,28 +112,3 @@ def compilations(lengths):
 @pytest.mark.slow
 def test_the_gpus_kernel_is_traced_twice_for_any_number_of_lengths(ranks):
     assert ranks(1, compilations, [384, 512, 640, 1024, 768, 896]) == [2]
-
-
-def compiled_and_plain():
-    import os
-
-    os.environ.pop("TORCH_COMPILE_DISABLE", None)
-    from tp.trainer import layers, logprobs
-
-    def calls(tokens):
-        row, wide = torch.randn(tokens), torch.randn(tokens, 1, 16).bfloat16()
-        yield layers._gated, wide
-        yield layers._gated_slope, wide, wide[..., :8]
-        yield layers._rotated, wide, wide[..., :4], wide[..., 4:8]
-        yield logprobs._moments, wide[:, 0], row, 0.7
-        yield logprobs._slope, wide[:, 0], row, row, 0.7
-
-    with torch._dynamo.config.patch(disable=False):
-        for function, *arguments in (call for tokens in (5, 9, 1) for call in calls(tokens)):
-            traced = torch.compile(function.__wrapped__, fullgraph=True, backend="aot_eager")
-            torch.testing.assert_close(traced(*arguments), function(*arguments))
-
-
-@pytest.mark.slow
-def test_the_gpus_fused_kernels_trace_whole(ranks):
-    ranks(1, compiled_and_plain)

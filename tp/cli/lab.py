@@ -7,13 +7,17 @@ import click
 from tp.cli import completion
 from tp.cli.options import warn
 from tp.cli.terminal import json_option, print_json, print_table
+from tp.config.changes import Change
+from tp.config.keys import default_of
 from tp.config.node import Place, printable
+from tp.config.writer import inline
 from tp.errors import InputError
+from tp.extend.recipe import Recipe
 from tp.extend.registry import components, faults, find_recipe, plugins
 from tp.lab import catalogue, scaffold
 from tp.lab.lab import Experiment, Lab
 from tp.lab.lock import LOCK_FILE, Lock
-from tp.lab.resolve import resolve
+from tp.lab.resolve import kept_defaults, resolve
 
 _method = click.option("--method", metavar="ID", shell_complete=completion.methods, help="One of `tp methods`.")
 _framework = click.option("--framework-version", metavar="V", help="The version of what the method runs on.")
@@ -74,18 +78,39 @@ def _import(lab: Lab, name: str, file: Path, method: str | None, framework_versi
 @click.argument("exp", shell_complete=completion.experiments)
 @_method
 @_framework
-def lock(exp: str, method: str | None, framework_version: str | None) -> None:
-    """Pin an experiment to the installed version of its method."""
+@click.option("--dry-run", is_flag=True, help="Say which defaults would change, and leave the lock as it is.")
+def lock(exp: str, method: str | None, framework_version: str | None, dry_run: bool) -> None:
+    """Pin an experiment to the installed version of its method, and say which defaults that changes."""
     experiment = Lab.find().experiment(exp)
     recipe = find_recipe(method) if method else experiment.recipe
     if not method and framework_version is None and experiment.lock.framework_version in recipe.framework_versions:
         framework_version = experiment.lock.framework_version
     pinned = Lock.of(recipe, framework_version)
-    draft = experiment.folder / f".{LOCK_FILE}.new"
-    draft.write_text(pinned.text())
-    draft.replace(experiment.folder / LOCK_FILE)
+    changing = _changing_defaults(experiment, recipe)
+    if not dry_run:
+        draft = experiment.folder / f".{LOCK_FILE}.new"
+        draft.write_text(pinned.text())
+        draft.replace(experiment.folder / LOCK_FILE)
     framework = f", framework version {pinned.framework_version}" if pinned.framework_version else ""
-    click.echo(f"{experiment.name} is locked to {pinned.recipe} {pinned.version}{framework}")
+    verb = "would be" if dry_run else "is"
+    click.echo(f"{experiment.name} {verb} locked to {pinned.recipe} {pinned.version}{framework}")
+    if changing:
+        click.echo("That changes these defaults for new runs. To keep an old value, write it into config.yaml.")
+    for change in changing:
+        click.echo(f"  {change.key.name}: {inline(change.before)} → {inline(default_of(change.key.field))}")
+        click.echo(f"      {change.key.field.description}")
+
+
+def _changing_defaults(experiment: Experiment, recipe: Recipe) -> list[Change]:
+    try:
+        if experiment.recipe.name != recipe.name:
+            return []
+    except InputError:  # the old lock is damaged, and this command is the way to mend it
+        return []
+    try:
+        return kept_defaults(experiment)
+    except InputError:  # the config cannot be read, so any of them may be in use
+        return experiment.lock.later_changes(recipe)
 
 
 @click.command()

@@ -101,6 +101,7 @@ def doctor(profile: str | None, as_json: bool, **flags: str | None) -> None:
 
 def _try_nodes(profile: str, flags: dict[str, str]) -> list[Check]:
     from tp.cli.live import wait_for_run
+    from tp.launch.node_checks import node_checks
     from tp.launch.submit import plan_selftest
 
     (run,) = plan_selftest(Lab.find(), profile, flags).start(True).runs
@@ -111,7 +112,8 @@ def _try_nodes(profile: str, flags: dict[str, str]) -> list[Check]:
     except JobError as error:
         verdict = Check("job", "failed", str(error).replace("\n", "; "))
     # The job's verdict is the check; what it logged on the way shows how far it came.
-    return [*(Check(name, "note", cell(value)) for name, value in run.progress().latest.items()), verdict]
+    notes = [Check(name, "note", cell(value)) for name, value in run.progress().latest.items()]
+    return [*node_checks(run.dir, gpu=run.launch.device == "cuda"), *notes, verdict]
 
 
 def _print(checks: list[Check]) -> None:

@@ -133,6 +133,10 @@ class Declared:
         return bool(self._extra.get("often"))
 
     @property
+    def changed(self) -> dict[str, Any] | None:
+        return self._extra.get("changed")
+
+    @property
     def range(self) -> str:
         limits = [*self.field.metadata, *_nested_limits(self.field.annotation)]
         bounds = [form.format(getattr(x, name)) for name, form in _BOUNDS.items() for x in limits if hasattr(x, name)]

@@ -33,8 +33,10 @@ def compiles(device: torch.device) -> bool:
 @cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiled for the first shapes, then once more for any. Past the limit, fullgraph makes it an error."""
+    options: dict[str, Any] = {"fullgraph": True}
     # In torch 2.13 the setting holds for one thread only, and a GPU's backward pass has a thread of its own.
     if "recompile_limit" in signature(torch.compile).parameters:
-        return torch.compile(function, fullgraph=True, recompile_limit=_RECOMPILE_LIMIT)
-    torch._dynamo.config.recompile_limit = _RECOMPILE_LIMIT  # torch 2.11 has no such argument
-    return torch.compile(function, fullgraph=True)
+        options["recompile_limit"] = _RECOMPILE_LIMIT
+    else:  # torch 2.11
+        torch._dynamo.config.recompile_limit = _RECOMPILE_LIMIT
+    return torch.compile(function, **options)

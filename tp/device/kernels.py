@@ -16,6 +16,13 @@ def float32_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     return torch.mm(inputs, weight.T, out_dtype=torch.float32)
 
 
+def grouped_linear(inputs: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Each run of rows, up to its end, times its own of the transposed ``weights`` [runs, outputs, inputs]."""
+    if inputs.is_meta and inputs.dtype != torch.bfloat16:  # which real devices take, and torch's meta kernel refuses
+        return inputs @ weights[0].T
+    return F.grouped_mm(inputs, weights.mT, offs=ends)
+
+
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
     if inputs.is_meta:
         return stand_ins.rms_norm(inputs, weight)

@@ -9,10 +9,11 @@ from typing import Any
 import megatron.core.optimizer
 import torch
 import torch.distributed as dist
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.optimizer import clip_grads
 from megatron.core.pipeline_parallel import schedules
+from megatron.core.utils import get_attr_wrapped_model
 from torch.overrides import TorchFunctionMode
 
 # Warnings about Megatron's own calls and defaults, which every rank would repeat in every job's log.
@@ -51,6 +52,12 @@ def add_weight_gradient(inputs: torch.Tensor, upstream: torch.Tensor, total: tor
         total.add_(upstream.T @ inputs)
     else:
         torch.addmm(total, upstream.T, inputs, total.dtype, out=total)
+
+
+def forget_micro_batch(model: Any) -> None:
+    """Megatron keeps a stage's last input with its gradient, and a buffer for gathered tokens. vLLM needs the room."""
+    get_attr_wrapped_model(model, "set_input_tensor")(None)
+    parallel_state.get_global_memory_buffer().buffer.clear()
 
 
 @contextmanager

@@ -29,12 +29,17 @@ def start(rank: int, size: int, between_stages: Sequence[int]) -> torch.device:
     dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
     P2PCommunicator._communicate_shapes = lambda *_: (list(between_stages), list(between_stages))
     dist.all_gather_object = _gather_objects  # Megatron compares the ranks' groups of parameters
+    dist.batch_isend_irecv = _one_by_one  # it would ask for a backend that knows this device
     torch._dynamo.config.disable = True  # Megatron would compile a few functions
     return torch.device("meta")
 
 
-def _gather_objects(gathered: list[Any], value: Any) -> None:
-    gathered[:] = world.gather(value)
+def _gather_objects(object_list: Any, obj: Any, group: Any = None) -> None:
+    object_list[:] = world.gather(obj)
+
+
+def _one_by_one(p2p_op_list: list[Any]) -> list[Any]:
+    return [call.op(call.tensor, call.peer, call.group) for call in p2p_op_list]
 
 
 class Recorder(TorchDispatchMode):

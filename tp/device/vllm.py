@@ -3,7 +3,9 @@
 import json
 import logging
 import os
+import re
 import warnings
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,9 +15,17 @@ import torch
 
 from tp.device import imports
 from tp.extend.family import ModelShape
-from tp.plan.memory import cpu_cache_bytes
+from tp.plan.gpus import visible_gpus
+from tp.plan.memory import cpu_cache_bytes, most_sequences
 from tp.plan.shapes import check_sampling
+from tp.plan.workload import GIB
 
+_USUAL_SHARE = 0.92
+"""vLLM's own default."""
+_NO_FLASHINFER = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+"""FlashInfer compiles its kernels at their first use, with an nvcc that few nodes have. vLLM would not take its sampler
+for a seeded request anyway, and its all-reduce adds in no fixed order."""
+_EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
 _VISION_MODULES = [
     "transformers.models.qwen2_vl.image_processing_qwen2_vl",
     "transformers.models.qwen2_vl.video_processing_qwen2_vl",
@@ -28,6 +38,8 @@ def prepare_environment(kind: str) -> None:
     # On a CPU it warns of every CUDA feature that it misses, and at each step that it cannot sleep.
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR" if kind == "cpu" else "WARNING")
     logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(_about_a_trained_layer)
+    for name, value in _NO_FLASHINFER.items():
+        os.environ.setdefault(name, value)
     if kind == "cpu":
         os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_OMP_THREADS_BIND="nobind", TORCH_COMPILE_DISABLE="1")
         os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or vLLM leaves torch one thread
@@ -36,16 +48,24 @@ def prepare_environment(kind: str) -> None:
         warnings.filterwarnings("ignore", "`torch.distributed.reduce_op` is deprecated")
 
 
-def engine_options(kind: str, folder: Path, shape: ModelShape, length: int) -> dict[str, Any]:
-    """Arguments of vLLM's engine for the model in that folder, and sequences of ``length`` tokens."""
+def engine_options(
+    kind: str, folder: Path, shape: ModelShape, length: int, *, ranks: int = 1, share: float = _USUAL_SHARE
+) -> dict[str, Any]:
+    """Arguments of vLLM's engine for the model in that folder, and sequences of ``length`` tokens.
+
+    The engine is to have that many ``ranks``, and that ``share`` of each one's GPU.
+    """
     check_sampling(shape)
     prepare_environment(kind)
     names = json.loads((folder / "config.json").read_bytes()).get("architectures") or []
     names = [shape.language_model] if shape.language_model else names
     _preload(names)
-    options: dict[str, Any] = {"max_model_len": length, "hf_overrides": {"architectures": names} if names else {}}
+    if shape.experts:
+        import_module("tp.device.vllm_router")
+    overrides = {"head_dtype": "float32"} | ({"architectures": names} if names else {})
+    options: dict[str, Any] = {"max_model_len": length, "tensor_parallel_size": ranks, "hf_overrides": overrides}
     if kind == "cuda":
-        return options
+        return options | _gpu_options(shape, ranks, share)
     if shape.delta_net:
         options["enable_prefix_caching"] = False  # copying a state between pages takes a Triton kernel
     return options | {
@@ -56,6 +76,22 @@ def engine_options(kind: str, folder: Path, shape: ModelShape, length: int) -> d
         # Without a size the CPU worker reserves most of the machine's memory.
         "kv_cache_memory_bytes": cpu_cache_bytes(shape, length),
     }
+
+
+def _gpu_options(shape: ModelShape, ranks: int, share: float) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "gpu_memory_utilization": share,
+        # The other ways into FlashInfer, besides those of `_NO_FLASHINFER`.
+        "enable_flashinfer_autotune": False,
+        "gdn_prefill_backend": "triton",
+        "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
+    }
+    if any(_EXPANDABLE.search(os.environ.get(name, "")) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):
+        # It shares memory between ranks by a CUDA call that refuses expandable segments, and then exits the process.
+        options["disable_custom_all_reduce"] = True
+    if shape.delta_net and (gib := min((gpu.memory_gib for gpu in visible_gpus()), default=0)):
+        options["max_num_seqs"] = most_sequences(shape, ranks, share, gib * GIB)
+    return options
 
 
 def _preload(architectures: list[str]) -> None:

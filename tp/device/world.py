@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from tp.device.products import prefer_onednn
 from tp.errors import JobError
+from tp.plan import toolchain
 
 _T = TypeVar("_T")
 PATIENCE = timedelta(days=7)  # finding a hung rank is the launcher's job
@@ -37,6 +38,8 @@ def device(kind: str) -> torch.device:
     """This rank's, which becomes torch's current one."""
     if kind != "cuda":
         return torch.device(kind)
+    if not torch.cuda.is_available() and not (driver := toolchain.driver(torch.version.cuda)).met:
+        raise JobError(f"torch cannot use the GPUs here: {driver.detail}")
     if (index := int(os.environ["LOCAL_RANK"])) >= torch.cuda.device_count():
         raise JobError(
             f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs here, and this rank needs GPU "
@@ -53,6 +56,8 @@ def start(kind: str, own: Own | None = None) -> torch.device:
         prefer_onednn()
         # vLLM and Megatron would compile a few functions, which takes a C++ compiler and many seconds.
         torch._dynamo.config.disable = True
+    else:
+        toolchain.require_compiler()
     if not dist.is_initialized():
         meeting: dict[str, Any] = {"store": own.store, "rank": own.rank, "world_size": own.size} if own else {}
         if own:

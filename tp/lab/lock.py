@@ -2,10 +2,11 @@
 
 import json
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from tp.config.changes import Change, changes
 from tp.config.node import Place, printable
 from tp.config.reader import read_text
 from tp.errors import InputError, JobError
@@ -20,6 +21,8 @@ class Lock:
     recipe: str
     version: str
     framework_version: str | None
+    builds_on: dict[str, str] = field(default_factory=dict)
+    """The version of each other method from which this one's schema has a default that has changed."""
 
     @classmethod
     def of(cls, recipe: Recipe, framework_version: str | None = None) -> "Lock":
@@ -27,7 +30,8 @@ class Lock:
         if framework_version is not None and framework_version not in known:
             hint = f"choose from {', '.join(known)}" if known else "leave it out"
             raise InputError(f"{recipe.name} has no framework version {printable(framework_version)}; {hint}")
-        return cls(recipe.name, recipe.version, framework_version or next(iter(known), None))
+        others = {one.recipe: one.version for one in changes(recipe.load_schema()) if one.recipe != recipe.name}
+        return cls(recipe.name, recipe.version, framework_version or next(iter(known), None), others)
 
     @classmethod
     def read(cls, path: Path, fix: str) -> "Lock":
@@ -37,7 +41,8 @@ class Lock:
                 raise InputError(f"{Place(path)}: written by a newer tp; upgrade tp, or run `{fix}`")
             if not isinstance(given["recipe"], str):
                 raise TypeError
-            return cls(given["recipe"], str(given["version"]), given.get("framework_version"))
+            others = {name: str(version) for name, version in given.get("builds_on", {}).items()}
+            return cls(given["recipe"], str(given["version"]), given.get("framework_version"), others)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise InputError(f"{Place(path)}: this lock is damaged; run `{fix}` to write it again") from None
 
@@ -45,7 +50,15 @@ class Lock:
         return replace(self, framework_version=Lock.of(recipe, framework_version).framework_version)
 
     def text(self) -> str:
-        return json.dumps({"format": _FORMAT, **asdict(self)}, indent=2) + "\n"
+        record = {"format": _FORMAT, **asdict(self)}
+        if not self.builds_on:
+            del record["builds_on"]
+        return json.dumps(record, indent=2) + "\n"
+
+    def later_changes(self, recipe: Recipe) -> list[Change]:
+        """The defaults that have changed since this lock was written."""
+        versions = self.builds_on | {recipe.name: self.version}
+        return [one for one in changes(recipe.load_schema()) if one.is_after(versions.get(one.recipe, "1.0"))]
 
     def check_framework(self, recipe: Recipe) -> None:
         """On the node, whose Python may be another than the login node's."""

@@ -8,6 +8,7 @@ from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any, Protocol
 
+from tp.config.changes import Change
 from tp.config.keys import aliases, declared
 from tp.config.layers import Layer, canonical, read_chain, read_overrides
 from tp.config.node import OVERRIDE, Node, Place, dotted, merge
@@ -20,6 +21,7 @@ from tp.errors import InputError
 from tp.extend.recipe import Recipe
 from tp.extend.registry import components, contested
 from tp.lab.lab import SNAPSHOT_FILE, Experiment
+from tp.lab.lock import LOCK_FILE
 from tp.lab.snapshot import Snapshot
 
 _COUNTS = ("num_nodes", "gpus_per_node")
@@ -143,6 +145,22 @@ def _read(experiment: Experiment) -> tuple[list[Layer], Context]:
     return template + read_chain(original.config_file, snapshot.copy_of), context
 
 
+def _locked_defaults(experiment: Experiment) -> list[Node]:
+    """The lowest layers: the defaults of the version that the experiment is locked to, where they have changed."""
+    place = Place(experiment.folder / LOCK_FILE)
+    return [Node(one.before, place).under(one.key.key) for one in experiment.lock.later_changes(experiment.recipe)]
+
+
+def kept_defaults(experiment: Experiment) -> list[Change]:
+    """Those of the older defaults that are in use: none of the experiment's files sets the key."""
+    if not (later := experiment.lock.later_changes(experiment.recipe)):
+        return []
+    schema = experiment.recipe.load_schema()
+    layers = [canonical(layer.node, schema)[0] for layer in _read(experiment)[0]]
+    node = reduce(merge, layers, Node({}, Place("")))
+    return [change for change in later if node.get(change.key.key) is None]
+
+
 def _resolve(
     experiment: Experiment,
     profile: Hardware | None,
@@ -154,7 +172,11 @@ def _resolve(
     experiment.check_lock()
     recipe, schema = experiment.recipe, experiment.recipe.load_schema()
     files, context = _read(experiment)
-    given = [layer.node for layer in files] + (_profile_layers(profile, schema) if profile else [])
+    given = (
+        _locked_defaults(experiment)
+        + [layer.node for layer in files]
+        + (_profile_layers(profile, schema) if profile else [])
+    )
     layers, conflicts = zip(*(canonical(layer, schema) for layer in given), strict=True)
     settings, problems = read_overrides(overrides, schema, recipe.flags)
     problems += [problem for found in conflicts for problem in found]

@@ -17,6 +17,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from tp.config.secrets import masked
 from tp.errors import InputError
 from tp.launch import process
 from tp.runs.files import Record, replace
@@ -71,8 +72,6 @@ class Sent(Record):
 
 
 def forward(run: Run, attempt: int, name: str) -> None:
-    from tp.launch.worker import masked
-
     ending, pause = run.attempt(attempt).dir / _OUTCOME, _FIRST_RETRY
     while True:
         last_try = ending.exists()

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from tp.launch.network import interface_towards
+
 _CACHES = {
     "TRITON_CACHE_DIR": "triton",
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
@@ -20,6 +22,10 @@ CPU_ALLOCATOR = {
 }
 """torch has no cache of host memory, so each new tensor would fault its pages in. These make glibc keep what was freed,
 and use huge pages."""
+
+IDLE_THREADS = {"OMP_WAIT_POLICY": "passive"}
+"""OpenMP's threads would spin while they wait for each other. Beside another busy process they then spin on the very
+cores that the others need."""
 
 
 @dataclass(frozen=True)
@@ -67,9 +73,11 @@ class Placement:
             **{name: str(scratch / folder) for name, folder in _CACHES.items()},
         }
         if cpu:
-            defaults |= CPU_ALLOCATOR
+            defaults |= CPU_ALLOCATOR | IDLE_THREADS
         if self.one_machine:
             defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+        elif route := interface_towards([self.master, env.get("TP_LAST_ADDR", self.master)]):
+            defaults |= {"GLOO_SOCKET_IFNAME": route[0], "VLLM_HOST_IP": route[1]}
         topology = {
             "RANK": self.rank,
             "LOCAL_RANK": self.local_rank,

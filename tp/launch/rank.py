@@ -15,6 +15,7 @@ from pathlib import Path
 from tp.errors import JobError
 from tp.launch import process
 from tp.launch.monitor import Monitor, check_gpus
+from tp.launch.network import allow_open_files
 from tp.launch.placement import Placement, reserve_port
 from tp.plan.gpus import visible_gpus
 from tp.runs.files import replace
@@ -38,6 +39,7 @@ class Rank:
         place, launch = self._place, self._run.launch
         with ExitStack() as stack:
             try:
+                allow_open_files(place.world_size)
                 gpus = visible_gpus() if launch.device == "cuda" else []
                 if launch.device == "cuda":
                     check_gpus(launch, gpus)

@@ -22,6 +22,7 @@ from tp.launch.weights import adopt_weights
 from tp.plan.durations import warning_lead
 from tp.runs import slurm
 from tp.runs.checkpoints import Checkpoints
+from tp.runs.log import say
 from tp.runs.records import Attempt, History, Outcome
 from tp.runs.run import Run
 from tp.runs.slurm import Allocation, SlurmError
@@ -31,6 +32,8 @@ _TICK = 60
 """Slurm may send its warning this much too early."""
 _MARGIN = 3
 """Ranks that have not saved this long before the end are killed, so that there is time to requeue."""
+_REFRESH = 120
+"""How often Slurm is asked whether the time limit has been changed."""
 _LINGER = 10
 """How long the other ranks may outlive a failed one."""
 _LOGGERS_BRIEF, _LOGGERS_LONG = 20, 100
@@ -44,20 +47,22 @@ class Supervisor:
         self._folder = run.attempt(len(self._earlier))
         self._through_srun = Path(command[0]).name == "srun"
         self._job = None if run.launch.local else _own_job()
+        # A local run inside salloc is never requeued, but it ends with that allocation.
+        self._timed_job = self._job or (os.environ.get("SLURM_JOB_ID") if self._through_srun else None)
         self._attempt = Attempt(
             launch=len(run.record.launches) - 1,
             started=time.time(),
             nodes=os.environ["SLURM_JOB_NODELIST"] if self._through_srun else socket.gethostname(),
         )
         self._signals: set[int] = set()
-        self._halt_at = self._kill_at = self._limit_at = math.inf
+        self._halt_at = self._kill_at = self._limit_at = self._refresh_at = math.inf
         self._loggers = Forwarders(run, len(self._earlier))
         for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda number, _: self._signals.add(number))
 
     def main(self) -> int:
         if self._run.launch.job not in (None, self._job):
-            _say(f"{self._run.id} belongs to job {self._run.launch.job}; go on with it through `tp job resume`")
+            say(f"{self._run.id} belongs to job {self._run.launch.job}; go on with it through `tp job resume`")
             return 1
         try:
             outcome, reason = self._try()
@@ -68,7 +73,7 @@ class Supervisor:
         self._record(outcome, reason)
         self._await_loggers(outcome, _LOGGERS_BRIEF if self._terminated else _LOGGERS_LONG)
         self._loggers.end()
-        _say(f"{outcome}: {reason}" if reason else outcome)
+        say(f"{outcome}: {reason}" if reason else outcome)
         return 0 if outcome == "completed" else 1  # a job that waits on this one starts only after 0
 
     def _try(self) -> tuple[Outcome, str]:
@@ -76,7 +81,7 @@ class Supervisor:
         self._folder.create()
         self._record()
         restart = f", from step {self._attempt.checkpoint}" if self._attempt.checkpoint is not None else ""
-        _say(f"attempt {len(self._earlier) + 1} of {self._run.id} starts on {self._attempt.nodes}{restart}")
+        say(f"attempt {len(self._earlier) + 1} of {self._run.id} starts on {self._attempt.nodes}{restart}")
         if self._run.stop_request.exists():
             return "stopped", STOPPED
         self._check_progress(self._earlier)
@@ -103,8 +108,8 @@ class Supervisor:
 
     def _start(self) -> list[subprocess.Popen[bytes]]:
         launch = self._run.launch
-        address = slurm.first_address(self._attempt.nodes) if launch.nodes > 1 else "127.0.0.1"
-        env = {**os.environ, "TP_ATTEMPT": str(len(self._earlier)), "MASTER_ADDR": address}
+        first, last = slurm.end_addresses(self._attempt.nodes) if launch.nodes > 1 else ("127.0.0.1", "127.0.0.1")
+        env = {**os.environ, "TP_ATTEMPT": str(len(self._earlier)), "MASTER_ADDR": first, "TP_LAST_ADDR": last}
         env["TP_RANKS_PER_NODE"] = str(launch.ranks // launch.nodes)
         if self._through_srun:
             return [process.spawn(self._command, env, orphaned=signal.SIGTERM)]
@@ -123,20 +128,26 @@ class Supervisor:
                 self._schedule(self._allocation())  # the limit may have been raised since
                 if self._halt_at < now + _MARGIN:
                     self._halt()
+            elif now >= self._refresh_at:
+                self._schedule(self._allocation())
             if not stopping and (self._terminated or self._run.stop_request.name in os.listdir(self._run.dir)):
                 stopping = True
                 self._folder.raise_flag("halt")
                 # A method that has not yet looked for the flag has not finished a step, so it has nothing to save.
-                self._kill_at = min(self._kill_at, now + (self._run.launch.warning if "listening" in names else 0))
+                self._kill_at = min(self._kill_at, now + (self._time_to_stop() if "listening" in names else 0))
             if not failing and (any(rank.returncode for rank in ranks) or any(n.startswith("failure") for n in names)):
                 failing = True
                 self._kill_at = min(self._kill_at, now + _LINGER)
                 for rank in () if self._through_srun else running:  # srun does this itself
                     rank.terminate()
-            if now >= self._kill_at or "abort" in names:
+            if now >= min(self._kill_at, self._limit_at) or "abort" in names:
                 return True
             process.ended(running[0], within=0.5)
         return False
+
+    def _time_to_stop(self) -> float:
+        """For the step in progress, which may be a slow one, and then a checkpoint."""
+        return self._run.launch.warning + 3 * (self._run.progress().step_seconds or 0)
 
     def _end(self, ranks: Sequence[subprocess.Popen[bytes]]) -> None:
         """A rank that finds this flag on SIGTERM kills its method and tidies up. srun answers SIGTERM with SIGKILL."""
@@ -150,12 +161,16 @@ class Supervisor:
                     process.send(rank, signal.SIGKILL)
 
     def _schedule(self, allocation: Allocation | None) -> None:
-        """tp keeps the time itself, since Slurm's warning comes on a coarse tick."""
+        """tp keeps the time itself, since Slurm's warning comes on a coarse tick. The ranks are told the limit too."""
+        now = time.monotonic()
+        self._refresh_at = now + _REFRESH
         if allocation is None:
             return
-        end = math.inf if allocation.left is None else time.monotonic() + allocation.left
-        self._halt_at, self._kill_at = end - warning_lead(self._run.launch.warning, allocation.limit), end - _MARGIN
+        end = math.inf if allocation.left is None else now + allocation.left
+        self._halt_at = end - warning_lead(self._run.launch.warning, allocation.limit)
         self._limit_at = end - _MARGIN
+        with suppress(OSError):  # a full disk is for the checkpoint to report
+            self._folder.set_deadline(None if allocation.left is None else time.time() + allocation.left - _MARGIN)
 
     def _warned(self) -> None:
         allocation = self._allocation()
@@ -166,7 +181,7 @@ class Supervisor:
     def _halt(self) -> None:
         self._halt_at = math.inf
         if not self._folder.has("halt"):
-            _say("the job is about to end, so the ranks are to save and stop")
+            say("the job is about to end, so the ranks are to save and stop")
             self._folder.raise_flag("halt")
 
     def _check_progress(self, attempts: Sequence[Attempt]) -> None:
@@ -197,7 +212,7 @@ class Supervisor:
 
     def _allocation(self) -> Allocation | None:
         with suppress(SlurmError):
-            return slurm.allocation(self._job) if self._job else None
+            return slurm.allocation(self._timed_job) if self._timed_job else None
         return None
 
     def _checkpoint(self) -> int | None:
@@ -214,11 +229,6 @@ def _own_job() -> str:
     if "SLURM_ARRAY_TASK_ID" in os.environ:
         return "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
     return os.environ["SLURM_JOB_ID"]
-
-
-def _say(text: str) -> None:
-    with suppress(OSError):  # the log may be on a full disk
-        print(f"tp: {time.strftime('%Y-%m-%d %H:%M:%S')} {text}", flush=True)
 
 
 if __name__ == "__main__":

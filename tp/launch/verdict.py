@@ -20,7 +20,7 @@ class Ending:
     terminated: bool
     """The supervisor itself was told to end."""
     allocation: Allocation | None
-    """None for a local run, and where Slurm does not answer."""
+    """None outside Slurm, and where Slurm does not answer."""
 
     @property
     def preempted(self) -> bool:
@@ -54,10 +54,10 @@ def verdict(run: Run, folder: AttemptFolder, ending: Ending) -> tuple[Outcome, s
         return "pruned", f"stopped early at step {run.progress().step}, behind the rest of its sweep"
     if not (ending.timed_out or ending.preempted or ending.killed or folder.has("halt")):
         return "failed", f"the ranks ended with status {ending.code}: {last_words(run)}"
+    left = ending.allocation.left if ending.allocation else None
+    late = ending.timed_out or folder.has("late") or (left is not None and left <= run.launch.warning)
     if run.launch.local:
-        return "stopped", "interrupted"
+        return "stopped", "its allocation ran out of time" if late else "interrupted"
     if ending.preempted:
         return "requeued", "requeued after pre-emption"
-    left = ending.allocation.left if ending.allocation else None
-    late = ending.timed_out or (left is not None and left <= run.launch.warning)
     return "requeued", "requeued at its time limit" if late else "requeued on a signal"

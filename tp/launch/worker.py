@@ -13,15 +13,16 @@ from pkgutil import resolve_name
 from typing import NoReturn
 
 from tp.config.schema import Context
+from tp.config.secrets import masked
 from tp.errors import InputError, Interrupted, JobError
 from tp.lab.resolve import resolve_on_node
 from tp.launch import garbage
 from tp.launch.placement import Placement
+from tp.launch.step_lines import print_step
 from tp.launch.weights import initial_weights
 from tp.plan.choice import Choice, settle
-from tp.plan.site import SECRET_NAME
 from tp.runs.halving import Halving
-from tp.runs.job import Job
+from tp.runs.job import Job, Listener
 from tp.runs.records import Failure
 from tp.runs.run import AttemptFolder, Run
 from tp.runs.store import Sweep
@@ -71,6 +72,10 @@ def _prepare(run: Run, attempt: AttemptFolder, place: Placement) -> tuple[Callab
     os.environ["WORLD_SIZE"] = str(trainers)
     entry = entry if place.rank < trainers else "tp.rollout.pool_rank:run"
     rule = Sweep(run.home).record().early_stop if run.record.sweep else None
+    listeners: list[Listener] = [print_step]
+    # A run that is resumed by name after its early stop is one that the user wants to see finish.
+    if rule and not _was_pruned(run):
+        listeners.append(Halving(run, attempt, rule))
     job = Job(
         config=config,
         context=context,
@@ -84,8 +89,7 @@ def _prepare(run: Run, attempt: AttemptFolder, place: Placement) -> tuple[Callab
         trace=run.launch.trace,
         attempt=attempt,
         pulse=Path(os.environ["TP_PULSE"]),
-        # A run that is resumed by name after its early stop is one that the user wants to see finish.
-        listeners=[Halving(run, attempt, rule)] if rule and not _was_pruned(run) else [],
+        listeners=listeners,
     )
     try:
         return resolve_name(entry), job
@@ -112,14 +116,6 @@ def _describe(error: BaseException) -> str:
     if name == "OutOfMemoryError":
         return f"out of GPU memory; use more GPUs, more parallelism or fewer tokens in a micro-batch. {text}"
     return f"{name}: {text}" if text else name
-
-
-def masked(text: str) -> str:
-    """An error may quote a token from the environment, or a file name that is not Unicode."""
-    for name, value in os.environ.items():
-        if SECRET_NAME.search(name) and len(value) >= 8:
-            text = text.replace(value, f"${name}")
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _leave(code: int) -> NoReturn:

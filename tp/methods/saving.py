@@ -1,5 +1,6 @@
 """Saves and restores a run as a whole: the trainer, the data position, and the method's own state."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from tp.errors import InputError, JobError
 from tp.methods.config import CheckpointingConfig
 from tp.methods.feed import Stream
 from tp.runs.checkpoints import Checkpoint, Checkpoints
+from tp.runs.log import say
+from tp.runs.time_limit import TimeLimit
 from tp.trainer.stored import TENSORS
 from tp.trainer.trainer import Trainer
 
@@ -27,6 +30,8 @@ class Saver:
     seed: int
     state: dict[str, Any]
     """The method's own."""
+    beat: Callable[[], None]
+    time_limit: TimeLimit
     _writer: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     _writing: Future[None] | None = None
 
@@ -42,15 +47,23 @@ class Saver:
         self.state.update(latest.state["method"])
         return latest
 
-    def save(self, step: int, metrics: Mapping[str, float], position: Any, *, background: bool) -> None:
-        """In the ``background``, a thread writes a copy of the tensors. One checkpoint is written at a time."""
+    def save(
+        self, step: int, metrics: Mapping[str, float], position: Any, *, background: bool, validation_due: bool = False
+    ) -> None:
+        """In the ``background``, a thread writes a copy of the tensors. One checkpoint is written at a time.
+
+        With ``validation_due`` it holds the state from before the step's validation, so a resumed run begins with that.
+        """
         self.check(wait=True)
+        world.await_others(self.beat)  # the first rank's thread may still be pruning
+        began = time.monotonic()
         tensors = self.checkpoints.draft(step) / TENSORS
         ranking = {"metric": self.config.metric_name, "higher_is_better": self.config.higher_is_better}
         with self._explained(step):
             _on_first_rank(lambda: tensors.mkdir(parents=True))
             data, write = self.feed.save(position, tensors.parent), self.trainer.stage(tensors, copy=background)
         state: dict[str, Any] = {"trainer": self.trainer.state(), "data": data, "method": self.state}
+        state |= {"validation_due": True} if validation_due else {}
         state, metrics = deepcopy(state | {"seed": self.seed, "ranking": ranking}), dict(metrics)
 
         def finish() -> None:
@@ -58,14 +71,28 @@ class Saver:
                 write()
                 if world.rank() == 0:
                     self.checkpoints.publish(step, metrics, state)
-            if world.rank() == 0 and self.config.keep_top_k is not None:
-                self.checkpoints.prune(self.config.keep_top_k)
+            seconds = time.monotonic() - began
+            self.time_limit.note("save", seconds)
+            if world.rank() == 0:
+                say(f"saved step {step} in {seconds:.1f}s")
+                self._prune()
 
         if background:
             self._writing = self._writer.submit(finish)
         else:
             finish()
-            world.barrier()
+            world.await_others(self.beat)
+
+    def add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Those of the validation that was due, by which the checkpoint is ranked."""
+        with self._explained(step):
+            _on_first_rank(lambda: self.checkpoints.add_metrics(step, metrics))
+        if world.rank() == 0:
+            self._prune()
+
+    def _prune(self) -> None:
+        if self.config.keep_top_k is not None:
+            self.checkpoints.prune(self.config.keep_top_k)
 
     def check(self, wait: bool = False) -> None:
         """Raises the error of a write in the background."""

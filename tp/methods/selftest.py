@@ -12,8 +12,9 @@ from tp.device import world
 from tp.device.clock import Clock
 from tp.device.turns import Turns
 from tp.errors import JobError
+from tp.launch.node_checks import check_node
 from tp.plan.shapes import read_shape
-from tp.rollout.config import GenerationConfig
+from tp.rollout.config import GenerationConfig, VllmConfig
 from tp.rollout.engine import Engine, EngineSetup
 from tp.runs.job import Job
 from tp.trainer.batch import Loss, Sample
@@ -27,6 +28,7 @@ _PROMPT = list(range(5, 45))
 
 def run(job: Job) -> None:
     job.beat()
+    check_node(job, torch.version.cuda)
     device = world.start(job.device)
     found = {"doctor/devices": float(world.size()), "doctor/all_reduce_gib_per_s": _all_reduce(device)}
     with tempfile.TemporaryDirectory() as folder:
@@ -66,8 +68,10 @@ def _tiny_model(folder: Path) -> Path:
 
 def _engines(folder: Path, device: torch.device, clock: Clock) -> dict[str, float]:
     shape, turns, dtype = read_shape(folder), Turns(), world.precision("auto", device)
+    ranks = 2 if world.size() % 2 == 0 else 1  # above 1, vLLM also starts its all-reduce
+    generation = GenerationConfig(vllm_cfg=VllmConfig(tensor_parallel_size=ranks))
     setup = EngineSetup(
-        model=folder, tokenizer=None, shape=shape, generation=GenerationConfig(), length=128, device=device, dtype=dtype
+        model=folder, tokenizer=None, shape=shape, generation=generation, length=128, device=device, dtype=dtype
     )
     engine = Engine(setup, turns)
     policy = PolicyConfig.model_validate({"model_name": str(folder), "optimizer": {"kwargs": {"lr": 2e-3}}})
@@ -93,6 +97,7 @@ def _engines(folder: Path, device: torch.device, clock: Clock) -> dict[str, floa
     gap = trainer.step([first], loss)["gap"]
     freed = _free_gib(device) - awake
     return {
+        "doctor/vllm_tp": float(ranks),
         "doctor/logprob_gap": gap,
         "doctor/logprob_change": trainer.evaluate([first], loss)["gap"],
         "doctor/logprob_gap_after_update": trainer.evaluate([sample()], loss)["gap"],

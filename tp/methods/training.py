@@ -1,10 +1,13 @@
 """The frame around a method: its engines, and the rhythm of steps, validation, checkpoints and stopping."""
 
+import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
+
+import torch
 
 from tp.data.energon.config import EnergonData
 from tp.data.example import Example
@@ -16,8 +19,9 @@ from tp.device.link import Link
 from tp.device.rate import peak_rate
 from tp.device.turns import Turns
 from tp.envs.tasks import blank_data
-from tp.errors import Interrupted
+from tp.methods.agreement import Agreement, Tolerance
 from tp.methods.config import LoopConfig, SampledPolicyConfig
+from tp.methods.end_of_step import EndOfStep
 from tp.methods.feed import Ahead, Feed, Row, Stream
 from tp.methods.pace import Pace
 from tp.methods.placing import place
@@ -43,6 +47,7 @@ class Training:
     """It reads the config's ``policy``, ``data`` and ``checkpointing``. A policy with ``generation`` gets a sampler."""
 
     sampler: Handle
+    agreement: Agreement
     feed: Stream[Any]
 
     def __init__(self, job: Job, loop: LoopConfig, *, reference: bool = False) -> None:
@@ -58,11 +63,13 @@ class Training:
         shape, demand = read_shape(folder), replace(demand_of(job.config), reference=reference)
         policy, predicted = place(policy, shape, demand, device, job.samplers)
         dtype = world.precision(policy.precision, device)
+        self.bfloat16 = dtype == torch.bfloat16
         self._pace = Pace(job, self.clock, predicted, peak_rate(device, dtype))
         self.tokenizer = ChatTokenizer(policy.tokenizer, policy.model_name, job.context)
         data = job.config.data
         if not isinstance(data, EnergonData):  # shards are streamed, and come in through `run_on`
             self._data = open_data(data, job.context, seed=loop.seed) if data else blank_data(loop.max_val_samples)
+        world.await_others(job.beat)
         generation = policy.generation if isinstance(policy, SampledPolicyConfig) else None
         if generation:
             setup = EngineSetup(
@@ -93,6 +100,10 @@ class Training:
                 clock=self.clock,
             )
         )
+        if generation:
+            dropout = policy.lora_cfg.enabled and policy.lora_cfg.dropout > 0
+            tolerance = Tolerance(generation, shape, dtype, self.state)
+            self.agreement = Agreement(self.trainer, tolerance, dropout=dropout, pool=link is not None)
         if generation and link:
             self.sampler = PoolSampler(self.trainer, self.tokenizer, setup, self.clock, link)
         elif generation:
@@ -130,35 +141,39 @@ class Training:
 
         A run that has no checkpoint begins after the step ``start``.
         """
-        job, loop, saving = self._job, self._loop, self._job.config.checkpointing
+        job, loop = self._job, self._loop
         self.feed = feed
-        saver = Saver(Checkpoints(job.dir), saving, self.trainer, feed, loop.seed, self.state)
+        saver = Saver(
+            Checkpoints(job.dir),
+            job.config.checkpointing,
+            self.trainer,
+            feed,
+            loop.seed,
+            self.state,
+            job.beat,
+            job._time_limit,
+        )
+        validation = partial(self._validate, held_out, validate) if held_out else None
+        # A guess for the first validation: each of its rows takes as long as a row in training.
+        steps_in_validation = max(1, (loop.max_val_samples or math.inf) / size)
+        end_of_step = EndOfStep(job, loop, saver, self.clock, validation, steps_in_validation)
         resumed = saver.resume()
         self.step = resumed.step if resumed else start
         total = min(loop.max_num_steps, feed.steps(size))
         job.rewind(resumed.step if resumed else -1)
         job.plan_steps(total)
-        if not resumed and loop.val_at_start:
-            job.log(start, self._validate(held_out, validate))
+        end_of_step.begin(self.step, resumed)
         rows = feed.take(size) if self.step < loop.max_num_steps else None
         while rows is not None:
             self.step += 1
-            self.trainer.learning_rate = learning_rate(job.config.policy, self.step, total)
-            metrics = self._step(rows, step)
-            # Looking ahead shows whether this step is the last. A checkpoint has the position from before.
-            position = feed.state()
-            rows = feed.take(size) if self.step < loop.max_num_steps else None
-            if (loop.val_period and self.step % loop.val_period == 0) or (rows is None and loop.val_at_end):
-                metrics |= self._validate(held_out, validate)
-            job.log(self.step, metrics)
-            stop = any(world.gather(job.stop_requested())) and rows is not None
-            saver.check()
-            if saving.enabled and ((last := stop or rows is None) or self.step % saving.save_period == 0):
-                with self.clock.phase("save"):
-                    saver.save(self.step, metrics, position, background=saving.in_background and not last)
-                job.log(self.step, self.clock.read())
-            if stop:
-                raise Interrupted
+            with job._time_limit.timing("step"):
+                self.trainer.learning_rate = learning_rate(job.config.policy, self.step, total)
+                metrics = self._step(rows, step)
+                job.log(self.step, metrics)
+                # Looking ahead shows whether this step is the last. A checkpoint has the position from before.
+                position = feed.state()
+                rows = feed.take(size) if self.step < loop.max_num_steps else None
+            end_of_step.conclude(self.step, metrics, position, last=rows is None)
         if feed.dropped and job.rank == 0:
             print(f"{feed.dropped} rows were dropped: they are longer than policy.max_total_sequence_length allows")
 
@@ -167,9 +182,7 @@ class Training:
             metrics = {**step(rows), "lr": self.trainer.learning_rate, "dropped_rows": self.feed.dropped}
         return {f"train/{name}": value for name, value in metrics.items()} | self._pace.read()
 
-    def _validate(self, held_out: _Opener[_T] | None, validate: _Work[_T]) -> dict[str, float]:
-        if held_out is None:
-            return {}
+    def _validate(self, held_out: _Opener[_T], validate: _Work[_T]) -> dict[str, float]:
         feed = held_out()
         with self.clock.phase("validation"):
             metrics = {**validate(feed.take(self._loop.max_val_samples or sys.maxsize) or [])}

@@ -19,6 +19,8 @@ class Activations:
     gpu: bool
     frozen: bool
     """Whether only an adapter is trained."""
+    dropout: bool = False
+    """Whether that adapter drops some of its inputs."""
 
     @property
     def between(self) -> float:
@@ -28,15 +30,23 @@ class Activations:
     def layer(self, recurrent: bool) -> float:
         norms = 2 * self._norm(self.shape.hidden / self._token_sharers)
         mixer = self._delta_net() if recurrent else self._attention()
-        return norms + 2 * self.between + mixer + (self._experts() if self.shape.experts else self._feed_forward())
+        feed_forward = self._experts() if self.shape.experts else self._feed_forward()
+        return norms + 2 * self.between + mixer + feed_forward + self._dropped()
+
+    @property
+    def gathered(self) -> float:
+        """Under sequence parallelism, Megatron's buffer for all ranks' tokens. It stays for the whole step."""
+        return self.shape.hidden * self.width * (self._token_sharers > 1)
 
     @property
     def backward(self) -> float:
-        """The gradients that exist beside those while the widest part of a layer goes backward."""
+        """What exists for a moment beside those: the gradients of a layer's widest part, or an adapter's output."""
         model = self.shape
         if model.experts:
-            return model.experts.active * (model.hidden + 2 * model.experts.ffn) * self.width / self._token_sharers
-        return (2 * model.ffn / self.choice.tp + model.hidden) * self.width
+            widest = self._copies * (model.hidden + 2 * model.experts.ffn)
+        else:
+            widest = (3 if self.frozen else 2) * model.ffn / self.choice.tp
+        return (widest + model.hidden) * self.width + 2 * self.between
 
     @property
     def _token_sharers(self) -> int:
@@ -70,12 +80,30 @@ class Activations:
             rule = 4 * (8 * repeated + 4 * values + 6 * chunks + values * net.key_dim / 64)
         return convolution + rule + values * (8 + 2 * self.width) + self._norm(values)
 
+    def _dropped(self) -> float:
+        """A mask and a thinned copy of the input of each linear layer, as if all were adapted."""
+        if not self.dropout:
+            return 0
+        model = self.shape
+        inputs = model.hidden / self._token_sharers + model.heads * model.head_dim / self.choice.tp
+        if not model.experts:
+            inputs += model.hidden / self._token_sharers + model.ffn / self.choice.tp
+        return inputs * (1 + self.width)
+
     def _feed_forward(self) -> float:
         """Gate, up, and their product."""
         return 3 * self.shape.ffn / self.choice.tp * self.width
 
     def _experts(self) -> float:
+        """The router's probabilities and orders, and for each copy of a token its input, gate, up and their product."""
         model, experts = self.shape, self.shape.experts
         assert experts is not None
-        each = (model.hidden + 5 * experts.ffn) * self.width * crowding(experts, self.choice.ep)
-        return (experts.active * each + 8 * experts.count) / self._token_sharers
+        routing = 4 * experts.count + 32 * experts.active
+        return routing / self._token_sharers + self._copies * ((model.hidden + 3 * experts.ffn) * self.width + 20)
+
+    @property
+    def _copies(self) -> float:
+        """How many copies the busiest rank's experts take, for each token of the micro-batch."""
+        experts = self.shape.experts
+        assert experts is not None
+        return experts.active * crowding(experts, self.choice.ep) / self._token_sharers

@@ -85,6 +85,11 @@ class Census:
         model, trained = self._shard_sizes(layout)
         return Stage(number, counts[number], recurrent, held(self._model, model), held(self._trained, trained))
 
+    def largest_in_a_layer(self, layout: Layout) -> int:
+        """The parameters of one rank's share of a layer's largest trained weight."""
+        sizes = zip(self._trained, self._shard_sizes(layout)[1], strict=True)
+        return max(size for entry, size in sizes if entry.weight.layer is not None)
+
     def _shard_sizes(self, layout: Layout) -> list[list[int]]:
         if (key := (layout.tp, layout.ep)) not in self._sizes:
             self._sizes[key] = [

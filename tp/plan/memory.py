@@ -24,6 +24,7 @@ Parts = Mapping[str, float]
 
 # Allowances, not measurements: the CUDA context with NCCL's buffers, and the CUDA graphs that vLLM keeps asleep.
 _GPU_RUNTIME, _GPU_GRAPHS = 3 * GIB, 2 * GIB
+_SMALL_TENSORS = 1.02  # indices, angles, and a number for each row of a norm
 _CPU_RUNTIME, _CPU_CACHE = 0.8 * GIB, 1 << 30
 _VLLM_TOKENS, _VLLM_SEQUENCES = 16384, 1024  # in one step of its scheduler, by default on these cards
 
@@ -100,24 +101,32 @@ class Accountant:
     def passing(self, choice: Choice, layout: Layout, stage: Stage) -> dict[str, float]:
         """What micro-batches add, when they are full and every token is trained."""
         work, tokens = self.work, self.tokens(choice, layout)
-        each = Activations(work.shape, choice, self.width, self.hardware.gpu, frozen=work.adapter is not None)
+        tokens += -tokens % ROW_MULTIPLE if self.hardware.gpu else 0
+        frozen, dropout = work.adapter is not None, work.adapter is not None and work.adapter_dropout > 0
+        each = Activations(work.shape, choice, self.width, self.hardware.gpu, frozen, dropout)
         full, recurrent = each.layer(False), each.layer(True) if stage.recurrent else 0
-        in_flight = min(layout.pp - stage.number, self.groups(layout))
         whole = (stage.layers - stage.recurrent) * full + stage.recurrent * recurrent
-        one = stage.layers * each.between if choice.recompute else whole
-        kept = tokens * in_flight * one
-        peak = kept + tokens * (each.backward + max(full, recurrent) * choice.recompute)
+        sent_on = each.between * (stage.number < layout.pp - 1)
+        one = tokens * ((stage.layers * each.between if choice.recompute else whole) + sent_on)
+        kept = one * min(layout.pp - stage.number, self.groups(layout))
+        # Without recomputation, Megatron's linear layers add their weights' gradients up in place.
+        whole_gradient = choice.recompute or work.shape.experts is not None
+        in_a_layer = tokens * (each.backward + max(full, recurrent) * choice.recompute)
+        peak = kept + in_a_layer + self.census.largest_in_a_layer(layout) * self.width * whole_gradient
         vocabulary, logits = work.shape.vocab / layout.tp, 0.0
         # The gradient of the embedding or of the output layer is whole before it is added up.
         table = 0 if work.adapter else vocabulary * work.shape.hidden * self.width
         waiting = table * (work.shape.tied and layout.pp == 1)  # the output layer's, for the embedding's
         if stage.number == 0:
-            peak = max(peak, kept - tokens * one + table) + waiting
+            in_the_embedding = table + waiting + tokens * (each.between + each.gathered)
+            peak = max(peak, kept - one + in_the_embedding) + waiting
         if stage.number == layout.pp - 1:
             chunk = min(work.chunk, tokens) * vocabulary
-            logits = table + 8 * chunk  # with their odds or their gradient
-            peak = max(peak, kept + tokens * (2 * each.between + work.shape.hidden * self.width) + logits)
-        return {"activations": peak - logits, "logits": logits}
+            logits = table + chunk * (4 + self.width if self.hardware.gpu else 8)  # with their gradient, or odds
+            in_the_head = tokens * (2 * each.between + 2 * work.shape.hidden * self.width) + logits
+            peak = max(peak, kept + in_the_head)
+        peak += tokens * each.gathered
+        return {"activations": peak * _SMALL_TENSORS - logits, "logits": logits}
 
     def tokens(self, choice: Choice, layout: Layout) -> int:
         """In the largest micro-batch: the budget, but no more than a replica has and no less than one sequence."""
@@ -165,3 +174,18 @@ class Accountant:
     def vllm_room(self, choice: Choice) -> float:
         share = choice.vllm_share * (self.hardware.memory or 0)
         return share - self.vllm_weights(choice) - self.vllm_workspace(choice)
+
+
+def most_sequences(shape: ModelShape, ranks: int, share: float, memory: float) -> int:
+    """How many sequences of a model with linear attention vLLM can run at once, on ``ranks`` GPUs of ``memory`` bytes.
+
+    vLLM refuses to start with a ``max_num_seqs`` above the cache's number of blocks. Even the shortest sequence has a
+    page in every layer, which is several blocks, so this stays well below that number.
+    """
+    net = shape.delta_net
+    assert net is not None
+    hardware = Hardware(device="cuda", devices=ranks, per_node=ranks, memory=memory)
+    books = Accountant(Workload(shape=shape, length=1), hardware, Census(shape))
+    page = 4 * net.value_heads * net.key_dim * net.value_dim / ranks  # as large as one layer's state, in float32
+    sequences = books.vllm_room(Choice(vllm_tp=ranks, vllm_share=share)) // (page * shape.layers)
+    return int(min(max(sequences, 1), _VLLM_SEQUENCES))

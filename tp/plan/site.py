@@ -8,9 +8,8 @@ from pydantic import AfterValidator, ConfigDict
 
 from tp.config.node import Node
 from tp.config.schema import Section, setting
+from tp.config.secrets import SECRET_NAME
 from tp.plan.durations import parse_duration
-
-SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS|(API|ACCESS|SECRET|PRIVATE)_?KEY)$", re.I)
 
 _OWN_OPTIONS = {
     **dict.fromkeys(["partition", "account", "qos", "time", "constraint", "gres"]),

@@ -16,6 +16,7 @@ from tp.errors import InputError
 from tp.lab import snapshot
 from tp.lab.resolve import Resolved
 from tp.launch import process
+from tp.launch.placement import IDLE_THREADS
 from tp.plan.choice import Choice
 from tp.plan.workload import GIB
 from tp.rehearse.miniature import small_choice
@@ -57,6 +58,7 @@ def _environment(resolved: Resolved, scratch: Scratch, ranks: int) -> dict[str, 
     own = {name: value for name, value in resolved.env.items() if not name.endswith("_OFFLINE")}
     per_node = resolved.context.devices_per_node or 1
     return {
+        **IDLE_THREADS,
         **os.environ,
         **own,
         "TUNEPLANE_CLUSTER_NUM_NODES": str((resolved.context.devices or 1) // per_node),

@@ -48,7 +48,7 @@ def run(job: Job) -> None:
     world.barrier()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     length = task.length or min(_LENGTH, weights.shape.max_positions)
-    options = platform.engine_options(job.device, folder, weights.shape, length)
+    options = platform.engine_options(job.device, folder, weights.shape, length, ranks=job.world_size)
     from lm_eval import simple_evaluate
     from lm_eval.models.vllm_causallms import VLLM
 
@@ -56,7 +56,6 @@ def run(job: Job) -> None:
     model = VLLM(
         str(folder),
         dtype=world.precision("auto", device),
-        tensor_parallel_size=job.world_size,
         distributed_executor_backend="external_launcher",
         **options,
     )

@@ -44,7 +44,7 @@ def main(run_dir: str, model: str, host: str, port: str) -> None:
     os.environ[_DIGEST] = task.key_digest
     # -1 lets vLLM take the longest that fits in the GPUs' memory.
     length = task.length or (-1 if launch.device == "cuda" else min(_CPU_LENGTH, shape.max_positions))
-    options = platform.engine_options(launch.device, Path(model), shape, length)
+    options = platform.engine_options(launch.device, Path(model), shape, length, ranks=launch.devices)
     from vllm.entrypoints.launchers.api_server.entry import run_server
     from vllm.entrypoints.launchers.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -57,7 +57,6 @@ def main(run_dir: str, model: str, host: str, port: str) -> None:
         host=host,
         port=int(port),
         dtype="auto" if launch.device == "cuda" else "float32",
-        tensor_parallel_size=launch.devices,
         middleware=["tp.results.server.RequireKey"],
     )
     asyncio.run(run_server(arguments))

@@ -36,7 +36,7 @@ def run(job: Job) -> None:
 def _serve(job: Job, own: Run) -> None:
     task = Serving.of(job.dir)
     weights = Weights.of(task.subject)
-    host = "127.0.0.1" if own.launch.local else slurm.first_address(os.environ["SLURMD_NODENAME"])
+    host = "127.0.0.1" if own.launch.local else slurm.address(os.environ["SLURMD_NODENAME"])
     with ExitStack() as stack:
         folder = job.dir / "model" if weights.checkpoint else weights.folder
         if weights.checkpoint:

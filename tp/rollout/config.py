@@ -1,6 +1,6 @@
 """The sampler's settings, under NeMo-RL's key names."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -33,6 +33,11 @@ class GenerationConfig(Section):
         None, "Tokens that end a response, besides the model's own end tokens."
     )
     offload_optimizer: AutoFlag = setting(AUTO, "Keep the optimizer's state in host memory while vLLM samples.")
+    max_logprob_gap: Annotated[float, Field(gt=0)] | Literal["auto"] | None = setting(
+        AUTO,
+        "The run stops where vLLM's and the trainer's log-probs differ by more on average, besides what staleness "
+        "explains. auto goes by precision, experts and temperature; null never stops it.",
+    )
     vllm_cfg: VllmConfig = VllmConfig()
 
     def miniature(self) -> dict[str, Any]:

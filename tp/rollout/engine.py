@@ -53,13 +53,13 @@ class Engine:
     def __init__(self, setup: EngineSetup, turns: Turns) -> None:
         self._setup, self._turns, settings = setup, turns, settle(setup.generation.vllm_cfg)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        options = platform.engine_options(setup.device.type, setup.model, setup.shape, setup.length)
-        if setup.device.type == "cuda":
-            options |= {
-                "gpu_memory_utilization": settings.gpu_memory_utilization,
-                "enforce_eager": settings.enforce_eager,
-            }
-        options |= settings.engine_options()
+        ranks, share = settings.tensor_parallel_size, settings.gpu_memory_utilization
+        options = platform.engine_options(
+            setup.device.type, setup.model, setup.shape, setup.length, ranks=ranks, share=share
+        )
+        options.setdefault("enforce_eager", settings.enforce_eager)
+        for name, value in settings.engine_options().items():
+            options[name] = min(value, options.get(name, value)) if name == "max_num_seqs" else value
         if setup.adapter:
             rank = max(setup.adapter.rank, options.get("max_lora_rank", 0))
             options |= {"enable_lora": True, "max_lora_rank": min(n for n in _LORA_RANKS if n >= rank)}
@@ -73,7 +73,6 @@ class Engine:
             dtype=setup.dtype,
             load_format="dummy",  # all weights come from the trainer, so a resumed run cannot sample from stale ones
             distributed_executor_backend="external_launcher",
-            tensor_parallel_size=settings.tensor_parallel_size,
             enable_sleep_mode=setup.device.type == "cuda",
             generation_config="vllm",  # the model's own would add its top_k and penalties
             logprobs_mode="raw_logprobs",

@@ -122,6 +122,7 @@ class Sampler(Handle):
                 self.clock.beat()
                 self.between_steps()
                 finished |= {output.request_id: output.outputs[0] for output in core.step() if output.finished}
+            world.await_others(self.clock.beat)  # another engine's longest response may take an hour more
             return [self._response(finished[f"{world.rank()}.{i}"]) for i in range(len(requests))]
 
     @property

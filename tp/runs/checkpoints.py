@@ -77,16 +77,18 @@ class Checkpoints:
     def publish(self, step: int, metrics: Mapping[str, float], state: Mapping[str, Any]) -> None:
         """Completes the draft of this step."""
         draft = self.draft(step)
-        with (draft / _RECORD).open("w") as file:
-            json.dump({"format": FORMAT, "step": step, "metrics": metrics, "state": state}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
+        _write_record(draft / _RECORD, step, metrics, state)
         draft.rename(self.folder / f"step_{step}")
-        # Only a step that validated has all of a method's metrics, so only there is a missing one a mistake.
-        metric = state.get("ranking", {}).get("metric")
-        if metric and metric not in metrics and any(name.startswith("val/") for name in metrics):
-            problem = f"checkpointing.metric_name: no metric is named {metric}, so checkpoints are ranked by step"
-            print(f"warning: {problem}; {suggest(metric, metrics)}", flush=True)
+        _check_ranking(metrics, state)
+
+    def add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        """For a checkpoint that was written before its step's validation."""
+        checkpoint = Checkpoint.read(self.folder / f"step_{step}")
+        amended = checkpoint.path / f".{_RECORD}"
+        metrics = {**checkpoint.metrics, **metrics}
+        _write_record(amended, step, metrics, checkpoint.state)
+        amended.replace(checkpoint.path / _RECORD)
+        _check_ranking(metrics, checkpoint.state)
 
     def prune(self, keep: int) -> None:
         """Keeps the latest, and the best ``keep``."""
@@ -95,6 +97,21 @@ class Checkpoints:
             if checkpoint is not checkpoints[-1]:
                 checkpoint.path.rename(self.draft(checkpoint.step))
         self.clear_drafts()
+
+
+def _write_record(path: Path, step: int, metrics: Mapping[str, float], state: Mapping[str, Any]) -> None:
+    with path.open("w") as file:
+        json.dump({"format": FORMAT, "step": step, "metrics": metrics, "state": state}, file, indent=1)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _check_ranking(metrics: Mapping[str, float], state: Mapping[str, Any]) -> None:
+    """Only a step that validated has all of a method's metrics, so only there is a missing one a mistake."""
+    metric = state.get("ranking", {}).get("metric")
+    if metric and metric not in metrics and any(name.startswith("val/") for name in metrics):
+        problem = f"checkpointing.metric_name: no metric is named {metric}, so checkpoints are ranked by step"
+        print(f"warning: {problem}; {suggest(metric, metrics)}", flush=True)
 
 
 def _ranked(checkpoints: list[Checkpoint]) -> list[Checkpoint]:

@@ -1,17 +1,20 @@
 """What a method is handed on each rank."""
 
 import math
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat
 
 from tp.config.schema import Context
 from tp.errors import JobError
+from tp.runs.log import say
 from tp.runs.metrics import MetricsWriter
 from tp.runs.records import Progress
 from tp.runs.run import AttemptFolder
+from tp.runs.time_limit import TimeLimit
 
 Listener = Callable[[int, Mapping[str, float | None], Progress], None]
 """Called on rank 0 with the step and the metrics that were just logged."""
@@ -43,6 +46,8 @@ class Job:
     attempt: AttemptFolder | None = None
     pulse: Path | None = None
     listeners: Sequence[Listener] = ()
+    _step_began: list[float] = field(default_factory=list, init=False, repr=False)
+    """When the step in progress began, once that is known. A list, because the job is frozen."""
 
     @cached_property
     def _writer(self) -> MetricsWriter:
@@ -71,6 +76,7 @@ class Job:
             self._writer.rewind(step)
 
     def plan_steps(self, total: int) -> None:
+        self._step_began[:] = [time.monotonic()]
         if self.rank == 0:
             self._writer.report(total=total)
 
@@ -80,10 +86,37 @@ class Job:
             self.pulse.touch()
 
     def stop_requested(self) -> bool:
-        """Ranks may learn of it at different times. So agree on it, save, and raise `Interrupted`."""
+        """Call it after each step. It is also true where another such step would not end before the time limit.
+
+        Ranks may learn of it at different times. So agree on it, save, and raise `Interrupted`.
+        """
+        now = time.monotonic()
+        if self._step_began:
+            self._time_limit.note("step", now - self._step_began.pop())
+        self._step_began.append(now)
+        if not self._time_limit.fits("step"):
+            self._halt_for_time()
+        return self._halted()
+
+    @cached_property
+    def _time_limit(self) -> TimeLimit:
+        """Only rank 0 watches it, whose clock is the supervisor's."""
+        return TimeLimit(self.attempt if self.rank == 0 else None)
+
+    def _halt_for_time(self) -> None:
+        if self.attempt and not self.attempt.has("halt"):
+            say(f"the time limit is {max(0, self._time_limit.left()):.0f} s away, which is too close to go on")
+            self.attempt.raise_flag("late")
+            self.attempt.raise_flag("halt")
+
+    def _halted(self) -> bool:
         self.beat()
         if self.attempt is None:
             return False
         if self.rank == 0:
             self.attempt.raise_flag("listening")
         return self.attempt.has("halt")
+
+    def _forget_validation(self, step: int) -> None:
+        if self.rank == 0:
+            self._writer.forget_samples(step, "validation")

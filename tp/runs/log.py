@@ -1,11 +1,18 @@
-"""What the end of a job's log says, for when nothing better has been recorded."""
+"""A job's log: tp's own lines in it, and what its end says, for when nothing better has been recorded."""
 
 import re
+import time
+from contextlib import suppress
 
 from tp.runs.run import Run
 
 _CAUSES = {"NODE FAILURE": "NODE_FAIL", "TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "": "CANCELLED"}
 _ECHOES = re.compile(r"^srun: .*(tasks? \d|Terminat|launch/)|\*\*\* STEP")
+
+
+def say(text: str) -> None:
+    with suppress(OSError):  # the log may be on a full disk
+        print(f"tp: {time.strftime('%Y-%m-%d %H:%M:%S')} {text}", flush=True)
 
 
 def last_words(run: Run) -> str:

@@ -1,5 +1,6 @@
 """Metrics and sample completions: written by rank 0, read by anyone."""
 
+import json
 import math
 import time
 from collections import deque
@@ -7,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from tp.runs.files import Record, append_lines, read_lines
+from tp.runs.files import Record, append_lines, read_lines, replace
 from tp.runs.records import Progress
 
 Row = dict[str, Any]
@@ -84,6 +85,11 @@ class MetricsWriter:
         file.parent.mkdir(exist_ok=True)
         rows = ({key: _number(v) if isinstance(v, float) else v for key, v in row.items()} for row in samples)
         append_lines(file, ({"step": step, **row} for row in rows))
+
+    def forget_samples(self, step: int, split: str) -> None:
+        if rows := read_samples(self._dir, step):
+            kept = (json.dumps(row) + "\n" for row in rows if row.get("split") != split)
+            replace(_samples_file(self._dir, step), "".join(kept))
 
     def rewind(self, step: int) -> None:
         if (self._dir / "metrics.jsonl").exists():

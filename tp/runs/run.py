@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Literal
 
 from tp.errors import InputError
+from tp.runs.files import replace
 from tp.runs.records import ConfigRecord, Failure, History, Launch, Progress, RunRecord
 
 SWEEPS = "sweeps"
 
-Flag = Literal["halt", "listening", "interrupted", "pruned", "abort"]
+Flag = Literal["halt", "listening", "interrupted", "pruned", "late", "abort"]
 """``halt``: save and stop. ``listening``: the method looks out for that. ``interrupted``: it has done so.
-``pruned``: the halt is a sweep's early stop. ``abort``: end without saving."""
+``pruned``: the halt is a sweep's early stop. ``late``: it is because no more work fits in the time limit.
+``abort``: end without saving."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,14 @@ class AttemptFolder:
     def has(self, name: str) -> bool:
         # Listing makes an NFS client ask the server; a stat may answer "missing" from its cache for a minute.
         return name in os.listdir(self.dir)
+
+    def set_deadline(self, moment: float | None) -> None:
+        """When the supervisor will end the ranks, in seconds since the epoch."""
+        replace(self.dir / "deadline", "" if moment is None else str(moment))
+
+    def deadline(self) -> float | None:
+        text = (self.dir / "deadline").read_text() if self.has("deadline") else ""
+        return float(text) if text else None
 
     def failure_path(self, rank: int) -> Path:
         return self.dir / f"failure.{rank}.json"

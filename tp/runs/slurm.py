@@ -120,10 +120,15 @@ def _until(moment: str) -> int | None:
         return None
 
 
-def first_address(nodes: str) -> str:
-    """Where the first of these nodes is reached. Its name need not resolve."""
-    name = call("scontrol", "show", "hostnames", nodes).split()[0]
-    return _field(call("scontrol", "show", "node", "-o", name), "NodeAddr") or name
+def address(node: str) -> str:
+    """Where a node is reached. Its name need not resolve."""
+    return _field(call("scontrol", "show", "node", "-o", node), "NodeAddr") or node
+
+
+def end_addresses(nodes: str) -> tuple[str, str]:
+    """Those of the first and the last of these nodes."""
+    names = call("scontrol", "show", "hostnames", nodes).split()
+    return address(names[0]), address(names[-1])
 
 
 def max_array_size() -> int:

@@ -14,7 +14,7 @@ from megatron.core.tensor_parallel.mappings import all_to_all
 from torch import Tensor, nn
 
 from tp.device.fusion import fused
-from tp.device.kernels import counts_on_host, float32_linear
+from tp.device.kernels import counts_on_host, float32_linear, grouped_linear
 from tp.trainer.layers import empty, summed_over_ranks
 
 
@@ -37,7 +37,9 @@ class MixtureOfExperts(nn.Module):
         sources = order // chosen.shape[1]
         places = inverse.view_as(chosen)
         compute = self.experts if self.ranks.size() == 1 else self._on_their_ranks
-        outputs = compute(_Copy.apply(tokens, sources, places), _Permute.apply(shares.flatten(), order, inverse), counts)
+        outputs = compute(
+            _Copy.apply(tokens, sources, places), _Permute.apply(shares.flatten(), order, inverse), counts
+        )
         return _Add.apply(outputs, sources, places)[:, None], None
 
     def _on_their_ranks(self, copies: Tensor, shares: Tensor, counts: Tensor) -> Tensor:
@@ -88,8 +90,8 @@ class Experts(nn.Module):
         if not len(copies):  # the weights must still get a gradient, or their reduction never starts
             return copies * shares[:, None].to(copies.dtype) * (self.fc1[0, 0, 0] + self.fc2[0, 0, 0])
         ends = counts.cumsum(0, dtype=torch.int32)
-        inner = _WeightedSwiGlu.apply(F.grouped_mm(copies, self.fc1.mT, offs=ends), shares)
-        return F.grouped_mm(inner, self.fc2.mT, offs=ends)
+        inner = _WeightedSwiGlu.apply(grouped_linear(copies, self.fc1, ends), shares)
+        return grouped_linear(inner, self.fc2, ends)
 
 
 def _sorting(keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -167,7 +169,8 @@ class _WeightedSwiGlu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
-        return _weighted_swiglu_gradients(*ctx.saved_tensors, upstream)
+        both, shares = ctx.saved_tensors
+        return _weighted_swiglu_gradients(both, shares, upstream)
 
 
 @fused

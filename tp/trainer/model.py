@@ -31,7 +31,7 @@ def megatron_config(model: ModelShape, layout: Layout, dtype: torch.dtype, optio
         "moe_router_topk": model.experts.active,
         "moe_ffn_hidden_size": model.experts.ffn,
         "moe_router_pre_softmax": not model.experts.renormalize,
-        "moe_router_load_balancing_type": "none",
+        "moe_router_dtype": "fp32",  # as tp's router has it; Megatron warns of any other
     }
     return TransformerConfig(
         num_layers=model.layers,

@@ -38,7 +38,9 @@ def learning_rate(policy: PolicyConfig, step: int, total: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, model: Any, trained: Parameters, policy: PolicyConfig, device: torch.device, beat: Callable[[], None]) -> None:
+    def __init__(
+        self, model: Any, trained: Parameters, policy: PolicyConfig, device: torch.device, beat: Callable[[], None]
+    ) -> None:
         adam, config = policy.optimizer.kwargs, model.config
         self._trained, self._device, self._beat = trained, device, beat
         spread = DistributedDataParallelConfig(

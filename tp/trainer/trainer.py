@@ -80,8 +80,8 @@ class Trainer:
             stages=layout.pp,
             share=shape.delta_net is None,
         )
-        # One rank of each replica speaks for it.
-        self._speaks = self._model.post_process and parallel_state.get_tensor_model_parallel_rank() == 0
+        self.reports = self._model.post_process and parallel_state.get_tensor_model_parallel_rank() == 0
+        """Whether this is the one rank of its replica whose losses and log-probs count."""
         self.learning_rate = policy.optimizer.kwargs.lr
         self.updates = 0
 
@@ -128,7 +128,7 @@ class Trainer:
             self._run((reference and self._frozen) or self._optimizer.model, hand, keep, train=False)
         outgoing = defaultdict(list)
         values = iter(torch.cat(computed).tolist() if computed else ())
-        for bundles, senders in zip(hand.micro_batches, hand.senders, strict=True) if self._speaks else ():
+        for bundles, senders in zip(hand.micro_batches, hand.senders, strict=True) if self.reports else ():
             for bundle, sender in zip(bundles, senders, strict=True):
                 for place, sample in zip(bundle.places, bundle.samples, strict=True):
                     outgoing[sender].append((place, [next(values) for _ in range(sample.targets)]))
@@ -179,7 +179,7 @@ class Trainer:
         self._run(self._optimizer.model, hand, weigh, train)
         if train:
             self._setup.clock.count("tokens", sum(len(sample.ids) for group in groups for sample in group))
-        fractions = {name: (float(sums[name]), entries[name]) for name in sums if self._speaks}
+        fractions = {name: (float(sums[name]), entries[name]) for name in sums if self.reports}
         totals = world.totals(fractions)
         means = {name: total / count for name, (total, count) in totals.items() if count}
         return means | {"loss": totals["loss"][0] if "loss" in totals else 0.0}  # which is divided already
@@ -193,7 +193,7 @@ class Trainer:
         def forward(micro_batches: Iterator[Any], module: Any) -> tuple[Any, Callable[[Any], Any]]:
             setup.clock.beat()
             row = pack(next(micro_batches), multiple, setup.device)
-            if train and self._speaks:
+            if train and self.reports:
                 pairs = row.root**2 / 2 + sum(tree.pairs(row.root) for tree in row.trees)
                 setup.clock.count("flops", self._flops.total(len(row.ids) - row.filler, len(row.targets), pairs))
             output = module(row, setup.temperature, setup.policy.logprob_chunk_size)
@@ -216,6 +216,7 @@ class Trainer:
                 micro_batch_size=1,
                 forward_only=not train,
             )
+        megatron.forget_micro_batch(model)
 
     def _load(self) -> tuple[Model, Parameters]:
         setup = self._setup

@@ -37,7 +37,6 @@ _SAME: dict[str, tuple[Any, ...]] = {
     r"grpo\.adv_estimator\.minus_baseline | data\.add_[be]os | env\.math\.enabled": (True,),
     r"data\.add_generation_prompt": (True,),
     r"loss_fn\.kl_input_clamp_value": (20,),
-    r"loss_fn\.truncated_importance_sampling_type": ("tis", None),
     r"dpo\.preference_loss": ("dpo",),
     r"policy\.optimizer\.name": ("torch.optim.AdamW",),
     r"policy\.megatron_cfg\.optimizer\.optimizer": ("adam",),

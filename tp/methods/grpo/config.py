@@ -2,14 +2,19 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
+from tp.config.changes import changed_in
 from tp.config.schema import Context, Finding, NotKnownYet, Section, setting
 from tp.data.config import PromptData
 from tp.envs.config import EnvironmentConfig, check_single_player
 from tp.methods.config import CheckpointingConfig, LoopConfig, SampledPolicyConfig
 from tp.plan.workload import Demand
 from tp.rewards.config import RewardConfig, ScoringConfig
+
+_new_in_1_1 = partial(changed_in, "tp/grpo", "1.1")
+_USUAL_BOUNDS: dict[str | None, tuple[float, float]] = {"icepop": (0.5, 5), "seq-mask-tis": (0.999, 1.002)}
 
 
 class RewardShapingConfig(Section):
@@ -53,20 +58,74 @@ class LossConfig(Section):
         0.0, "Weight of the KL to the initial model. At 0 none is loaded.", ge=0, often=True, also=["grpo.kl_coef"]
     )
     reference_policy_kl_type: Literal["k1", "k2", "k3"] = setting("k3", "The estimator of that KL.")
+    kl_score_gradient: bool = _new_in_1_1(
+        setting(
+            True,
+            "The KL's gradient also goes through the probability of sampling the token. k1 and k3 then give the "
+            "gradient of KL(policy ‖ reference).",
+        ),
+        before=False,
+    )
     ratio_clip_min: float = setting(0.2, "The ratio is clipped below at 1 minus this.", ge=0, le=1)
     ratio_clip_max: float = setting(0.2, "The ratio is clipped above at 1 plus this.", ge=0)
     ratio_clip_c: float | None = setting(None, "Dual clip: bounds the ratio where the advantage is negative.", gt=1)
     token_level_loss: bool = setting(True, "Average over all tokens; false averages each sequence first.")
     sequence_level_importance_ratios: bool = setting(False, "GSPO: one ratio for a whole sequence.")
     use_cispo: bool = setting(False, "CISPO: the clipped ratio is a constant weight on the log-prob.")
-    use_importance_sampling_correction: bool | None = setting(
-        None, "Weigh tokens by the trainer's over the sampler's probability; null does so under async_grpo."
+    use_importance_sampling_correction: bool | Literal["auto"] | None = _new_in_1_1(
+        setting(
+            "auto",
+            "Weigh tokens by the trainer's probability over the sampler's. auto does so in bfloat16 and under "
+            "async_grpo, and null only under async_grpo.",
+        ),
+        before=None,
     )
-    truncated_importance_sampling_ratio: float | None = setting(2.0, "Upper bound on that weight.", gt=0)
+    truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = setting(
+        "tis",
+        "A weight out of bounds is clamped (tis) or made 0 (icepop). seq-mask-tis drops a sequence whose geometric "
+        "mean weight is out of bounds. null applies no bounds.",
+    )
+    truncated_importance_sampling_ratio: float | None = setting(2.0, "The upper bound; null is none.", gt=0)
+    truncated_importance_sampling_ratio_min: float | None = setting(None, "The lower bound; null is none.", ge=0)
+    sequence_level_importance_weights: bool | Literal["auto"] = _new_in_1_1(
+        setting(
+            "auto",
+            "A sequence has one weight, the product of its tokens' weights. auto follows "
+            "sequence_level_importance_ratios.",
+        ),
+        before=False,
+    )
+
+    @property
+    def one_weight_a_sequence(self) -> bool:
+        chosen = self.sequence_level_importance_weights
+        return self.sequence_level_importance_ratios if chosen == "auto" else chosen
 
     def check(self, context: Context) -> Iterable[Finding]:
         if self.use_cispo and self.ratio_clip_c is not None:
             yield Finding("ratio_clip_c", "has no meaning with use_cispo; set it to null")
+        yield from self._check_bounds()
+        if self.reference_policy_kl_penalty and self.reference_policy_kl_type == "k1" and not self.kl_score_gradient:
+            message = "is false, so k1 has no gradient on average and the KL term does nothing; set it to true"
+            yield Finding("kl_score_gradient", message, warning=True)
+
+    def _check_bounds(self) -> Iterable[Finding]:
+        key, kind = "truncated_importance_sampling", self.truncated_importance_sampling_type
+        low, high = self.truncated_importance_sampling_ratio_min, self.truncated_importance_sampling_ratio
+        high_is_set = f"{key}_ratio" in self.model_fields_set and high is not None
+        if kind in _USUAL_BOUNDS and (low is None or not high_is_set):
+            usual = "{key}_ratio_min: {0} and {key}_ratio: {1}".format(*_USUAL_BOUNDS[kind], key=key)
+            yield Finding(f"{key}_type", f"{kind} needs both of its bounds; the usual ones are {usual}")
+        elif kind is None and (low is not None or high_is_set):
+            yield Finding(f"{key}_type", "is null, so the bounds do nothing; set it to tis", warning=True)
+        elif low is not None and high is not None and low > high:
+            yield Finding(f"{key}_ratio_min", f"is above the upper bound {high:g}; lower it")
+        elif kind in _USUAL_BOUNDS and low is not None and high is not None and not low <= 1 <= high:
+            message = f"bounds of {low:g} to {high:g} drop the tokens on which sampler and trainer agree; take in 1"
+            yield Finding(f"{key}_type", message)
+        if kind == "seq-mask-tis" and self.one_weight_a_sequence:
+            message = "seq-mask-tis would leave a sequence's one weight unbounded; choose tis or icepop"
+            yield Finding(f"{key}_type", f"{message}, or set sequence_level_importance_weights to false")
 
 
 class GRPOPolicyConfig(SampledPolicyConfig):
@@ -91,7 +150,7 @@ class GRPOConfig(Section):
     checkpointing: CheckpointingConfig = CheckpointingConfig()
 
     def check(self, context: Context) -> Iterable[Finding]:
-        for check in (self._check_sources, self._check_batch, self._check_async):
+        for check in (self._check_sources, self._check_batch, self._check_async, self._check_correction):
             with suppress(NotKnownYet):
                 yield from check(context)
 
@@ -105,9 +164,20 @@ class GRPOConfig(Section):
         if self.environment and not self.data and "max_num_steps" not in self.grpo.model_fields_set:
             yield Finding("grpo.max_num_steps", "is not set, and without a data set the tasks never run out", True)
 
-    def loss(self) -> LossConfig:
-        corrected = self.loss_fn.use_importance_sampling_correction or self.grpo.async_grpo.enabled
+    def loss(self, bfloat16: bool = False) -> LossConfig:
+        """With the importance sampling correction settled, for a run in that precision."""
+        chosen = self.loss_fn.use_importance_sampling_correction
+        corrected = self.grpo.async_grpo.enabled or (bfloat16 if chosen == "auto" else bool(chosen))
         return self.loss_fn.model_copy(update={"use_importance_sampling_correction": corrected})
+
+    def _check_correction(self, context: Context) -> Iterable[Finding]:
+        loss = self.loss(bfloat16=self.policy.precision != "float32")
+        shaped = (
+            loss.truncated_importance_sampling_type in _USUAL_BOUNDS or loss.truncated_importance_sampling_ratio_min
+        )
+        if (shaped or loss.sequence_level_importance_weights is True) and not loss.use_importance_sampling_correction:
+            message = "is off here, so the settings of its weights do nothing; set it to true"
+            yield Finding("loss_fn.use_importance_sampling_correction", message, warning=True)
 
     def _check_async(self, context: Context) -> Iterable[Finding]:
         if not self.grpo.async_grpo.enabled:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
-from tp.device import world
 from tp.methods.grpo.config import GRPOConfig
 from tp.methods.grpo.loss import advantages, policy_loss
 from tp.methods.grpo.rollouts import Group, Prompt, Rollouts, places
@@ -15,7 +14,6 @@ from tp.rewards.scorer import Scorer
 from tp.rollout.arena import Arena
 from tp.runs.job import Job
 from tp.trainer.batch import Loss, Sample, with_extra
-from tp.trainer.trainer import Trainer
 
 Estimator = Callable[[list[float]], Sequence[float]]
 
@@ -38,7 +36,7 @@ def run_grpo(job: Job, estimator: Estimator) -> None:
             if config.grpo.use_dynamic_sampling:
                 groups, sampled = rollouts.fill(groups)
             metrics = rollouts.report(sampled, "train") | ({"trajectory_age": age} if ahead else {})
-            return metrics | learn(config, training.trainer, groups, estimator)
+            return metrics | learn(config, training, groups, age, estimator)
 
         def validate(prompts: list[Prompt]) -> dict[str, float]:
             return rollouts.report(rollouts.sample(prompts, validation=True), "validation")
@@ -46,14 +44,15 @@ def run_grpo(job: Job, estimator: Estimator) -> None:
         training.run(config.grpo.num_prompts_per_step, training.sampler.prompt, step, validate, ahead=ahead)
 
 
-def learn(config: GRPOConfig, trainer: Trainer, groups: list[Group], estimator: Estimator) -> dict[str, float]:
-    """One update, or one for each train batch of the rollout."""
-    size, (numbers, count) = config.grpo.num_generations_per_prompt, places(groups)
+def learn(
+    config: GRPOConfig, training: Training, groups: list[Group], age: int, estimator: Estimator
+) -> dict[str, float]:
+    """One update, or one for each train batch of the rollout. The groups were sampled ``age`` steps ago."""
+    trainer, size = training.trainer, config.grpo.num_generations_per_prompt
+    numbers, count = places(groups)
     batch = config.policy.train_global_batch_size or size * count
-    samples = [_samples(config, group, n * size, estimator) for n, group in zip(numbers, groups, strict=True)]
-    if not any(world.gather(any(not sample.skip for group in samples for sample in group))):
-        # Nothing is to be learned. One group is computed all the same, so that every step has its log-prob gap.
-        samples = [[replace(one, skip=n > 0) for one in group] for n, group in zip(numbers, samples, strict=True)]
+    samples = [_samples(config, group, n * size, age, estimator) for n, group in zip(numbers, groups, strict=True)]
+    _compute_at_least_one(samples)
     if config.loss_fn.reference_policy_kl_penalty:
         samples = with_extra(samples, "reference", trainer.logprobs(samples, reference=True))
 
@@ -63,13 +62,23 @@ def learn(config: GRPOConfig, trainer: Trainer, groups: list[Group], estimator: 
     # The first update is on-policy. Only the later ones need the log-probs from before it.
     first, *later = map(part, range(0, size * count, batch))
     later = [with_extra(update, "old", trainer.logprobs(update)) for update in later]
-    loss = Loss(partial(policy_loss, config.loss()), "token" if config.loss_fn.token_level_loss else "sample")
-    results = [trainer.step(update, loss) for update in (first, *later)]
+    settings = config.loss(bfloat16=training.bfloat16)
+    loss = Loss(partial(policy_loss, settings), "token" if settings.token_level_loss else "sample")
+    oldest = config.grpo.async_grpo.ahead
+    results = [training.agreement.update(training.step, update, loss, oldest=oldest) for update in (first, *later)]
     names = dict.fromkeys(name for result in results for name in result)
     return {name: fmean(result[name] for result in results if name in result) for name in names}
 
 
-def _samples(config: GRPOConfig, group: Group, first: int, estimator: Estimator) -> list[Sample]:
+def _compute_at_least_one(groups: list[list[Sample]]) -> None:
+    """An engine that writes garbage earns equal rewards, so all its samples would be skipped and never checked."""
+    trained = [(group, i) for group in groups for i, sample in enumerate(group) if sample.targets]
+    if trained and all(group[i].skip for group, i in trained):
+        group, i = trained[0]
+        group[i] = replace(group[i], skip=False)
+
+
+def _samples(config: GRPOConfig, group: Group, first: int, age: int, estimator: Estimator) -> list[Sample]:
     """Every sequence of an episode has its advantage. ``first`` numbers the group's first episode in the rollout."""
     samples = []
     estimates = map(float, estimator([*group.rewards.values()]) if group.rewards else ())
@@ -80,5 +89,5 @@ def _samples(config: GRPOConfig, group: Group, first: int, estimator: Estimator)
         for trace in episode.traces[0]:
             trained = trace.sampled if counted else [False] * len(trace.ids)
             extras: dict[str, float | list[float]] = {"advantage": advantage, "sampled": trace.logprobs}
-            samples.append(Sample(trace.ids, trained, extras | {"episode": first + i}, skip))
+            samples.append(Sample(trace.ids, trained, extras | {"episode": first + i, "age": age}, skip))
     return samples

@@ -42,12 +42,39 @@ def policy_loss(config: LossConfig, batch: Batch) -> tuple[Tensor, dict[str, Ten
     if config.ratio_clip_c is not None:
         losses = torch.where(advantage < 0, torch.minimum(losses, -advantage * config.ratio_clip_c), losses)
     gap = old - batch["sampled"]
-    if config.use_importance_sampling_correction:
-        losses = losses * gap.exp().clamp(max=config.truncated_importance_sampling_ratio or torch.inf)
     metrics = {"logprob_gap": gap.abs(), "entropy": batch.entropy, "clip_fraction": clipped != ratio}
     metrics["sampler_kl"] = gap.expm1() - gap
+    if config.use_importance_sampling_correction is True:  # `GRPOConfig.loss` settles auto
+        weights, metrics["is_oob_ratio"] = importance_weights(config, batch, gap)
+        losses = losses * weights
     if config.reference_policy_kl_penalty:
-        d = (batch["reference"] - logprobs).clamp(-20, 20)
-        metrics["kl"] = {"k1": -d, "k2": d**2 / 2, "k3": d.exp() - 1 - d}[config.reference_policy_kl_type]
+        metrics["kl"] = kl_estimate(config, logprobs, batch["reference"])
         losses = losses + config.reference_policy_kl_penalty * metrics["kl"]
     return losses if config.token_level_loss else batch.mean(losses), metrics
+
+
+def importance_weights(config: LossConfig, batch: Batch, gap: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's weight, and whether it was out of bounds. ``gap`` is the trainer's log-prob less the sampler's."""
+    weights = (batch.spread(batch.sum(gap)) if config.one_weight_a_sequence else gap).exp()
+    kind = config.truncated_importance_sampling_type
+    if kind is None:
+        return weights, torch.zeros_like(weights, dtype=torch.bool)
+    low = config.truncated_importance_sampling_ratio_min or 0.0
+    high = config.truncated_importance_sampling_ratio or torch.inf
+    judged = batch.spread(batch.mean(gap)).exp() if kind == "seq-mask-tis" else weights
+    outside = (judged < low) | (judged > high)
+    bounded = weights.clamp(low, high) if kind == "tis" else weights.masked_fill(outside, 0)
+    return bounded, outside
+
+
+def kl_estimate(config: LossConfig, logprobs: Tensor, reference: Tensor) -> Tensor:
+    """Of KL(policy ‖ reference), from each sampled token."""
+    # In float64, because k3's gradient is the small difference of two terms as large as exp(d).
+    unclamped = (reference - logprobs).double()
+    d = unclamped.clamp(-20, 20)
+    estimate = {"k1": -d, "k2": d**2 / 2, "k3": d.exp() - 1 - d}[config.reference_policy_kl_type]
+    if config.kl_score_gradient:
+        # The tokens are drawn from the policy, so the expectation depends on it through their probability too. This
+        # factor is 1, and has that gradient. A clamped token has none, or k3's would be exp(20).
+        estimate = estimate * (d.detach() - d).exp()
+    return estimate.float()

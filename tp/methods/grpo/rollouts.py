@@ -13,6 +13,7 @@ from tp.data.order import draw
 from tp.device import world
 from tp.envs.tasks import task_of
 from tp.extend.environment import Task
+from tp.methods.failures import log_failures
 from tp.methods.feed import Ahead, Row
 from tp.methods.grpo.loss import overlong_penalty
 from tp.methods.training import Training
@@ -129,7 +130,18 @@ class Rollouts:
                 values["all_equal_groups"].append(group.all_equal)
         everyones = sorted((entry for theirs in world.gather(shown) for entry in theirs), key=lambda entry: entry[0])
         self.job.log_samples(self.training.step, [sample for _, sample in everyones[:most]])
+        self._log_failures(groups, split)
         return world.means(values)
+
+    def _log_failures(self, groups: Sequence[Group], split: str) -> None:
+        played = [
+            (episode, score) for group in groups for episode, score in zip(group.episodes, group.scores, strict=True)
+        ]
+        ended = [score for episode, score in played if episode.end != "error"]
+        episodes = [episode.reason if episode.end == "error" else None for episode, _ in played]
+        outcomes = {"episodes failed, and are left out": episodes}
+        outcomes["completions made a reward fail, which counts as 0"] = [score.error for score in ended]
+        log_failures(self.training.step, split, outcomes)
 
     def _metrics(self, group: Group, i: int, split: str) -> dict[str, float]:
         episode, score = group.episodes[i], group.scores[i]

@@ -17,7 +17,9 @@ from tp.methods.training import Training
 from tp.runs.job import Job
 from tp.selfplay import Turn
 from tp.trainer.batch import Loss
-from tp.trainer.trainer import Trainer
+
+_OLDEST_CHECKED = 2
+"""On a pool no turn is fresh, so there turns up to this many iterations old are checked against the trainer."""
 
 
 def run(job: Job) -> None:
@@ -32,7 +34,7 @@ def run(job: Job) -> None:
             metrics, turns = season.fill(), season.batch()
             if training.sampler.overlaps and training.step < config.training_iterations:
                 season.play_ahead()
-            metrics |= learn(config.learner, training.trainer, turns, training.step - 1)
+            metrics |= learn(config.learner, training, turns)
             season.promote(f"iteration-{training.step}", training.step)
             return metrics
 
@@ -40,13 +42,16 @@ def run(job: Job) -> None:
         training.run_on(season, held_out, config.batch_size, step, season.evaluate, start=config.checkpoint.iteration)
 
 
-def learn(config: LearnerConfig, trainer: Trainer, turns: Sequence[Turn], iteration: int) -> dict[str, float]:
-    """One update for each epoch. ``iteration`` is that of the trainer's weights."""
+def learn(config: LearnerConfig, training: Training, turns: Sequence[Turn]) -> dict[str, float]:
+    """One update for each epoch."""
+    iteration = training.step - 1  # that of the trainer's weights
     groups, limit = grouped(turns, config.max_train_len, iteration), config.max_train_len
     if turns and not any(sample.targets for group in groups for sample in group):
         raise InputError(f"learner.max_train_len ({limit}) leaves nothing of any reply in a batch; raise it")
     loss = Loss(partial(reinforce_loss, config.max_generation_len), "sample")
-    results = [trainer.step(groups, loss) for _ in range(config.epochs)]
+    oldest = _OLDEST_CHECKED if training.sampler.overlaps else 0
+    results = [training.agreement.update(training.step, groups, loss, oldest=oldest)]
+    results += [training.trainer.step(groups, loss) for _ in range(config.epochs - 1)]
     means = {name: fmean(result[name] for result in results) for name in ("loss", "grad_norm")}
     facts: dict[str, list[float]] = {
         "staleness": [iteration - turn.iteration for turn in turns],

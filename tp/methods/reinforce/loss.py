@@ -22,7 +22,7 @@ def grouped(turns: Sequence[Turn], length: int | None, iteration: int) -> list[l
         role, ids = (turn.game, turn.seat), turn.ids[:length]
         trained = [at >= len(prompt) for at in range(len(ids))]
         extras: dict[str, float | list[float]] = {"advantage": turn.reward, "sampled": turn.logprobs[: sum(trained)]}
-        extras["fresh"] = float(turn.iteration == iteration)
+        extras["age"] = iteration - turn.iteration
         recurs = counts[prompt] * (len(prompt) - rules[role]) > len(prompt)
         groups[prompt if recurs else role].append(Sample(ids, trained, extras))
     return [*groups.values()]
@@ -30,6 +30,6 @@ def grouped(turns: Sequence[Turn], length: int | None, iteration: int) -> list[l
 
 def reinforce_loss(max_generation_len: int, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
     """A loss for each turn. The gap is that of the turns which these very weights played."""
-    gap = (batch.logprobs.detach() - batch["sampled"]).abs()[batch["fresh"] > 0]
+    gap = (batch.logprobs.detach() - batch["sampled"]).abs()[batch["age"] == 0]
     losses = -batch.sum(batch["advantage"] * batch.logprobs) / max_generation_len
     return losses, {"entropy": batch.entropy, "logprob_gap": gap}

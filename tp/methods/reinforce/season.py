@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from tp.device import world
 from tp.envs.pool import Pools
 from tp.errors import JobError
+from tp.methods.failures import log_failures
 from tp.methods.reinforce import report, storage
 from tp.methods.reinforce.components import ActionSamplerConfig, named
 from tp.methods.reinforce.config import ReinforceConfig
@@ -88,8 +89,6 @@ class Season:
         for result in results:
             if self._league and result.error is None:
                 self._league.ladder.rate(result.match.players, result.rewards)
-        if errors := [result.error for result in results if result.error is not None]:
-            print(f"warning: {len(errors)} of {len(results)} evaluation games do not count: {errors[0]}", flush=True)
         return self._report(results, "validation")
 
     def promote(self, uid: str, iteration: int) -> None:
@@ -133,6 +132,7 @@ class Season:
 
     def _report(self, results: Sequence[Result], split: str) -> dict[str, float]:
         self._job.log_samples(self._training.step, report.samples(results, split, self._config.games_to_log))
+        log_failures(self._training.step, split, {"games failed, and do not count": [one.error for one in results]})
         return self._ask(lambda league: report.metrics(results) | league.ladder.report())
 
     def steps(self, size: int) -> int:

@@ -1,0 +1,137 @@
+"""`tp plan --verify`, on the reference jobs with fewer layers. benchmarks/full_size.py runs them whole."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from tp.plan.search import plan
+from tp.plan.shapes import shipped_shape
+from tp.plan.workload import GIB, Demand, Hardware
+from tp.rehearse.full_size.brief import Brief
+from tp.rehearse.full_size.findings import Findings
+from tp.trainer.config import PolicyConfig
+
+SIZES = {"tp": "tensor_model_parallel_size", "pp": "pipeline_model_parallel_size", "ep": "expert_model_parallel_size"}
+JOBS = {
+    "Qwen3.5-9B": ("Qwen/Qwen3.5-9B", 4, 8, 16384, {"tp": 2, "pp": 1}),
+    "Qwen3-30B-A3B": ("Qwen/Qwen3-30B-A3B", 4, 32, 16384, {"tp": 2, "pp": 1, "ep": 8}),
+    "Qwen3-30B-A3B, recomputed": ("Qwen/Qwen3-30B-A3B", 4, 32, 65536, {"tp": 1, "pp": 1, "ep": 4, "recompute": True}),
+    "Llama-3.1-70B": ("meta-llama/Llama-3.1-70B", 8, 64, 8192, {"tp": 8, "pp": 4}),
+    "tied, two stages, an odd length": ("Qwen/Qwen3-1.7B", 4, 2, 5000, {"tp": 1, "pp": 2}),
+    "experts in float32": ("Qwen/Qwen3-30B-A3B", 2, 2, 4096, {"tp": 1, "pp": 1, "ep": 2, "precision": "float32"}),
+}
+
+
+def planned(model, layers, devices, length, settings, **more):
+    shape = shipped_shape(model)
+    net = shape.delta_net and replace(shape.delta_net, layers=shape.delta_net.layers & set(range(layers)))
+    megatron = {key: settings[name] for name, key in SIZES.items() if name in settings}
+    megatron["activation_checkpointing"] = settings.get("recompute", False)
+    given = {"model_name": model, "max_total_sequence_length": length, "megatron_cfg": megatron, **more}
+    given |= {"sequence_packing": {"train_mb_tokens": length}, "precision": settings.get("precision", "auto")}
+    work = PolicyConfig.model_validate(given).workload(replace(shape, layers=layers, delta_net=net), Demand())
+    hardware = Hardware(device="cuda", devices=devices, per_node=min(8, devices), memory=140 * GIB)
+    return plan(replace(work, new_tokens=length), hardware)
+
+
+def observed(brief, rank, fault):
+    from tp.rehearse.full_size.rank import observe
+
+    if fault:
+        fault(rank)
+    return observe(brief, rank)
+
+
+def verified(ranks, found, fault=None):
+    brief = Brief.of(found)
+    return Findings(found, [ranks(1, observed, brief, rank, fault)[0] for rank in brief.ranks])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", JOBS)
+def test_the_trainer_keeps_to_the_plan(ranks, job):
+    findings = verified(ranks, planned(*JOBS[job]))
+    assert findings.failures() == findings.warnings() == []
+    for rank in findings.summary()["ranks"]:
+        assert 0.9 * rank["planned_gib"] <= rank["peak_gib"] <= rank["planned_gib"]
+        assert rank["left_gib"] < 0.001
+        assert rank["collectives"] > 10
+
+
+@pytest.mark.slow
+def test_an_adapter_with_dropout_stays_under_the_plan(ranks):
+    findings = verified(
+        ranks, planned("Qwen/Qwen3-8B", 2, 2, 8192, {"tp": 2}, lora_cfg={"enabled": True, "dropout": 0.1})
+    )
+    assert findings.failures() == findings.warnings() == []
+
+
+def keep_the_routers_output(rank):
+    """As Megatron's own dispatcher does."""
+    from tp.trainer.experts import Router
+
+    forward = Router.forward
+
+    def keeping(self, tokens):
+        self.kept = forward(self, tokens)
+        return self.kept
+
+    Router.forward = keeping
+
+
+@pytest.mark.slow
+def test_it_catches_a_leak(ranks):
+    findings = verified(ranks, planned("Qwen/Qwen3-30B-A3B", 4, 1, 65536, {"recompute": True}), keep_the_routers_output)
+    assert findings.summary()["left_gib"] > 1
+    assert "still holds" in findings.failures()[0]
+    assert "more memory than planned" in findings.warnings()[0]
+
+
+def drop_a_micro_batch(rank):
+    from tp.trainer.dealing import Dealer
+
+    deal = Dealer.deal
+
+    def uneven(self, *arguments, **options):
+        hand = deal(self, *arguments, **options)
+        return replace(hand, micro_batches=hand.micro_batches[: -1 if rank else None])
+
+    Dealer.deal = uneven
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "settings", "words"),
+    [("Qwen/Qwen3-30B-A3B", {"tp": 1, "pp": 1, "ep": 2}, "alltoall"), ("Qwen/Qwen3-8B", {"pp": 2}, "to rank")],
+    ids=["experts", "stages"],
+)
+def test_it_catches_ranks_that_would_hang(ranks, model, settings, words):
+    findings = verified(ranks, planned(model, 2, 2, 1024, settings), drop_a_micro_batch)
+    assert not findings.summary()["collectives_match"]
+    assert words in findings.failures()[0]
+
+
+def test_the_ranks_are_each_kind_of_stage_and_a_peer_in_each_group():
+    assert Brief.of(planned(*JOBS["Llama-3.1-70B"])).ranks == (0, 7, 8, 16, 32, 48)
+    assert Brief.of(planned(*JOBS["Qwen3-30B-A3B"])).ranks == (0, 1, 7, 24, 30)
+
+
+@pytest.mark.slow
+def test_the_command_needs_only_a_config(experiment, tp, tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "num_hidden_layers": 2}
+    (tmp_path / "model").mkdir()
+    config = {"model_type": "qwen3", "vocab_size": 32000, "max_position_embeddings": 4096, **sizes}
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    experiment()
+    found = tp("plan", "x", "--profile", "h200:2", "--model", tmp_path / "model", "--verify", "--json").json()[
+        "verified"
+    ]
+    assert 0.9 * found["planned_gib"] <= found["peak_gib"] <= found["planned_gib"]
+    assert (found["left_gib"], found["collectives_match"]) == (0, True)
+
+
+def test_a_cpu_profile_is_pointed_to_the_rehearsal(experiment, tp):
+    experiment()
+    code, _, err = tp("plan", "x", "--profile", "cpu:2", "--verify")
+    assert code == 2 and "tp rehearse" in err
