@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # worker's core.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: setup demo bench lint test test-quick test-gpu
+.PHONY: setup demo bench gpu-check lint test test-quick test-gpu
 
 setup: .venv/installed
 
@@ -21,6 +21,10 @@ demo: setup
 
 bench: setup
 	@$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# It installs nothing, since a GPU node may have no network: it takes .venv, or else the Python that has tp.
+gpu-check:
+	@$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(PART) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

@@ -78,6 +78,7 @@ def measure(task: Task, folder: Path, ranks: int, changes: Mapping[str, Any]) ->
     threads = str(max(1, len(os.sched_getaffinity(0)) // ranks))
     env = {"OMP_NUM_THREADS": threads, **os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
     env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
+    env = {"VLLM_USE_FLASHINFER_SAMPLER": "0", **env}  # which needs an nvcc
     if task.device == "cpu":
         env = CPU_ALLOCATOR | env  # as tp's launcher does for tp
     else:  # or one process would spread over all the GPUs
@@ -93,7 +94,21 @@ def measure(task: Task, folder: Path, ranks: int, changes: Mapping[str, Any]) ->
     )
 
 
+def _lend_cpu_kernels(model: Path, length: int) -> None:
+    """vLLM's wheel has none, so TRL's vLLM mode starts on a CPU only with tp's."""
+    from tp.device import vllm as platform
+    from tp.plan.shapes import read_shape
+
+    options = platform.engine_options("cpu", model, read_shape(model), length)
+    import vllm
+
+    usual = vllm.LLM
+    vllm.LLM = lambda **given: usual(**given | options | {"dtype": "float32"})
+
+
 def train(method: str, model: str, data: str, arguments: dict[str, Any]) -> None:
+    if arguments.get("use_vllm") and arguments["use_cpu"]:
+        _lend_cpu_kernels(Path(model), arguments["vllm_max_model_length"])
     import trl
     from datasets import Dataset
     from transformers import TrainerCallback

@@ -1,36 +1,38 @@
 """Whole methods on one real GPU, with vLLM's own kernels, CUDA graphs and sleep."""
 
-from importlib.util import find_spec
-
 import pytest
-import torch
 
 from tests.fixtures.models import FAMILIES
 from tests.support.episodes import write_environments
 from tests.support.games import selfplay_config
-from tests.support.jobs import grpo_config, run_method
+from tests.support.gpu import DEVICE, MARKS, NEEDS_VLLM, require_kernels, sharing_the_card
+from tests.support.jobs import grpo_config, merged, run_method
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.slow,
-    pytest.mark.skipif(not (torch.cuda.device_count() and find_spec("vllm")), reason="needs a GPU and vLLM"),
-]
+pytestmark = [*MARKS, NEEDS_VLLM]
 GAP = 0.02
 """On a CPU, bfloat16 gives under 0.01, and weights that are one update old give over 0.3."""
 
 
-def on_policy(ranks, method, folder, config):
-    logged = ranks(1, run_method, method, folder / "run", config, device="cuda")[0]
+def assert_on_policy(logged):
     steps = [metrics for step, metrics in logged.items() if step]
     assert len(steps) > 1
     for metrics in steps:
         assert metrics["train/grad_norm"] > 0 and metrics["train/logprob_gap"] < GAP
+
+
+def on_policy(ranks, method, folder, config, graphs=False):
+    config = merged(config, {"policy": {"precision": "bfloat16"}})
+    logged = ranks(1, sharing_the_card, run_method, method, folder / "run", config, device=DEVICE, graphs=graphs)[0]
+    assert_on_policy(logged)
     return logged
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "qwen3"])
 def test_the_sampler_follows_the_trainer(ranks, tiny_models, tmp_path, family):
-    on_policy(ranks, "grpo", tmp_path, grpo_config(tmp_path, tiny_models(family)))
+    """With CUDA graphs where the layers are not a dense model's, which the check's whole steps cover."""
+    require_kernels(family)
+    config = grpo_config(tmp_path, tiny_models(family))
+    on_policy(ranks, "grpo", tmp_path, config, graphs=family in ("qwen3_moe", "qwen3_5"))
 
 
 def test_temperature_truncation_a_reference_and_offloading(ranks, tiny_model, tmp_path):
@@ -61,8 +63,3 @@ def test_the_reward_rises(ranks, tiny_model, tmp_path):
     grpo = {"max_num_steps": 12, "max_num_epochs": 4, "num_generations_per_prompt": 8}
     logged = on_policy(ranks, "grpo", tmp_path, grpo_config(tmp_path, tiny_model, grpo=grpo))
     assert logged[12]["train/reward"] > logged[1]["train/reward"] + 2
-
-
-def test_the_doctors_job_passes(lab, tp):
-    result = tp("doctor", "--profile", "local:1")
-    assert result.code == 0, result.err

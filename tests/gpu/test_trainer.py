@@ -3,33 +3,39 @@
 import pytest
 import torch
 
-from tests.fixtures.models import FAMILIES
+from tests.fixtures.models import FAMILIES, save_model
+from tests.support.gpu import DEVICE, MARKS, ONLY_ON_GPU, require_kernels
 from tests.support.memory import RESIDENT, compare
 from tests.support.parity import batches, by_tp, by_transformers, figures, start_trainer
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.slow,
-    pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU"),
-]
+pytestmark = MARKS
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe"])
 def test_float32_matches_transformers(ranks, tiny_models, family):
-    (found,) = ranks(1, by_tp, tiny_models(family), batches(), device="cuda", precision="float32")
+    (found,) = ranks(1, by_tp, tiny_models(family), batches(), device=DEVICE, precision="float32")
     assert found == pytest.approx(by_transformers(tiny_models(family), batches()), rel=1e-3)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bfloat16_matches_transformers(ranks, tiny_models, family, recompute):
-    if family == "qwen3_5":
-        pytest.importorskip("fla")
+    require_kernels(family)
     options = {"activation_checkpointing": recompute}
-    (found,) = ranks(1, by_tp, tiny_models(family), batches(), device="cuda", megatron=options)
+    (found,) = ranks(1, by_tp, tiny_models(family), batches(), device=DEVICE, precision="bfloat16", megatron=options)
     expected = by_transformers(tiny_models(family), batches())
     assert found[0::2] == pytest.approx(expected[0::2], rel=1e-2)
     assert found[1::2] == pytest.approx(expected[1::2], rel=5e-2)
+
+
+def twice(folder):
+    trainer = start_trainer(folder, DEVICE, precision="bfloat16", budget=4096)
+    return [trainer.logprobs(batches(1, groups=12)[0]) for _ in range(2)]
+
+
+def test_two_passes_through_experts_are_equal_bit_for_bit(ranks, tmp_path):
+    ((first, second),) = ranks(1, twice, save_model(tmp_path, "qwen3_moe", num_experts=16, num_experts_per_tok=8))
+    assert first == second
 
 
 def released_and_restored(folder, checkpoint):
@@ -47,6 +53,7 @@ def released_and_restored(folder, checkpoint):
     return freed / sum(tensor.numel() for _, tensor in trainer.weights()), unbroken, figures(trainer, [second])
 
 
+@ONLY_ON_GPU
 def test_memory_is_freed_for_the_sampler_and_a_checkpoint_restores(ranks, tiny_model, tmp_path):
     ((bytes_a_parameter, unbroken, restored),) = ranks(1, released_and_restored, tiny_model, tmp_path)
     assert bytes_a_parameter >= 16
@@ -57,6 +64,7 @@ def test_memory_is_freed_for_the_sampler_and_a_checkpoint_restores(ranks, tiny_m
     ("family", "settings"),
     [("qwen3", {}), ("llama", {"megatron": {"activation_checkpointing": True}}), ("qwen3_moe", {})],
 )
+@ONLY_ON_GPU
 def test_the_gpu_holds_what_was_predicted(ranks, tiny_models, family, settings):
     (parts,) = ranks(1, compare, tiny_models(family), 1024, 32, budget=16384, device="cuda", **settings)
     for part, (predicted, measured) in parts.items():

@@ -9,7 +9,6 @@ import pytest
 from tests.support.jobs import SUMS, grpo_config, run_method, write_rows
 from tp.config.schema import Context
 from tp.errors import Interrupted
-from tp.runs import job as job_module
 from tp.runs import time_limit
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.job import Job
@@ -77,7 +76,7 @@ def sft(tmp_path, tiny_model):
     [
         (237, [100], 1, "late", 2),
         (237, [130], 1, "late", 1),
-        (1000, [300, 50], 20, "late", 12),
+        (1000, [300, 50], 20, "late", 13),
         (1000, [40], 150, "late", 14),
         (500, [100, 100, 100, 290], 1, "killed", 3),
     ],
@@ -116,8 +115,7 @@ def test_a_validation_that_is_cut_off_loses_no_step_and_is_made_up_for(ranks, tm
 @pytest.mark.parametrize(("limit", "taken"), [(237, 2), (150, 1), (math.inf, 5)])
 def test_a_plugins_own_loop_is_told_to_stop_in_time(tmp_path, monkeypatch, limit, taken):
     clock, flags = Clock(limit), AttemptFolder(tmp_path)
-    for module in (time_limit, job_module):
-        monkeypatch.setattr(module, "time", clock.module)
+    monkeypatch.setattr(time_limit, "time", clock.module)
     flags.set_deadline(limit if limit < math.inf else None)
     job = Job(config=None, context=Context(tmp_path, tmp_path), dir=tmp_path, attempt=flags)
     job.plan_steps(5)

@@ -55,7 +55,7 @@ class EndOfStep:
         if urgent and not last:
             if saving.enabled:  # or else stopping early would gain nothing
                 self._stop_unless_fits("step")
-            if _on_any_rank(self.job._halted()):
+            if _on_any_rank(self.job.stop_requested()):
                 raise Interrupted
 
     def _validates(self, step: int, last: bool) -> bool:
@@ -76,7 +76,7 @@ class EndOfStep:
 
     def _at_risk(self, work: Work, guess: float = 0.0) -> bool:
         """Whether the job might end before that work does."""
-        return _on_any_rank(self.job._halted() or not self.job._time_limit.is_safe(work, guess))
+        return _on_any_rank(self.job.stop_requested() or not self.job._time_limit.is_safe(work, guess))
 
     def _stop_unless_fits(self, work: Work) -> None:
         fits = self.job._time_limit.fits(work)

@@ -1,9 +1,8 @@
 """What a method is handed on each rank."""
 
 import math
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat
@@ -46,8 +45,6 @@ class Job:
     attempt: AttemptFolder | None = None
     pulse: Path | None = None
     listeners: Sequence[Listener] = ()
-    _step_began: list[float] = field(default_factory=list, init=False, repr=False)
-    """When the step in progress began, once that is known. A list, because the job is frozen."""
 
     @cached_property
     def _writer(self) -> MetricsWriter:
@@ -76,7 +73,7 @@ class Job:
             self._writer.rewind(step)
 
     def plan_steps(self, total: int) -> None:
-        self._step_began[:] = [time.monotonic()]
+        self._time_limit.start_laps()
         if self.rank == 0:
             self._writer.report(total=total)
 
@@ -90,13 +87,14 @@ class Job:
 
         Ranks may learn of it at different times. So agree on it, save, and raise `Interrupted`.
         """
-        now = time.monotonic()
-        if self._step_began:
-            self._time_limit.note("step", now - self._step_began.pop())
-        self._step_began.append(now)
-        if not self._time_limit.fits("step"):
+        self.beat()
+        if self.attempt is None:
+            return False
+        if self.rank == 0:
+            self.attempt.raise_flag("listening")
+        if not self._time_limit.another_lap_fits():
             self._halt_for_time()
-        return self._halted()
+        return self.attempt.has("halt")
 
     @cached_property
     def _time_limit(self) -> TimeLimit:
@@ -108,14 +106,6 @@ class Job:
             say(f"the time limit is {max(0, self._time_limit.left()):.0f} s away, which is too close to go on")
             self.attempt.raise_flag("late")
             self.attempt.raise_flag("halt")
-
-    def _halted(self) -> bool:
-        self.beat()
-        if self.attempt is None:
-            return False
-        if self.rank == 0:
-            self.attempt.raise_flag("listening")
-        return self.attempt.has("halt")
 
     def _forget_validation(self, step: int) -> None:
         if self.rank == 0:

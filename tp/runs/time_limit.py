@@ -23,6 +23,20 @@ class TimeLimit:
         self._attempt, self._began = attempt, time.time()
         self._seconds: dict[Work, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))
         self._steps = 0
+        self._lap_began: float | None = None
+        self._timed_by_loop = False
+
+    def start_laps(self) -> None:
+        self._lap_began = time.monotonic()
+
+    def another_lap_fits(self) -> bool:
+        """For a loop that times nothing itself. All that it did since the last call counts as a step."""
+        if self._timed_by_loop:
+            return True
+        if self._lap_began is not None:
+            self.note("step", time.monotonic() - self._lap_began)
+        self.start_laps()
+        return self.fits("step")
 
     def note(self, work: Work, seconds: float) -> None:
         if work == "step":
@@ -33,6 +47,7 @@ class TimeLimit:
 
     @contextmanager
     def timing(self, work: Work) -> Iterator[None]:
+        self._timed_by_loop = True
         start = time.monotonic()
         yield
         self.note(work, time.monotonic() - start)
