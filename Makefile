@@ -13,9 +13,15 @@ setup: .venv/installed
 .venv/installed: setup.cfg scripts/install.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python scripts/install.py
+	touch .venv/demo $@
+
+.venv/demo: setup.cfg scripts/install.py
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python scripts/install.py --demo
 	touch $@
 
-demo: setup
+demo: export PYTHONDONTWRITEBYTECODE :=
+demo: .venv/demo
 	$(BIN)/tp submit arithmetic --profile local:1 --wait
 	$(BIN)/tp job metrics arithmetic
 

@@ -23,7 +23,7 @@ _GRACE = 5
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all but the last")
     parser.add_argument("--report", type=Path, default=Path("runs/gpu-check.md"), help="default: %(default)s")
     parser.add_argument("--seconds", type=int, default=480, help="for all parts together; default: %(default)s")
     parser.add_argument("--miniature", action="store_true", help="run it on the CPU, with a tiny model")
@@ -71,7 +71,8 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 def main(options: argparse.Namespace, scratch: Path) -> bool:
     deadline = time.monotonic() + options.seconds
-    waiting = [part for name, part in PARTS.items() if name in options.parts or not options.parts]
+    chosen = options.parts or [name for name, part in PARTS.items() if not part.only_by_name]
+    waiting = [part for name, part in PARTS.items() if name in chosen]
     outcomes: list[Outcome] = []
     options.report.parent.mkdir(parents=True, exist_ok=True)
     while waiting:

@@ -18,6 +18,7 @@ class Part:
     tests: tuple[str, ...] = ()
     processes: int = 1
     """That each of its tests starts."""
+    only_by_name: bool = False
 
     def arguments(self, scratch: Path, device: str, selection: str) -> list[str]:
         """Python's."""
@@ -25,7 +26,7 @@ class Part:
             return ["-m", "benchmarks.gpu_check.steps", self.side, device, str(scratch)]
         # Most of a test's time goes to starting and compiling, so many share the card.
         workers = min(_MOST_WORKERS, len(os.sched_getaffinity(0)) * 3 // 4) // self.processes
-        spread = ["-n", str(workers), "--dist", "worksteal"] if workers > 1 else []
+        spread = ["-n", str(workers), "--dist", "worksteal"] if workers > 1 and not self.only_by_name else []
         options = ["-v", "-rfEs", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={scratch / self.name}"]
         return ["-m", "pytest", *self.tests, "-k", selection, *options, *spread]
 
@@ -35,5 +36,6 @@ _ALL = [
     Part("tests", "The GPU tests", 0.2, tests=("tests/gpu/test_runs.py", "tests/gpu/test_trainer.py")),
     Part("ranks", "Two ranks on one card", 0.13, tests=("tests/gpu/test_two_ranks.py",), processes=2),
     Part("trl", "The same steps in TRL", 0.25, side="trl"),
+    Part("doctor", "The job of tp doctor", 0, tests=("tests/gpu/test_doctor.py",), only_by_name=True),
 ]
 PARTS = {part.name: part for part in _ALL}

@@ -45,6 +45,7 @@ def prepare_environment(kind: str) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or vLLM leaves torch one thread
         for module in ("config", "oracle.mxfp4", "experts.gpt_oss_triton_kernels_moe"):
             logging.getLogger(f"vllm.model_executor.layers.fused_moe.{module}").addFilter(_not_about_triton)
+        logging.getLogger("torch._library.triton").setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", "`torch.distributed.reduce_op` is deprecated")
 
 
