@@ -66,3 +66,20 @@ def test_self_play_goes_on_as_it_did_on_twice_the_ranks(old_lab, tp, ranks):
     for step, metrics in now.items():
         expected = {name: value for name, value in then[step].items() if name.startswith(("train/", "val/"))}
         assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.slow
+def test_a_grpo_run_goes_on_with_its_old_objective(old_lab, tp):
+    """Its KL term is k1 with no score gradient. Renewing the experiment's lock does not reach the run."""
+    then = {row["step"]: row for row in tp("job", "metrics", "vowels", "--json").json()}
+    assert "kl_score_gradient: false → true" in tp("lock", "vowels").out
+    resumed = tp("job", "resume", "vowels", "-s", "grpo.samples_to_log=1", "--wait")
+    assert resumed.code == 0, resumed.err
+    now = {row["step"]: row for row in tp("job", "metrics", "vowels", "--json").json()}
+    assert now[3]["perf/step_s"] != then[3]["perf/step_s"]
+    for name in ("train/loss", "train/grad_norm", "train/kl"):
+        assert [now[step][name] for step in (3, 4)] == pytest.approx([then[step][name] for step in (3, 4)], rel=1e-3)
+    (run,) = old_lab.glob("runs/vowels-*")
+    assert (
+        json.loads((run / "config.json").read_text())["values"]["loss_fn"]["use_importance_sampling_correction"] is None
+    )

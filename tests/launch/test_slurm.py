@@ -1,6 +1,7 @@
 """Jobs on the private Slurm. The job that runs into its time limit starts first and is looked at last."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -26,6 +27,12 @@ def lab(slurm, tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def timed(lab):
     return lab.submit("cpu", "--time", "1m", steps=300, hold=1, save_period=1000)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def long_steps(lab):
+    lab.profile("curt", inherits="cpu", warning="2s", memory_per_device="1G")
+    return lab.submit("curt", "--time", "1m", steps=3, pause=22, save_period=1000)
 
 
 def unbroken(steps):
@@ -222,3 +229,10 @@ def test_a_time_limit_shorter_than_the_warning_requeues_after_real_work(lab, tim
     assert first.reason == "requeued at its time limit" and second.checkpoint > 0
     assert lab.weights(timed) == unbroken(300)
     assert lab.json("job", "status", timed.id)["job"] == timed.launch.job
+
+
+def test_steps_that_outlast_the_warning_are_saved_and_each_has_one_line_in_the_log(lab, long_steps):
+    assert lab.ended(long_steps).state == "completed", long_steps.log.read_text()
+    first, second = long_steps.history().attempts
+    assert first.reason == "requeued at its time limit" and second.checkpoint in (1, 2)
+    assert re.findall(r"\d step (\d)/3: loss", long_steps.log.read_text()) == ["1", "2", "3"]

@@ -1,9 +1,11 @@
 """GRPO through real vLLM and Megatron, on tiny models."""
 
+import re
+
 import pytest
 
 from tests.fixtures.models import FAMILIES
-from tests.support.jobs import grpo_config, merged, run_method
+from tests.support.jobs import grpo_config, merged, run_method, with_its_log
 from tp.runs.metrics import read_samples
 
 pytestmark = pytest.mark.slow
@@ -28,6 +30,7 @@ def test_it_follows_in_bfloat16(ranks, tiny_models, tmp_path, family):
     config = grpo_config(tmp_path, tiny_models(family), policy={"precision": "bfloat16"})
     logged = ranks(1, run_method, "grpo", tmp_path / "run", config)[0]
     assert [metrics["train/logprob_gap"] for metrics in logged.values()] == pytest.approx([0] * 3, abs=0.02)
+    assert [metrics["train/is_oob_ratio"] for metrics in logged.values()] == [0] * 3  # so the correction is on
 
 
 @pytest.mark.parametrize(
@@ -120,3 +123,12 @@ def test_the_reward_rises(ranks, tiny_model, tmp_path):
     logged = ranks(1, run_method, "grpo", tmp_path / "run", grpo_config(tmp_path, tiny_model, grpo=grpo))[0]
     assert logged[12]["train/reward"] > logged[1]["train/reward"] + 2
     assert logged[12]["val/accuracy"] > logged[0]["val/accuracy"] + 2
+
+
+def test_the_log_says_how_often_a_reward_fails_and_why(ranks, tiny_model, tmp_path):
+    changes = {"grpo": {"max_num_steps": 1}, "data": {"shuffle": False}}
+    config = with_reward(tmp_path, tiny_model, "1 / (int(completion.answer) - 2)", **changes)
+    (_, first), (_, second) = ranks(2, with_its_log, "grpo", tmp_path / "run", config)
+    assert re.search(r"in step 1, 4 of 12 completions made a reward fail.*ZeroDivisionError", first)
+    assert "in the validation at step 1, 1 of 4 completions" in first
+    assert second == ""

@@ -1,7 +1,9 @@
 """Runs a method on ranks of the test's own, with no launcher."""
 
+import io
 import json
 import os
+from contextlib import redirect_stdout
 from pkgutil import resolve_name
 
 from tp.config.schema import Context
@@ -41,6 +43,12 @@ def run_method(method, folder, config, **more):
     listeners = [lambda step, metrics, _: logged.setdefault(step, {}).update(metrics)]
     resolve_name(find_recipe(method).run)(make_job(method, folder, config, listeners=listeners, **more))
     return logged
+
+
+def with_its_log(*arguments):
+    """As `run_method`, and what this rank printed."""
+    with redirect_stdout(log := io.StringIO()):
+        return run_method(*arguments), log.getvalue()
 
 
 def grpo_config(folder, model, **changes):

@@ -16,7 +16,7 @@ from tp.device import world
 from tp.device.turns import Turns
 from tp.errors import JobError
 from tp.extend.family import ModelShape
-from tp.plan.adapters import Adapter
+from tp.plan.adapters import Adapter, adaptable
 from tp.plan.choice import settle
 from tp.rollout.config import GenerationConfig
 from tp.trainer.stored import write_adapter
@@ -63,6 +63,8 @@ class Engine:
         if setup.adapter:
             rank = max(setup.adapter.rank, options.get("max_lora_rank", 0))
             options |= {"enable_lora": True, "max_lora_rank": min(n for n in _LORA_RANKS if n >= rank)}
+            if setup.shape.experts:  # vLLM would also wrap the experts and the router, which no adapter of tp's has
+                options["lora_target_modules"] = list(adaptable(setup.shape))
         from vllm import LLM
 
         turns.take(self, self._sleep)

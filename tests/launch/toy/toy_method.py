@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -56,6 +57,7 @@ def run(job):
     helper = subprocess.Popen(["sleep", "600"])  # like a reward worker, which must not outlive the job
     wanted = ("RANK", "LOCAL_", "WORLD", "MASTER", "OMP", "TRITON", "TUNEPLANE", "SLURMD_NODE", "GLOO", "TOY")
     seen = {name: value for name, value in os.environ.items() if name.startswith(wanted)}
+    seen["open_files"] = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     (job.dir / f"seen.{job.rank}").write_text(
         json.dumps({**seen, "note": config.note, "pids": [os.getpid(), helper.pid]})
     )
