@@ -1,9 +1,11 @@
 """GRPO in environments, through real vLLM and Megatron."""
 
+import re
+
 import pytest
 
 from tests.support.episodes import write_environments
-from tests.support.jobs import grpo_config, merged, run_method, write_rows
+from tests.support.jobs import grpo_config, merged, run_method, with_its_log, write_rows
 from tp.runs.metrics import read_samples
 
 pytestmark = pytest.mark.slow
@@ -20,7 +22,8 @@ def episodes_config(folder, model, options, *, data=False, **changes):
 def test_random_delays_and_failures_at_vllm_tp2(ranks, tiny_model, tmp_path):
     options = {"delay": 0.1, "flaky": 12}
     config = episodes_config(tmp_path, tiny_model, options, policy=TP2, environment={"concurrency": 8})
-    logged = ranks(2, run_method, "grpo", tmp_path / "run", config)[0]
+    logged, log = ranks(2, with_its_log, "grpo", tmp_path / "run", config)[0]
+    assert re.search(r"in step \d, \d+ of \d+ episodes failed.*no route", log)
     for metrics in logged.values():
         assert metrics["train/grad_norm"] > 0 and metrics["train/logprob_gap"] < 1e-4
         assert (metrics["train/turns"], metrics["train/sequences"]) == (3, 1)

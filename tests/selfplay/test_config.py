@@ -83,6 +83,16 @@ def test_what_is_wrong_or_has_no_effect_is_said(tp, made, settings, code, said):
     assert result.code == code and said in result.err
 
 
+def test_an_opponent_that_adapts_experts_is_refused(tp, made):
+    adapter = {"r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "up_proj"]}
+    (made.folder / "adapter/adapter_config.json").write_text(json.dumps(adapter))
+    arguments = ["validate", "x", "--set=env_sampler.eval.0.fixed_opponent=adapter"]
+    assert tp(*arguments).code == 0
+    refused = tp(*arguments, "--model=Qwen/Qwen3-30B-A3B")
+    assert refused.code == 2
+    assert "it adapts up_proj, and with experts tp plays only adapters of the attention" in refused.err
+
+
 def test_a_value_that_only_the_node_knows_does_not_stop_the_plan(tp, made):
     result = tp("plan", "x", "--profile", "h200:8", "-s", "learner.learning_rate=${oc.env:RATE}")
     assert result.code == 0 and "Qwen/Qwen3-1.7B-Base" in result.out

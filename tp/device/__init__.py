@@ -1,4 +1,4 @@
-"""All that differs between CUDA and the CPU, and every patch to a dependency.
+"""All that differs between CUDA, the CPU and the meta device, and every patch to a dependency.
 
 The trainer and the sampler import it; it imports neither.
 """

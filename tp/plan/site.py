@@ -94,7 +94,9 @@ class Site(Section):
     qos: Name | None = setting(None, "The quality of service.")
     constraint: Line | None = setting(None, "Features that the nodes must have.")
     time: Duration | None = setting(None, "The time limit of one attempt, after which the run requeues.")
-    warning: Duration = setting("5m", "Time to finish a step and save. At most a quarter of the time limit is used.")
+    warning: Duration = setting(
+        "5m", "No step begins this close to the time limit. At most a quarter of the limit is used."
+    )
     hang_timeout: Duration | None = setting("30m", "A rank that is silent for this long ends the job; null never.")
     max_restarts: int = setting(3, "Most restarts in a row without a new checkpoint.", ge=0)
     sbatch: list[Annotated[Option, _passing(_not_ours)]] = setting([], "More sbatch options.")

@@ -22,6 +22,8 @@ from tp.methods.reinforce.components import (
 from tp.methods.reinforce.learner import PLANNED, Engines, LearnerConfig, Policy, SamplerConfig, policy_of
 from tp.methods.reinforce.opponents import EndpointConfig, fixed_opponent, read_adapter
 from tp.methods.reinforce.start import StartConfig
+from tp.plan.adapters import Adapter, adaptable
+from tp.plan.shapes import known_shape
 from tp.plan.workload import Demand
 
 _Limits = omitting(EnvironmentConfig, ["name", "options", "concurrency"])
@@ -146,15 +148,23 @@ class ReinforceConfig(Section):
         for key, name in names.items():
             try:
                 player = fixed_opponent(name, context)
-                rank = read_adapter(context.locate(player.folder)).rank if player.folder else 0
+                adapter = read_adapter(context.locate(player.folder)) if player.folder else None
             except InputError as error:
                 yield Finding(key, str(error))
                 continue
-            if rank > self.policy.generation.vllm_cfg.max_lora_rank:
-                yield Finding(key, f"its rank is {rank}; raise vllm_config.lora_config.lora_rank to that")
+            if adapter:
+                yield from (Finding(key, fault) for fault in self._adapter_faults(adapter, context))
             if player.kind == "endpoint" and not (endpoint := self.opponent_endpoint).key():
                 message = f"{endpoint.key_variable} is not set here, so games against {name} will not count; export it"
                 yield Finding(key, message, True)
+
+    def _adapter_faults(self, adapter: Adapter, context: Context) -> Iterable[str]:
+        if adapter.rank > self.policy.generation.vllm_cfg.max_lora_rank:
+            yield f"its rank is {adapter.rank}; raise vllm_config.lora_config.lora_rank to that"
+        with suppress(InputError):  # the model's own check reports that
+            shape = known_shape(self.policy.model_name, context)
+            if shape and shape.experts and (others := set(adapter.modules) - set(adaptable(shape))):
+                yield f"it adapts {', '.join(sorted(others))}, and with experts tp plays only adapters of the attention"
 
     def _check_start(self, context: Context) -> Iterable[Finding]:
         for finding in self.checkpoint.findings(self.policy, context):

@@ -1,0 +1,43 @@
+"""`tp plan --verify` for the reference jobs: `python -m benchmarks.full_size`. It prints the table of docs/plan.md."""
+
+import json
+import subprocess
+import sys
+import time
+from tempfile import TemporaryDirectory
+
+from tp.plan.summary import in_words
+
+PINNED = [f"policy.megatron_cfg.{key}" for key in ("tensor_model_parallel_size=8", "pipeline_model_parallel_size=4")]
+JOBS = [
+    *(("Qwen/Qwen3.5-9B", "h200:8", length, []) for length in (1024, 16384)),
+    *(("Qwen/Qwen3-30B-A3B", "h200:32", length, []) for length in (1024, 16384, 65536)),
+    *(("meta-llama/Llama-3.1-70B", "h200:64", length, PINNED) for length in (1024, 8192)),
+]
+
+
+def main(lab: str) -> None:
+    def tp(*arguments: str) -> str:
+        return subprocess.run(
+            [sys.executable, "-m", "tp", *arguments], cwd=lab, check=True, stdout=subprocess.PIPE
+        ).stdout
+
+    tp("init")
+    tp("new", "job", "--method", "grpo")
+    print("| Model | Profile | Length | Layout | Ranks run | Peak | Planned | Left | Collectives | Seconds |")
+    print("|---" * 10 + "|")
+    for model, profile, length, pins in JOBS:
+        settings = [f"--set={one}" for one in (f"policy.max_total_sequence_length={length}", *pins)]
+        began = time.monotonic()
+        plan = json.loads(tp("plan", "job", "--model", model, "--profile", profile, *settings, "--verify", "--json"))
+        found, recomputed = plan["verified"], plan["settings"]["policy.megatron_cfg.activation_checkpointing"]
+        layout = in_words(plan["layout"]) + ", recomputed" * recomputed
+        cells = [model.partition("/")[2], f"`{profile}`", f"{length:,}", layout]
+        cells += [str(len(found["ranks"])), *(f"{found[f'{name}_gib']:.1f}" for name in ("peak", "planned", "left"))]
+        cells += ["match" if found["collectives_match"] else "differ", f"{time.monotonic() - began:.0f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as folder:
+        main(folder)
