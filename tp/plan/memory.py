@@ -118,7 +118,9 @@ class Accountant:
         table = 0 if work.adapter else vocabulary * work.shape.hidden * self.width
         waiting = table * (work.shape.tied and layout.pp == 1)  # the output layer's, for the embedding's
         if stage.number == 0:
-            in_the_embedding = table + waiting + tokens * (each.between + each.gathered)
+            # The sum of the two is a third table where autograd cannot add in place. On a CPU it was seen to.
+            summed = waiting * self.hardware.gpu
+            in_the_embedding = table + summed + tokens * (each.between + each.gathered)
             peak = max(peak, kept - one + in_the_embedding) + waiting
         if stage.number == layout.pp - 1:
             chunk = min(work.chunk, tokens) * vocabulary
