@@ -107,6 +107,11 @@ def test_vllms_cpu_lora_still_indexes_its_weights_by_token():
     assert "lora_b_weights[lora_indices_tensor]" in source("vllm", "vllm/lora/ops/torch_ops/lora_ops.py")
 
 
+def test_vllm_still_takes_triton_experts_under_lora_on_any_device():
+    text = source("vllm", "vllm/model_executor/layers/fused_moe/oracle/unquantized.py")
+    assert re.search(r"\n    if moe_config.is_lora_enabled:\n", text)
+
+
 @pytest.mark.parametrize(
     ("file", "reason"),
     [

@@ -106,6 +106,7 @@ class Worker(CPUWorker):
         layer_utils.cpu_unquantized_gemm = lambda _layer, *operands: self._products.linear(*operands)
         # Its own kernels need 32. Each sample of a group computes the prompt's last, partial block again.
         setattr(CPUAttentionBackend, "get_supported_kernel_block_sizes", staticmethod(lambda *_: [MultipleOf(8)]))  # noqa: B010
+        vllm_cpu_lora.keep_cpu_experts()
         super().load_model(*args, **kwargs)
         self._asleep: dict[str, list[tuple[Any, int]]] = {}
         # The rest goes in last, since starting the platform and building the model put vLLM's own in place.

@@ -36,6 +36,13 @@ def _products(inputs: Tensor, weights: Tensor, adapters: Tensor) -> Iterator[tup
         yield rows, inputs[rows] @ weights[adapter].flatten(0, -2).T.to(inputs.dtype)
 
 
+def keep_cpu_experts() -> None:
+    """Under LoRA vLLM takes its Triton experts, on a CPU too. No adapter of tp's reaches the experts."""
+    from vllm.model_executor.layers.fused_moe import config, layer
+
+    vars(layer)["FusedMoEConfig"] = lambda **given: config.FusedMoEConfig(**given | {"is_lora_enabled": False})
+
+
 def install() -> None:
     from vllm.lora.ops.torch_ops import lora_ops
     from vllm.lora.punica_wrapper import punica_cpu
