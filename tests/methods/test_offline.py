@@ -129,10 +129,10 @@ def test_long_rows_are_dropped_and_counted(ranks, tiny_model, tmp_path):
 
 def written_late(method, folder, config):
     """Each write in the background starts only when the next step has changed the weights."""
-    from tp.device.megatron import SavedInPlace
+    from tp.device.checkpoint_io import _SavedInPlace
     from tp.runs.metrics import read_metrics
 
-    write, steps = SavedInPlace.write, count(2)
+    write, steps = _SavedInPlace.write, count(2)
 
     def late(self):
         if current_thread() is not main_thread():
@@ -140,7 +140,7 @@ def written_late(method, folder, config):
             until(lambda: read_metrics(folder)[-1]["step"] == wanted, seconds=60)
         write(self)
 
-    SavedInPlace.write = late
+    _SavedInPlace.write = late
     run_method(method, folder, config)
     return next(steps)
 

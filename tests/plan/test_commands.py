@@ -196,6 +196,7 @@ def test_the_ranks_get_the_stored_choice_and_status_shows_the_memory(tp, queued,
     run.save(run.record.but(launches=(run.launch.but(plan=stored),)))
     monkeypatch.setenv("TP_PULSE", "unused")
     monkeypatch.setattr(worker, "resolve_name", lambda entry: None)
+    monkeypatch.setenv("WORLD_SIZE", "16")  # the worker sets it, and later tests would inherit that
     policy = worker._prepare(run, run.attempt(0), Placement(0, 0, 16, 8, "node", "node"))[1].config.policy
     assert (policy.megatron_cfg.layout(16).pp, policy.sequence_packing.train_mb_tokens) == (8, 777)
 

@@ -83,7 +83,7 @@ def size() -> int:
 
 def simulated() -> bool:
     """Whether the other ranks are only pretended, as on the meta device. They then have no data and send nothing."""
-    return dist.get_backend() == "fake"
+    return dist.is_initialized() and dist.get_backend() == "fake"
 
 
 def barrier() -> None:
