@@ -23,6 +23,7 @@ _NOISE = (
     "TypedStorage is deprecated",
     "The .grad attribute of a Tensor that is not a leaf",
     ".*CUDA_DEVICE_MAX_CONNECTIONS",
+    "torch.distributed is disabled",  # each rank reads a checkpoint by itself, on purpose
 )
 
 

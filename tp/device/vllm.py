@@ -45,6 +45,7 @@ def prepare_environment(kind: str) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or vLLM leaves torch one thread
         for module in ("config", "oracle.mxfp4", "experts.gpt_oss_triton_kernels_moe"):
             logging.getLogger(f"vllm.model_executor.layers.fused_moe.{module}").addFilter(_not_about_triton)
+        logging.getLogger("vllm.platforms.cpu").addFilter(_not_about_cpu_kernels)
         logging.getLogger("torch._library.triton").setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", "`torch.distributed.reduce_op` is deprecated")
 
@@ -110,6 +111,11 @@ def _preload(architectures: list[str]) -> None:
 
 def _not_about_triton(record: logging.LogRecord) -> bool:
     return not record.getMessage().startswith("Failed to import Triton kernels")
+
+
+def _not_about_cpu_kernels(record: logging.LogRecord) -> bool:
+    """The wheel has none, and tp brings its own."""
+    return not record.getMessage().startswith("Failed to import from vllm._C")
 
 
 def _about_a_trained_layer(record: logging.LogRecord) -> bool:
