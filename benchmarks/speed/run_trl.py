@@ -76,7 +76,8 @@ def measure(task: Task, folder: Path, ranks: int, changes: Mapping[str, Any]) ->
     command = [sys.executable, *(launcher if ranks > 1 else ()), "-m", __name__]
     command.append(json.dumps(order | {"arguments": arguments(task, ranks, changes)}))
     threads = str(max(1, len(os.sched_getaffinity(0)) // ranks))
-    env = {"OMP_NUM_THREADS": threads, **os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    import_path = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
+    env = {"OMP_NUM_THREADS": threads, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, import_path))}
     env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
     env = {"VLLM_USE_FLASHINFER_SAMPLER": "0", **env}  # which needs an nvcc
     if task.device == "cpu":
