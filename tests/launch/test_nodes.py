@@ -99,3 +99,23 @@ def test_the_doctor_checks_each_need_and_runs_vllm_at_tp2(lab, tp, monkeypatch):
     assert (checks["job"]["result"], checks["doctor/vllm_tp"]["detail"]) == ("ok", "2")
     assert "cannot compile" in checks["gcc"]["detail"]
     assert "Python.h" in checks
+
+
+@pytest.fixture
+def cpu_torch_in_a_gpu_install(tp, monkeypatch):
+    monkeypatch.setattr(toolchain, "_version", {"torch": "2.13.0+cpu", "flashinfer-python": "0.6"}.get)
+
+
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [
+        ("doctor", 1),
+        ("plan x --profile h200:8 --model Qwen/Qwen3-8B --verify", 2),
+        ("submit x --profile h200:8 --dry-run", 0),
+    ],
+)
+def test_a_torch_for_cpus_is_named_before_the_queue(cpu_torch_in_a_gpu_install, experiment, tp, command, code):
+    experiment()
+    result = tp(*command.split())
+    assert result.code == code
+    assert "pip install 'torch===2.13.0'" in result.out + result.err

@@ -6,6 +6,7 @@ import pytest
 
 from tests.fixtures.models import FAMILIES
 from tests.support.jobs import grpo_config, merged, run_method, with_its_log
+from tp.errors import JobError
 from tp.runs.metrics import read_samples
 
 pytestmark = pytest.mark.slow
@@ -132,3 +133,19 @@ def test_the_log_says_how_often_a_reward_fails_and_why(ranks, tiny_model, tmp_pa
     assert re.search(r"in step 1, 4 of 12 completions made a reward fail.*ZeroDivisionError", first)
     assert "in the validation at step 1, 1 of 4 completions" in first
     assert second == ""
+
+
+def test_the_log_warns_where_the_bounds_drop_most_tokens(ranks, tiny_model, tmp_path):
+    bounds = {"type": "icepop", "ratio_min": 1 - 1e-6, "ratio": 1 + 1e-6}
+    loss_fn = {f"truncated_importance_sampling_{key}": value for key, value in bounds.items()}
+    changes = {"grpo": {"max_num_steps": 1}, "policy": {"precision": "bfloat16"}, "loss_fn": loss_fn}
+    config = with_reward(tmp_path, tiny_model, "len(completion.text)", **changes)
+    ((_, log),) = ranks(1, with_its_log, "grpo", tmp_path / "run", config)
+    assert re.search(r"in step 1, \d+% of the tokens had a weight out of bounds, and taught nothing", log)
+
+
+def test_a_limit_on_the_gap_that_the_user_gave_is_named_as_the_cause(ranks, tiny_model, tmp_path):
+    policy = {"precision": "bfloat16", "generation": {"max_logprob_gap": 1e-7}}
+    config = with_reward(tmp_path, tiny_model, "len(completion.text)", policy=policy)
+    with pytest.raises(JobError, match=r"the limit from policy\.generation\.max_logprob_gap is 1e-07"):
+        ranks(1, run_method, "grpo", tmp_path / "run", config)

@@ -98,7 +98,11 @@ def test_a_plugin_that_extends_grpo_is_locked_to_its_defaults_too(monkeypatch, t
             "unbounded",
         ),
         ([f"{TYPE}=null", f"{HIGH}=3"], 0, "the bounds do nothing"),
-        ([f"{LOW}=0.5", "policy.precision=float32"], 0, "is off here"),
+        ([f"{TYPE}=icepop", f"{LOW}=1", f"{HIGH}=1"], 2, "put one bound below 1"),
+        ([f"{HIGH}=0.5"], 0, "nearly every weight is clamped"),
+        ([f"{LOW}=1.5"], 0, "nearly every weight is clamped"),
+        ([f"{LOW}=0.5", "policy.precision=float32"], 0, f"--set: warning: {LOW}: does nothing"),
+        ([f"{HIGH}=5", "loss_fn.use_importance_sampling_correction=false"], 0, f"{HIGH}: does nothing"),
     ],
 )
 def test_bounds_that_make_no_sense(experiment, tp, settings, code, words):
@@ -110,3 +114,10 @@ def test_bounds_that_make_no_sense(experiment, tp, settings, code, words):
 def test_the_usual_bounds_pass(experiment, tp):
     experiment()
     assert tp("validate", "x", "-s", f"{TYPE}=icepop", "-s", f"{LOW}=0.5", "-s", f"{HIGH}=5") == (0, "", "")
+
+
+@pytest.mark.parametrize(("profile", "warned"), [("cpu:1", True), ("h200:8", False)])
+def test_bounds_are_warned_of_where_the_profile_makes_the_run_float32(experiment, tp, profile, warned):
+    experiment()
+    said = tp("validate", "x", "--profile", profile, "-s", f"{HIGH}=5").err
+    assert ("the correction is off here" in said) is warned

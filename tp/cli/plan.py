@@ -49,7 +49,7 @@ def plan(experiment: Experiment, profile: str | None, overrides: tuple[str, ...]
     summary = {"model": model, "profile": hardware.spec} | summarise(found.plan)
     if not as_json:
         _print(summary, found.plan)
-    findings = full_size.verify(found.plan) if verify else None
+    findings = full_size.verify(found.plan) if verify and not found.refused else None
     if as_json:
         print_json(summary | ({"verified": findings.summary()} if findings else {}))
     elif findings:
@@ -63,12 +63,13 @@ def plan(experiment: Experiment, profile: str | None, overrides: tuple[str, ...]
 
 def _print_verified(verified: dict[str, Any]) -> None:
     click.secho("\nA step of the trainer at full size, in GiB of tensors", bold=True)
+    click.echo("PLANNED leaves out the runtime's allowance. CALLS counts a rank's collectives, which differ by stage.")
     sizes = ("peak_gib", "planned_gib", "left_gib")
     rows = [
         [rank["rank"], rank["stage"], *(f"{rank[size]:.2f}" for size in sizes), rank["collectives"]]
         for rank in verified["ranks"]
     ]
-    print_table(["RANK", "STAGE", "PEAK", "PLANNED", "LEFT", "COLLECTIVES"], rows)
+    print_table(["RANK", "STAGE", "PEAK", "PLANNED", "LEFT", "CALLS"], rows)
     click.echo(f"The ranks' collectives {'match' if verified['collectives_match'] else 'do not match'}.")
 
 

@@ -34,6 +34,8 @@ class Context:
     """On a node, the experiment's folder and the lab that the snapshot was taken of, for data that it left out."""
     samplers: int = 0
     """How many of the devices are a separate rollout pool."""
+    device: str | None = None
+    """On the login node, the profile's kind of device: ``cuda`` or ``cpu``."""
 
     def locate(self, path: str) -> Path:
         """A relative path or glob starts at the experiment's folder or, where nothing is there, at the lab's root."""

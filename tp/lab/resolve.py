@@ -39,6 +39,8 @@ class Hardware(Protocol):
     @property
     def samplers(self) -> int: ...
     @property
+    def device(self) -> str | None: ...
+    @property
     def env(self) -> Mapping[str, str]: ...
     @property
     def config(self) -> Any:
@@ -52,6 +54,10 @@ class _StoredProfile:
     devices_per_node: int
     config: list[dict[str, Any]]
     samplers: int = 0
+
+    @property
+    def device(self) -> None:
+        return None
 
     @property
     def env(self) -> Mapping[str, str]:
@@ -183,9 +189,8 @@ def _resolve(
     node = reduce(merge, (*layers, *settings), Node({}, Place("")))
     node, overwritten = _with_counts(replace(node, place=files[-1].node.place), profile)
     if profile:
-        context = replace(
-            context, devices=profile.nodes * profile.devices_per_node, devices_per_node=profile.devices_per_node
-        )
+        devices = profile.nodes * profile.devices_per_node
+        context = replace(context, devices=devices, devices_per_node=profile.devices_per_node, device=profile.device)
 
     if secrets := list(find_secrets(node)):
         raise refuse(secrets)

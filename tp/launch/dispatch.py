@@ -18,6 +18,7 @@ from tp.extend.recipe import Recipe
 from tp.lab.lab import Lab
 from tp.launch import process
 from tp.launch.script import Array, Script
+from tp.plan import toolchain
 from tp.plan.durations import parse_duration
 from tp.plan.profiles import Profile
 from tp.runs import slurm
@@ -88,6 +89,13 @@ class Dispatch:
     def require_scheduler(self) -> None:
         if not self.profile.local and not (shutil.which("sbatch") and shutil.which("srun")):
             raise InputError("sbatch is not on PATH; submit from a login node of the cluster, or use --profile local")
+
+    def torch_warnings(self) -> list[str]:
+        """Only where the ranks will run this Python, whose packages are known here."""
+        site = self.profile.site
+        if self.profile.device == "cpu" or site.python or site.container or not toolchain.torch_is_for_cpus():
+            return []
+        return [f"warning: torch here is a build for CPUs, so it cannot use the GPUs; {toolchain.cuda_torch_fix()}"]
 
     def require_arrays(self) -> None:
         if self.profile.local:

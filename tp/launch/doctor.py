@@ -13,6 +13,7 @@ from typing import Literal
 import psutil
 
 from tp import __version__
+from tp.plan import toolchain
 from tp.runs import slurm
 from tp.runs.slurm import SlurmError
 
@@ -33,6 +34,8 @@ def check_site(runs: Path | None, *, with_slurm: bool = True) -> Iterator[Check]
         yield from _slurm()
     yield _folder(runs) if runs else Check("runs", "warning", "this is not a lab; make one with `tp init`")
     yield from map(_engine, _ENGINES)
+    if problem := toolchain.mixed_builds():
+        yield Check("builds", "failed", problem)
 
 
 def _slurm() -> Iterator[Check]:

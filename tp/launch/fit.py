@@ -38,6 +38,10 @@ class Fit:
     def record(self) -> dict[str, Any] | None:
         return kept(self.plan) if self.plan else None
 
+    @property
+    def refused(self) -> bool:
+        return self.plan is not None and self.plan.verdict == "too large" and self.profile.device == "cuda"
+
     def check(self) -> list[str]:
         """Returns the warnings. A lack of RAM on a CPU is one of them, since not every site enforces the limit."""
         if self.plan is None:
@@ -45,7 +49,7 @@ class Fit:
         lines = list(self._waste(self.plan)) if self.profile.device == "cuda" else []
         if self.plan.verdict != "fits":
             lines.append(self._shortfall(self.plan))
-        if self.plan.verdict == "too large" and self.profile.device == "cuda":
+        if self.refused:
             raise InputError(printable(f"--profile {self.profile.spec}: {lines[-1]}"))
         return [printable(f"--profile {self.profile.spec}: warning: {line}") for line in lines]
 

@@ -80,7 +80,11 @@ def plan_run(
 
     folder = dispatch.store.propose(experiment.name)
     script, disk = dispatch.script(folder.name, folder), disk_warnings([resolved], dispatch.profile, folder.parent)
-    return Plan(script=script, start=start, warnings=resolved.warnings + disk)
+    return Plan(script=script, start=start, warnings=resolved.warnings + disk + _torch_warnings(resolved, dispatch))
+
+
+def _torch_warnings(resolved: Resolved, dispatch: Dispatch) -> list[str]:
+    return dispatch.torch_warnings() if policy_of(resolved) else []
 
 
 def _expected_start(dispatch: Dispatch, script: str) -> str | None:
@@ -117,6 +121,7 @@ def plan_sweep(
         repeats > 0
     )
     warnings += disk_warnings(every, dispatch.profile, dispatch.store.dir)
+    warnings += _torch_warnings(every[0], dispatch)
 
     def start(attached: bool) -> Started:
         dispatch.require_scheduler()

@@ -29,6 +29,7 @@ _DRIFT_FACTOR = 3
 _ONE_SAMPLE_FACTOR, _ONE_SAMPLE_SLACK = 5, 20.0
 """One sample may be this many times further off than the mean, and by this much more in all: single tokens can be."""
 _SLACK_TOKENS = 10
+_LIMIT_KEY = "policy.generation.max_logprob_gap"
 
 
 class Tolerance:
@@ -41,6 +42,10 @@ class Tolerance:
         self._most = _ROUNDING[dtype] * routing / min(generation.temperature, 1)
         self._setting, self._state = generation.max_logprob_gap, state
         self._key = f"largest_logprob_gap/{dtype}/{generation.temperature}"  # a resumed run may have changed these
+
+    @property
+    def is_given(self) -> bool:
+        return self._setting != "auto"
 
     @property
     def allowed(self) -> float | None:
@@ -139,21 +144,28 @@ class Agreement:
         whose = ""
         if not self._pool and len(ranks) < len({gap.rank for gap in gaps}):
             whose = f", all sampled on rank {', '.join(map(str, ranks[:8]))}{' and more' * (len(ranks) > 8)}"
-        excuses = f"rounding and {age} step(s) of staleness explain" if age else "rounding explains"
-        if self._agreed is not None:
-            cause = f"They agreed in step {self._agreed}, so a weight update since then or a device has gone wrong"
-        elif self._trainer.updates:
-            cause = (
-                "The run has just resumed, so the checkpoint's weights have not reached vLLM as the trainer has them"
-            )
-        else:
-            cause = "Nothing has been trained yet, so vLLM computes another model than the trainer does"
-        return (
+        found = (
             f"sampler and trainer disagree in step {step}: the log-probs of {len(far)} of {len(gaps)} samples{whose} "
-            f"differ by {_mean(far):.3g} a token, where {excuses} {allowed:.3g}. {cause}. Nothing was trained on them. "
-            "Run `tp doctor --profile` on these nodes, then `tp job resume`; to accept such a gap, raise "
-            "policy.generation.max_logprob_gap"
+            f"differ by {_mean(far):.3g} a token"
         )
+        staleness = f" and {age} step(s) of staleness" if age else ""
+        if self._tolerance.is_given:
+            return (
+                f"{found}, where the limit from {_LIMIT_KEY}{staleness} is {allowed:.3g}. "
+                "The step was not taken. Raise that key, or set it to auto, with `tp job resume RUN -s KEY=VALUE`"
+            )
+        return (
+            f"{found}, where rounding{staleness} can explain {allowed:.3g}. {self._likely_cause()}. "
+            "The step was not taken. Run `tp doctor --profile PROFILE`, then `tp job resume RUN`; to accept such a "
+            f"gap, raise {_LIMIT_KEY}"
+        )
+
+    def _likely_cause(self) -> str:
+        if self._agreed is not None:
+            return f"They agreed in step {self._agreed}, so a weight update since then or a device has gone wrong"
+        if self._trainer.updates:
+            return "The run has just resumed, so the checkpoint's weights have not reached vLLM as the trainer has them"
+        return "Nothing has been trained yet, so vLLM computes another model than the trainer does"
 
 
 def explained(gaps: Sequence[Gap], allowed: float) -> bool:

@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from tp.errors import JobError
@@ -25,7 +26,7 @@ def driver(built_for: str | None) -> Need:
     import pynvml
 
     if built_for is None:
-        return Need("driver", False, "torch is a build for CPUs; run `pip install 'tp-slurm[train,gpu]'` anew")
+        return Need("driver", False, f"torch is a build for CPUs; {cuda_torch_fix()}")
     try:
         pynvml.nvmlInit()
         version, cuda = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion_v2()
@@ -36,6 +37,32 @@ def driver(built_for: str | None) -> Need:
         fix = "ask for a newer driver, or load NVIDIA's cuda-compat in the profile's setup"
         return Need("driver", False, f"{has}, and torch is built for CUDA {built_for}; {fix}")
     return Need("driver", True, has)
+
+
+def torch_is_for_cpus() -> bool:
+    return _version("torch").endswith("+cpu")
+
+
+def mixed_builds() -> str | None:
+    """pip takes a CPU's torch for a GPU install where one of its indexes has that. The engines then fail on import."""
+    if not (torch_is_for_cpus() and _version("flashinfer-python")):
+        return None
+    return (
+        f"torch {_version('torch')} is a build for CPUs, and vLLM's other packages here are built for CUDA, so they "
+        f"do not import together; {cuda_torch_fix()}"
+    )
+
+
+def cuda_torch_fix() -> str:
+    return f"run `pip install 'torch==={_version('torch').partition('+')[0]}'` for the CUDA build"
+
+
+def _version(distribution: str) -> str:
+    """Empty where it is not installed."""
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return ""
 
 
 def compiler() -> Need:

@@ -17,6 +17,7 @@ from tp.lab import snapshot
 from tp.lab.resolve import Resolved
 from tp.launch import process
 from tp.launch.placement import IDLE_THREADS
+from tp.plan import toolchain
 from tp.plan.choice import Choice
 from tp.plan.workload import GIB
 from tp.rehearse.miniature import small_choice
@@ -30,6 +31,8 @@ def rehearse(resolved: Resolved, planned: Choice) -> Generator[Entry, None, None
     """The report, line by line as it comes. It ends with the first failure, or with what the rehearsal took."""
     if not isinstance(vars(resolved.config).get("policy"), PolicyConfig):
         raise InputError(f"{resolved.recipe.name} does not run on tp's trainer, so it cannot be rehearsed; submit it")
+    if problem := toolchain.mixed_builds():
+        raise InputError(problem)
     ranks = min(CORES, resolved.context.devices or 1)
     with tempfile.TemporaryDirectory(prefix="tp-rehearsal-", ignore_cleanup_errors=True) as folder:
         scratch, choice = Scratch(Path(folder)), small_choice(planned, ranks)

@@ -101,6 +101,17 @@ class LossConfig(Section):
         chosen = self.sequence_level_importance_weights
         return self.sequence_level_importance_ratios if chosen == "auto" else chosen
 
+    def changed_weight_keys(self) -> list[str]:
+        """The keys that shape the correction's weights, where they ask for more than the defaults do."""
+        usual_bound = LossConfig().truncated_importance_sampling_ratio
+        changed = {
+            "truncated_importance_sampling_type": self.truncated_importance_sampling_type in _USUAL_BOUNDS,
+            "truncated_importance_sampling_ratio": self.truncated_importance_sampling_ratio not in (None, usual_bound),
+            "truncated_importance_sampling_ratio_min": bool(self.truncated_importance_sampling_ratio_min),
+            "sequence_level_importance_weights": self.sequence_level_importance_weights is True,
+        }
+        return [key for key, is_changed in changed.items() if is_changed]
+
     def check(self, context: Context) -> Iterable[Finding]:
         if self.use_cispo and self.ratio_clip_c is not None:
             yield Finding("ratio_clip_c", "has no meaning with use_cispo; set it to null")
@@ -120,9 +131,14 @@ class LossConfig(Section):
             yield Finding(f"{key}_type", "is null, so the bounds do nothing; set it to tis", warning=True)
         elif low is not None and high is not None and low > high:
             yield Finding(f"{key}_ratio_min", f"is above the upper bound {high:g}; lower it")
-        elif kind in _USUAL_BOUNDS and low is not None and high is not None and not low <= 1 <= high:
-            message = f"bounds of {low:g} to {high:g} drop the tokens on which sampler and trainer agree; take in 1"
-            yield Finding(f"{key}_type", message)
+        elif kind in _USUAL_BOUNDS and low is not None and high is not None and not low < 1 < high:
+            harm = f"bounds of {low:g} to {high:g} drop the tokens on which sampler and trainer agree"
+            yield Finding(f"{key}_type", f"{harm}; put one bound below 1 and the other above")
+        elif kind == "tis" and high is not None and high < 1:
+            yield Finding(f"{key}_ratio", "is below 1, so nearly every weight is clamped to it; raise it", warning=True)
+        elif kind == "tis" and low is not None and low > 1:
+            message = "is above 1, so nearly every weight is clamped to it; lower it"
+            yield Finding(f"{key}_ratio_min", message, warning=True)
         if kind == "seq-mask-tis" and self.one_weight_a_sequence:
             message = "seq-mask-tis would leave a sequence's one weight unbounded; choose tis or icepop"
             yield Finding(f"{key}_type", f"{message}, or set sequence_level_importance_weights to false")
@@ -171,13 +187,13 @@ class GRPOConfig(Section):
         return self.loss_fn.model_copy(update={"use_importance_sampling_correction": corrected})
 
     def _check_correction(self, context: Context) -> Iterable[Finding]:
-        loss = self.loss(bfloat16=self.policy.precision != "float32")
-        shaped = (
-            loss.truncated_importance_sampling_type in _USUAL_BOUNDS or loss.truncated_importance_sampling_ratio_min
-        )
-        if (shaped or loss.sequence_level_importance_weights is True) and not loss.use_importance_sampling_correction:
-            message = "is off here, so the settings of its weights do nothing; set it to true"
-            yield Finding("loss_fn.use_importance_sampling_correction", message, warning=True)
+        precision = self.policy.precision
+        bfloat16 = precision == "bfloat16" or (precision == "auto" and context.device != "cpu")
+        if self.loss(bfloat16).use_importance_sampling_correction:
+            return
+        for key in self.loss_fn.changed_weight_keys():
+            fix = "set loss_fn.use_importance_sampling_correction to true"
+            yield Finding(f"loss_fn.{key}", f"does nothing, since the correction is off here; {fix}", warning=True)
 
     def _check_async(self, context: Context) -> Iterable[Finding]:
         if not self.grpo.async_grpo.enabled:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
+from tp.methods.grpo.bounds import log_weights_out_of_bounds
 from tp.methods.grpo.config import GRPOConfig
 from tp.methods.grpo.loss import advantages, policy_loss
 from tp.methods.grpo.rollouts import Group, Prompt, Rollouts, places
@@ -36,7 +37,10 @@ def run_grpo(job: Job, estimator: Estimator) -> None:
             if config.grpo.use_dynamic_sampling:
                 groups, sampled = rollouts.fill(groups)
             metrics = rollouts.report(sampled, "train") | ({"trajectory_age": age} if ahead else {})
-            return metrics | learn(config, training, groups, age, estimator)
+            metrics |= learn(config, training, groups, age, estimator)
+            if job.rank == 0:
+                log_weights_out_of_bounds(training.step, config.loss_fn, metrics.get("is_oob_ratio", 0))
+            return metrics
 
         def validate(prompts: list[Prompt]) -> dict[str, float]:
             return rollouts.report(rollouts.sample(prompts, validation=True), "validation")

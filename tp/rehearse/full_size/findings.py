@@ -56,7 +56,7 @@ class Findings:
         if fullest.peak > room:
             lines.append(
                 f"rank {fullest.rank} takes {fullest.peak / GIB:.1f} GiB, and a GPU has {room / GIB:.1f} for tensors; "
-                "take more GPUs, or lower policy.sequence_packing.train_mb_tokens"
+                f"take more GPUs, or {self._way_to_shrink()}"
             )
         return lines
 
@@ -64,6 +64,14 @@ class Findings:
         worst = max(self.observed, key=lambda one: one.peak / self._planned(one))
         excess = worst.peak / self._planned(worst) - 1
         return [f"warning: rank {worst.rank} takes {excess:.1%} more memory than planned"] if excess > 0 else []
+
+    def _way_to_shrink(self) -> str:
+        work, choice = self.plan.books.work, self.plan.best.choice
+        if not choice.recompute:
+            return "set policy.megatron_cfg.activation_checkpointing to true"
+        if choice.tokens > work.demand.together * work.length:
+            return "lower policy.sequence_packing.train_mb_tokens"
+        return "lower policy.max_total_sequence_length"
 
     def _stage(self, one: Observed) -> int:
         layout = self.plan.best.layout

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tp.errors import InputError, JobError
 from tp.launch import process
+from tp.plan import toolchain
 from tp.plan.search import Plan
 from tp.rehearse.full_size.brief import Brief
 from tp.rehearse.full_size.findings import Findings
@@ -22,6 +23,8 @@ def verify(plan: Plan) -> Findings:
     for module in ("torch", "megatron", "transformers"):
         if find_spec(module) is None:
             raise InputError(f"--verify needs {module} here; run `pip install 'tp-slurm[train]'`")
+    if problem := toolchain.mixed_builds():
+        raise InputError(problem)
     brief = Brief.of(plan)
     with tempfile.TemporaryDirectory(prefix="tp-verify-") as name:
         folder = Path(name)
