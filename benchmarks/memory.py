@@ -6,7 +6,7 @@ from pathlib import Path
 from tests.fixtures.ranks import run_on_ranks
 from tests.support.memory import compare
 from tp.config.schema import Context
-from tp.plan import hub
+from tp.models import hub
 
 LAYOUTS = {
     "one rank": (1, {}),

@@ -6,8 +6,8 @@ import sys
 import tempfile
 import time
 
+from tp.models.shapes import shipped_shape
 from tp.plan.search import plan
-from tp.plan.shapes import shipped_shape
 from tp.plan.workload import GIB, Demand, Hardware, Workload
 
 TARGET_SECONDS = 1.0

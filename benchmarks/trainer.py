@@ -19,11 +19,11 @@ from tp.device import world
 from tp.device.clock import Clock
 from tp.device.rate import peak_rate, product_rate
 from tp.extend.family import ModelShape
+from tp.models.families import qwen3
+from tp.models.shards import weight_map
 from tp.plan.flops import Flops
-from tp.plan.shards import weight_map
 from tp.trainer.batch import Loss, Sample
 from tp.trainer.config import PolicyConfig
-from tp.trainer.families import qwen3
 from tp.trainer.trainer import Setup, Trainer
 
 

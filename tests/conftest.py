@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tp.launch import garbage
+from tp.process import gc_tuning
 
-garbage.spare_imports()
+gc_tuning.spare_imports()
 if not Path("/dev/nvidiactl").exists():  # they are installed for Triton's interpreter, which has a process of its own
     sys.modules.update(triton=None, fla=None)
 pytest.register_assert_rewrite("tests.fixtures", "tests.support")

@@ -80,7 +80,7 @@ def test_a_model_that_was_never_cached_comes_with_its_tokenizer(tiny_model, tmp_
     def download(_, file):
         return Path(shutil.copy(tiny_model / file, tmp_path)) if (tiny_model / file).exists() else None
 
-    monkeypatch.setattr("tp.plan.hub._fetch_optional", download)
+    monkeypatch.setattr("tp.models.hub._fetch_optional", download)
     (data := tmp_path / "rows.jsonl").write_text('{"prompt": [{"role": "user", "content": "1 + 1"}]}')
     folder, _ = survey.model("nobody/uncached")
     assert folder == str(tmp_path) and survey.lengths(folder, data) == survey.lengths(tiny_model, data)

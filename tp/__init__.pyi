@@ -27,12 +27,12 @@ from tp.extend.logger import Logger as Logger
 from tp.extend.recipe import Recipe as Recipe
 from tp.extend.reward import Completion as Completion
 from tp.extend.reward import Reward as Reward
-from tp.methods.config import BatchedPolicyConfig as BatchedPolicyConfig
-from tp.methods.config import CheckpointingConfig as CheckpointingConfig
-from tp.methods.config import LoopConfig as LoopConfig
+from tp.loop.config import BatchedPolicyConfig as BatchedPolicyConfig
+from tp.loop.config import CheckpointingConfig as CheckpointingConfig
+from tp.loop.config import LoopConfig as LoopConfig
+from tp.loop.training import Training as Training
 from tp.methods.grpo.config import GRPOConfig as GRPOConfig
 from tp.methods.grpo.loop import run_grpo as run_grpo
-from tp.methods.training import Training as Training
 from tp.runs.job import Job as Job
 from tp.trainer.batch import Batch as Batch
 from tp.trainer.batch import Loss as Loss

@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.gpu_check.parts import PARTS, Part
 from benchmarks.gpu_check.report import Outcome, render
-from tp.plan.gpus import visible_gpus
+from tp.cluster.gpus import visible_gpus
 
 ROOT = Path(__file__).parents[2]
 _GRACE = 5

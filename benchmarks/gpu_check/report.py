@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.gpu_check.parts import Part
 from benchmarks.speed.report import Run
-from tp.plan.gpus import visible_gpus
+from tp.cluster.gpus import visible_gpus
 from tp.runs.metrics import read_metrics
 
 TARGET = 2.0

@@ -64,8 +64,8 @@ def _save_model(folder: Path, size: Size, device: str) -> None:
     import torch
     from safetensors.torch import save_file
 
-    from tp.plan.shapes import read_shape
-    from tp.plan.shards import weight_map
+    from tp.models.shapes import read_shape
+    from tp.models.shards import weight_map
 
     folder.mkdir(exist_ok=True)
     config = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "dtype": "bfloat16", **size.config}

@@ -12,7 +12,7 @@ from benchmarks.speed.report import Run
 from benchmarks.speed.reward import of_text
 from benchmarks.speed.watch import watch
 from benchmarks.speed.work import Task
-from tp.launch.placement import CPU_ALLOCATOR
+from tp.node.placement import CPU_ALLOCATOR
 
 _MICRO_BATCH = "per_device_train_batch_size"
 FASTEST: dict[str, dict[str, dict[str, Any]]] = {
@@ -98,7 +98,7 @@ def measure(task: Task, folder: Path, ranks: int, changes: Mapping[str, Any]) ->
 def _lend_cpu_kernels(model: Path, length: int) -> None:
     """vLLM's wheel has none, so TRL's vLLM mode starts on a CPU only with tp's."""
     from tp.device import vllm as platform
-    from tp.plan.shapes import read_shape
+    from tp.models.shapes import read_shape
 
     options = platform.engine_options("cpu", model, read_shape(model), length)
     import vllm

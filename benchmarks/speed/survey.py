@@ -37,7 +37,7 @@ def model(name: str) -> tuple[str, Size]:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     from tp.config.schema import Context
-    from tp.plan.hub import fetch_model, fetch_tokenizer
+    from tp.models.hub import fetch_model, fetch_tokenizer
 
     folder = fetch_model(name, context := Context(Path.cwd(), Path.cwd()))
     fetch_tokenizer(name, context)

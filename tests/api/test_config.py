@@ -98,7 +98,7 @@ def test_code_brings_what_it_needs_of_the_scripts_neighbours(tmp_path, monkeypat
     names = [code.reference(functools.partial(scaled, factor=factor), "") for factor in (2, 3)]
     rewards = [RewardConfig(name=name).load(Context(tmp_path, tmp_path))[0] for name in names]
     assert [(reward.name, reward.group) for reward in rewards] == [("scaled", True), ("scaled_2", True)]
-    program = "import sys; from tp.extend.child import load; print([load(path)(5) for path in sys.argv[1:]])"
+    program = "import sys; from tp.extend.loading import load; print([load(path)(5) for path in sys.argv[1:]])"
     assert subprocess.check_output([sys.executable, "-c", program, *(r.function for r in rewards)]) == b"[10, 15]\n"
 
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from tp.cluster.profiles import find_profile
 from tp.errors import InputError
 from tp.lab.resolve import resolve, resolve_on_node
 from tp.lab.snapshot import take
-from tp.plan.profiles import find_profile
 
 ROW = '{"question": "1 + 1?", "answer": "2"}\n'
 

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tp.data.config import SourceConfig
 from tp.data.source import Source
+from tp.data.source_config import SourceConfig
 from tp.errors import InputError
 
 ROWS = [{"question": 'Café, "noir";\nhow much?', "answer": "3.5"}, {"question": "二 + 二?", "answer": "4"}]

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.fixtures.models import save_model
+from tp.models.shapes import shipped_shape
 from tp.plan.memory import most_sequences
-from tp.plan.shapes import shipped_shape
 from tp.plan.workload import GIB
 
 pytestmark = pytest.mark.slow

@@ -11,13 +11,13 @@ from pydantic import ValidationError
 
 from tests.fixtures.shards import chat, noise, numbered, prepare
 from tests.fixtures.toy import _forget_plugins
-from tp.data.energon.config import (
+from tp.data.energon.folder import locate
+from tp.data.energon.loader_config import (
     EnergonCookerConfig,
     EnergonLoaderConfig,
     EnergonSourceConfig,
     EnergonTaskEncoderConfig,
 )
-from tp.data.energon.folder import locate
 from tp.lab.resolve import resolve, resolve_on_node
 from tp.lab.snapshot import take
 

@@ -12,10 +12,10 @@ from tests.fixtures.shards import VISION, chat, noise, own_processor
 from tests.support.jobs import run_method
 from tests.support.parity import by_transformers, policy
 from tp.config.schema import Context
-from tp.data.config import SourceConfig
 from tp.data.energon.attachments import with_images
 from tp.data.energon.writer import write_shards
 from tp.data.source import Source
+from tp.data.source_config import SourceConfig
 
 pytestmark = pytest.mark.slow
 IMAGES = {"wide.png": noise(1, 40, 16), "tall.png": noise(2, 16, 32), "small.png": noise(3, 8, 8)}

@@ -18,9 +18,9 @@ from tests.support.jobs import write_rows
 from tp.config.schema import Context
 from tp.data.config import TokenizerConfig
 from tp.data.energon import writer
-from tp.data.energon.config import EnergonCookerConfig
 from tp.data.energon.cooker import generic_conversation, load_cooker
 from tp.data.energon.folder import _samples
+from tp.data.energon.loader_config import EnergonCookerConfig
 from tp.data.energon.processor import Processor, open_image
 from tp.data.rows import BadRow
 from tp.data.tokens import ChatTokenizer

@@ -39,7 +39,7 @@ def test_two_passes_through_experts_are_equal_bit_for_bit(ranks, tmp_path):
 
 
 def released_and_restored(folder, checkpoint):
-    from tp.device.turns import Turns
+    from tp.device.colocation import Turns
 
     first, second = batches(2)
     trainer = start_trainer(folder, "cuda", {"turns": (turns := Turns()), "offload": True})

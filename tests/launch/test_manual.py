@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tp.plan.site import Site
+from tp.cluster.site import Site
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from tests.fixtures.toy import toy_lab, until
-from tp.plan.gpus import visible_gpus
-from tp.runs import slurm as queue
+from tp.cluster import slurm as queue
+from tp.cluster.gpus import visible_gpus
 from tp.runs.run import Run
 from tp.runs.status import status
 

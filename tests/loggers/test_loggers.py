@@ -10,10 +10,10 @@ import psutil
 import pytest
 
 from tests.fixtures.toy import until
+from tp.cluster.slurm import call
 from tp.extend import registry
-from tp.launch.forward import Forwarders
+from tp.node.logger_process import Forwarders
 from tp.runs.records import ConfigRecord
-from tp.runs.slurm import call
 
 
 @pytest.fixture

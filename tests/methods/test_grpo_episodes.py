@@ -40,8 +40,8 @@ def test_random_delays_and_failures_at_vllm_tp2(ranks, tiny_model, tmp_path):
 
 def _serve_with_an_abort(folder, config):
     from tests.support.jobs import make_job
-    from tp.methods.training import Training
-    from tp.rollout.sampler import Orders, Request
+    from tp.inference.sampler import Orders, Request
+    from tp.loop.training import Training
 
     job = make_job("grpo", folder, config)
     sampler = Training(job, job.config.grpo).sampler

@@ -8,7 +8,7 @@ import torch
 from tests.fixtures.toy import until
 from tests.fixtures.trained import completed
 from tests.support.jobs import VOWELS, run_method
-from tp.runs import slurm as queue
+from tp.cluster import slurm as queue
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.metrics import read_metrics, read_samples
 from tp.runs.run import Run
@@ -37,7 +37,7 @@ def die(event, arguments):
             open(mark, "w").close()
             os.kill(os.getpid(), 9)
 
-if "tp.launch.worker" in sys.orig_argv:
+if "tp.node.worker" in sys.orig_argv:
     sys.addaudithook(die)
 """
 

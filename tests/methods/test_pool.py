@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 AUDITED = """
 import os, sys
 
-if "tp.launch.worker" in sys.orig_argv:
+if "tp.node.worker" in sys.orig_argv:
     from tests.support.pool import audit
 
     audit(os.environ["AUDIT"])
@@ -86,8 +86,8 @@ def interrupted_by_a_push(folder, config):
     from dataclasses import replace
 
     from tests.support.jobs import make_job
-    from tp.methods.training import Training
-    from tp.rollout.sampler import Request
+    from tp.inference.sampler import Request
+    from tp.loop.training import Training
     from tp.trainer.batch import Loss, Sample
 
     def paused(sampler, requests):

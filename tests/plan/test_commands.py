@@ -11,9 +11,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from tp.launch import fit, sbatch, worker
-from tp.launch.placement import Placement
-from tp.plan import hub
+from tp.cluster import sbatch
+from tp.launch import fit
+from tp.models import hub
+from tp.node import worker
+from tp.node.placement import Placement
 from tp.runs.metrics import MetricsWriter
 from tp.runs.run import Run
 
@@ -201,7 +203,7 @@ def test_the_ranks_get_the_stored_choice_and_status_shows_the_memory(tp, queued,
     assert (policy.megatron_cfg.layout(16).pp, policy.sequence_packing.train_mb_tokens) == (8, 777)
 
     MetricsWriter(run.dir).log(1, {"perf/peak_memory_gib": 51.0, "perf/predicted_memory_gib": 48.5})
-    monkeypatch.setattr("tp.runs.slurm.call", lambda *command, **options: "")
+    monkeypatch.setattr("tp.cluster.slurm.call", lambda *command, **options: "")
     assert "peak 51.0 GiB, predicted 48.5 GiB" in tp("job", "status", run.id).out
     assert tp("job", "status", run.id, "--json").json()["layout"] == plan["layout"]
     assert tp("job", "resume", run.id).code == 0

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.jobs import SUMS, run_method, write_rows
 from tests.support.memory import RESIDENT, compare
+from tp.models.shapes import shipped_shape
 from tp.plan.choice import pins
-from tp.plan.shapes import shipped_shape
 from tp.plan.workload import GIB, Demand
 from tp.trainer.config import PolicyConfig
 
@@ -44,7 +44,7 @@ def placed_on_cards(gibs):
     import torch
 
     from tp.device import world
-    from tp.methods.placing import place
+    from tp.loop.placing import place
 
     world.start("cpu")
     torch.cuda.get_device_properties = lambda device: SimpleNamespace(total_memory=gibs[world.rank()] * GIB)

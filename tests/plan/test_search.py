@@ -7,9 +7,9 @@ from functools import cache
 import pytest
 
 from tp.extend.family import DeltaNetShape, ExpertShape
-from tp.plan.adapters import Adapter, adaptable
+from tp.models.adapters import Adapter, adaptable
+from tp.models.shapes import shipped_shape
 from tp.plan.search import COMFORTABLE, fewest_devices, judge, plan
-from tp.plan.shapes import shipped_shape
 from tp.plan.workload import GIB, Demand, Hardware, Workload
 from tp.trainer.config import MegatronConfig
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from tp.models.shapes import shipped_shape
 from tp.plan.search import plan
-from tp.plan.shapes import shipped_shape
 from tp.plan.workload import GIB, Demand, Hardware
 from tp.rehearse.full_size.brief import Brief
 from tp.rehearse.full_size.findings import Findings
@@ -89,7 +89,7 @@ def test_it_catches_a_leak(ranks):
 
 
 def drop_a_micro_batch(rank):
-    from tp.trainer.dealing import Dealer
+    from tp.trainer.balancing import Dealer
 
     deal = Dealer.deal
 

@@ -6,10 +6,10 @@ import pytest
 
 from tests.fixtures.shards import VISION
 from tp.lab.resolve import resolve
+from tp.models.shapes import read_shape
+from tp.models.shards import weight_map
 from tp.plan.census import Census
 from tp.plan.choice import Choice
-from tp.plan.shapes import read_shape
-from tp.plan.shards import weight_map
 from tp.rehearse.miniature import save_small_model, small_choice, small_config
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from tp import Observation
-from tp.envs.contract import checked
+from tp.extend.environment_results import checked
+from tp.inference.sampler import Response
 from tp.rollout.conversation import Conversation
-from tp.rollout.sampler import Response
 
 pytestmark = pytest.mark.slow
 ASK = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tp.runs import slurm
+from tp.cluster import slurm
 from tp.runs.status import status
 
 

@@ -90,8 +90,8 @@ def _adapter(model, folder, rank, seed):
 
 
 def _mixed_batch_then_a_run(folder, config, adapters):
+    from tp.inference.sampler import Request
     from tp.methods.reinforce import loop
-    from tp.rollout.sampler import Request
 
     trainings = []
     start = loop.Training

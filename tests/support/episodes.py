@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import cloudpickle
 
-from tp.rollout.sampler import Response, Ticket
+from tp.inference.sampler import Response, Ticket
 
 SOURCE = '''
 import asyncio, os, random, signal, subprocess, time

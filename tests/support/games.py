@@ -6,7 +6,7 @@ from tests.support.jobs import merged, run_method
 from tp.config.schema import Context
 from tp.envs.pool import Pools
 from tp.extend.registry import find_recipe
-from tp.plan.adapters import Adapter
+from tp.models.adapters import Adapter
 from tp.runs.job import Job
 
 SOURCE = '''
@@ -72,8 +72,8 @@ def run_selfplay(folder, config):
 def begin_season(folder, config, sampler, rehearsal=False):
     """With a `ScriptedSampler`, and a trainer that has no weights."""
     from tp.device import world
+    from tp.methods.reinforce.collector import Season
     from tp.methods.reinforce.league import League
-    from tp.methods.reinforce.season import Season
 
     config, rank = find_recipe("reinforce").load_schema().model_validate(config), world.rank()
     job = Job(config=config, context=Context(folder.parent, folder.parent), dir=folder, rank=rank, rehearsal=rehearsal)

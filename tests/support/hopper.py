@@ -14,9 +14,9 @@ from unittest.mock import MagicMock, patch
 
 import torch
 
+from tp.cluster.gpus import Gpu
 from tp.device import vllm as platform
-from tp.plan.gpus import Gpu
-from tp.plan.shapes import read_shape
+from tp.models.shapes import read_shape
 
 
 class NoCompiler(BaseException):

@@ -6,10 +6,10 @@ from itertools import accumulate
 import torch
 
 from tests.support.parity import WEIGHTED, mine, start_trainer
+from tp.models.shapes import read_shape
 from tp.plan.census import Census
 from tp.plan.choice import Choice
 from tp.plan.memory import Accountant
-from tp.plan.shapes import read_shape
 from tp.plan.workload import Demand, Hardware
 from tp.trainer.batch import Sample
 

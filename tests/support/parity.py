@@ -78,7 +78,7 @@ def policy(folder, tp=1, pp=1, ep=1, budget=96, megatron=(), **more):
 
 def start_trainer(folder, device="cpu", setup=(), **settings):
     from tp.device import world
-    from tp.plan.shapes import read_shape
+    from tp.models.shapes import read_shape
     from tp.trainer.config import PolicyConfig
     from tp.trainer.stored import Safetensors
     from tp.trainer.trainer import Setup, Trainer

@@ -13,7 +13,7 @@ def run_with_pool(trainers, method, folder, config, **more):
     os.environ["WORLD_SIZE"] = str(trainers)
     if int(os.environ["RANK"]) < trainers:
         return run_method(method, folder, config, samplers=samplers, **more)
-    from tp.rollout import pool_rank
+    from tp.inference import pool_rank
 
     return pool_rank.run(make_job(method, folder, config, samplers=samplers))
 
@@ -25,10 +25,10 @@ def _held(sampler, items):
 
 def audit(report):
     """After each update, every engine's weights must be the trainer's bit for bit. Each check adds a line."""
-    from tp.device import link, world
-    from tp.rollout.pool import PoolSampler
+    from tp.device import weight_sync, world
+    from tp.inference.pool import PoolSampler
 
-    link.BUCKET = 100_000  # several buckets, and a tensor that is larger than one
+    weight_sync.BUCKET = 100_000  # several buckets, and a tensor that is larger than one
     push = PoolSampler._push
 
     def checked(self):

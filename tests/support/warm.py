@@ -5,9 +5,9 @@ import importlib
 import importlib.util
 import os
 
-from tp.launch import garbage
+from tp.process import gc_tuning
 
-garbage.spare_imports()
+gc_tuning.spare_imports()
 
 import torch  # noqa: E402
 
@@ -18,7 +18,7 @@ torch.set_num_threads(1)
 modules = ["tp.trainer.trainer"]
 if importlib.util.find_spec("vllm"):
     vllm.prepare_environment("cpu")
-    modules += ["tp.methods.training", "tp.device.vllm_cpu", "vllm.entrypoints.llm", "vllm.v1.engine.llm_engine"]
+    modules += ["tp.loop.training", "tp.device.vllm_cpu", "vllm.entrypoints.llm", "vllm.v1.engine.llm_engine"]
     modules += ["vllm.model_executor.models.qwen3", "vllm.v1.worker.cpu_model_runner", "vllm.v1.core.sched.scheduler"]
     modules += ["vllm.model_executor.layers.quantization.online.base", "vllm.entrypoints.launchers.cli_args"]
     modules += ["vllm.distributed.elastic_ep.elastic_execute", "tp.methods.grpo.loop"]

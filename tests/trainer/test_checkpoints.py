@@ -104,7 +104,7 @@ def trained(folder, run, **settings):
 
 def by_vllm(folder, adapter, sample):
     from tp.device.vllm import engine_options
-    from tp.plan.shapes import read_shape
+    from tp.models.shapes import read_shape
 
     options = engine_options("cpu", folder, read_shape(folder), 128)
     import os

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.jobs import SUMS, write_rows
 from tp.errors import InputError
-from tp.plan.shapes import read_shape
+from tp.models.shapes import read_shape
 
 FAULT = "tp cannot sample from this model: its head_dim is 64, and vLLM would take 32"
 

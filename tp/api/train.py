@@ -14,6 +14,7 @@ from typing import Any
 from tp.api.config import recipe_of, write_experiment
 from tp.cli.live import follow, interrupt, require_completed
 from tp.cli.options import warn
+from tp.cluster.profiles import find_profile
 from tp.config.keys import value_at
 from tp.config.node import Place
 from tp.errors import InputError, JobError
@@ -22,7 +23,6 @@ from tp.lab import snapshot
 from tp.lab.lab import Experiment, Lab
 from tp.launch.dispatch import Queueing
 from tp.launch.submit import Started, plan_run
-from tp.plan.profiles import find_profile
 from tp.results.planning import plan_task
 from tp.results.tasks import Export, Subject
 from tp.runs.checkpoints import Checkpoints

@@ -1,4 +1,4 @@
 """The command line: parse, call, print. One file holds one group of commands.
 
-It may import any login-node package, and nothing imports it.
+Only `tp.api` imports it, to show a job's progress as the commands do.
 """

@@ -4,12 +4,12 @@ import click
 
 from tp.cli.options import experiment_options, warn
 from tp.cli.terminal import json_option, print_json
+from tp.cluster.profiles import find_profile
 from tp.config.node import printable
 from tp.config.writer import explained, inline, to_yaml
 from tp.lab.lab import Experiment
 from tp.lab.resolve import Resolved, resolve
 from tp.launch.fit import resolve_for
-from tp.plan.profiles import find_profile
 
 
 def _resolve(experiment: Experiment, spec: str | None, overrides: tuple[str, ...], **how: bool) -> Resolved:

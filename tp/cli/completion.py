@@ -36,7 +36,7 @@ def methods(ctx: click.Context) -> Iterable[str]:
 
 @_completer
 def profiles(ctx: click.Context) -> Iterable[str]:
-    from tp.plan.profiles import profile_names
+    from tp.cluster.profiles import profile_names
 
     return profile_names(Lab.find().root)
 

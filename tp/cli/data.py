@@ -13,9 +13,10 @@ from pydantic import ValidationError
 from tp.cli import preview
 from tp.cli.terminal import plain
 from tp.config.schema import Context
-from tp.data.config import Need, ReadingConfig, SourceConfig, TokenizerConfig
+from tp.data.config import TokenizerConfig
 from tp.data.example import Example
 from tp.data.source import Source
+from tp.data.source_config import Need, ReadingConfig, SourceConfig
 from tp.data.tokens import ChatTokenizer
 from tp.errors import InputError
 

@@ -18,7 +18,7 @@ from tp.launch import control
 from tp.launch.dispatch import Queueing
 from tp.launch.resume import plan_resume
 from tp.launch.submit import Plan
-from tp.runs import litter
+from tp.runs import cleanup
 from tp.runs.follow import Tail, watch
 from tp.runs.metrics import read_metrics, read_samples, sample_steps
 from tp.runs.run import Run
@@ -223,7 +223,7 @@ def clean(names: tuple[str, ...], states: tuple[str, ...], checkpoints: bool, dr
     """
     from rich.filesize import decimal
 
-    doomed = litter.find_litter(store(), _members(names) if names else None, states, only_checkpoints=checkpoints)
+    doomed = cleanup.find_litter(store(), _members(names) if names else None, states, only_checkpoints=checkpoints)
     if not doomed:
         click.echo("Nothing to delete.")
         return
@@ -232,7 +232,7 @@ def clean(names: tuple[str, ...], states: tuple[str, ...], checkpoints: bool, dr
     if dry_run or not (yes or _confirm(f"Delete these ({total}) for good?")):
         click.echo("Nothing was deleted.")
         return
-    litter.delete(doomed)
+    cleanup.delete(doomed)
     click.echo(f"Deleted {total}.")
 
 

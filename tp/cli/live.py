@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import click
 
 from tp.cli.terminal import cell, plain
+from tp.cluster.durations import in_words
 from tp.errors import JobError
 from tp.launch import control
-from tp.plan.durations import in_words
 from tp.runs.follow import watch
 from tp.runs.records import Progress
 from tp.runs.run import Run

@@ -70,7 +70,7 @@ def experiment_options(command: Callable[..., Any]) -> Callable[..., Any]:
 def _default_profile(experiment: Experiment) -> str | None:
     """A mistake in the file that names it is reported there, since the user typed no profile."""
     if (profile := experiment.default_profile) is not None:
-        from tp.plan.profiles import find_profile
+        from tp.cluster.profiles import find_profile
 
         try:
             find_profile(profile, experiment.lab.root)
@@ -96,7 +96,7 @@ def _absolute(value: str, is_path: bool = False) -> str:
 
 def required_profile(profile: str | None, experiment: Experiment) -> str:
     if profile is None:
-        from tp.plan.profiles import profile_names
+        from tp.cluster.profiles import profile_names
 
         names = ", ".join(profile_names(experiment.lab.root))
         raise InputError(f"say where to run, as in --profile h200:8; the profiles are {names}")

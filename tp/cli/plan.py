@@ -7,12 +7,12 @@ import click
 
 from tp.cli.options import experiment_options, required_profile, warn
 from tp.cli.terminal import cell, json_option, print_json, print_table
+from tp.cluster.profiles import find_profile
 from tp.errors import InputError, JobError
 from tp.lab.lab import Experiment
 from tp.lab.resolve import resolve
 from tp.launch.dispatch import use_caches
 from tp.launch.fit import fetch_shape, fit
-from tp.plan.profiles import find_profile
 from tp.plan.search import Plan
 from tp.plan.summary import in_words, summarise
 from tp.rehearse.full_size import launch as full_size

@@ -8,13 +8,13 @@ import click
 from tp.cli.options import experiment_options, warn
 from tp.cli.preview import marked
 from tp.cli.terminal import json_option, plain, print_json
+from tp.cluster.profiles import find_profile
 from tp.errors import InputError, JobError
 from tp.lab.lab import Experiment
 from tp.lab.resolve import Resolved, resolve
 from tp.launch.dispatch import use_caches
 from tp.launch.fit import confirmed, fit, resolve_for
 from tp.plan.choice import Choice
-from tp.plan.profiles import find_profile
 from tp.rehearse import watch
 from tp.rehearse.report import Entry
 

@@ -7,11 +7,12 @@ from typing import Any
 import click
 
 from tp.cli.terminal import cell, json_option, print_json, print_table
+from tp.cluster.check import Check
+from tp.cluster.detect import ask_sinfo, starter_profiles
+from tp.cluster.profiles import find_profile, profile_names, read_site
 from tp.errors import InputError, JobError
 from tp.lab.lab import Lab
-from tp.launch.detect import ask_sinfo, starter_profiles
-from tp.launch.doctor import Check, check_site
-from tp.plan.profiles import find_profile, profile_names, read_site
+from tp.launch.doctor import check_site
 
 
 def _lab_if_any() -> Lab | None:
@@ -101,8 +102,8 @@ def doctor(profile: str | None, as_json: bool, **flags: str | None) -> None:
 
 def _try_nodes(profile: str, flags: dict[str, str]) -> list[Check]:
     from tp.cli.live import wait_for_run
-    from tp.launch.node_checks import node_checks
     from tp.launch.submit import plan_selftest
+    from tp.node.checks import node_checks
 
     (run,) = plan_selftest(Lab.find(), profile, flags).start(True).runs
     click.echo(f"Started {run.id}", err=True)

@@ -9,8 +9,8 @@ import click
 
 from tp.cli.live import headline
 from tp.cli.terminal import cell, print_fields, print_json, print_table
+from tp.cluster.durations import in_words
 from tp.errors import InputError
-from tp.plan.durations import in_words
 from tp.plan.summary import in_words as layout_in_words
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.run import Run

@@ -9,13 +9,13 @@ from pathlib import Path
 from flask import Flask, Response, render_template, request, send_file
 from werkzeug.exceptions import HTTPException, NotFound
 
+from tp.cluster.durations import in_words
 from tp.console import wording
 from tp.console.guard import guard
 from tp.console.index import RunIndex
 from tp.console.matrix import Matrix, mount_grid
 from tp.console.pages import Pages
 from tp.errors import InputError
-from tp.plan.durations import in_words
 
 _YEAR = 365 * 86400
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tp.data.config import ReadingConfig
 from tp.data.rows import BadRow, column_name
+from tp.data.source_config import ReadingConfig
 from tp.errors import suggest
 
 # For each part, the names that mean it. A later rank counts only where no name of an earlier one is there, and two

@@ -3,10 +3,10 @@
 from typing import Any
 
 from tp.data.columns import Columns
-from tp.data.config import Need
 from tp.data.example import Example, Message
 from tp.data.prompts import framed
 from tp.data.rows import BadRow, Row, as_text, is_empty
+from tp.data.source_config import Need
 from tp.data.turns import holds_turns, nested, read_tools, read_transcript, read_turns
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
-from tp.data.config import SourceConfig
+from tp.data.source_config import SourceConfig
 from tp.errors import InputError
 
 

@@ -5,20 +5,19 @@ from itertools import islice
 
 from tp.config.schema import Context, Finding
 from tp.data import hosted
-from tp.data.config import DataConfig, ReadingConfig, SourceConfig
 from tp.data.files import NoReader
 from tp.data.source import Source
-from tp.data.splits import held_out
+from tp.data.source_config import Need, ReadingConfig, SourceConfig, held_out
 from tp.errors import InputError
 
+_Sources = dict[str, SourceConfig]
 _FIRST_ROWS, _FIRST_FILES, _SMALL_BYTES = 100, 4, 10 << 20
 # By the source's identity, as a sweep asks about the same files for each of its runs.
 _peeked: dict[str, list[str]] = {}
 _counted: dict[str, int] = {}
 
 
-def check_sources(config: DataConfig, context: Context) -> Iterator[Finding]:
-    train, validation = config.sources("train"), config.sources("validation")
+def check_sources(train: _Sources, validation: _Sources, need: Need | None, context: Context) -> Iterator[Finding]:
     if not train:
         yield Finding("train", "the list is empty; add a source")
     unweighted = [key for key, source in train.items() if source.weight is None]
@@ -29,17 +28,17 @@ def check_sources(config: DataConfig, context: Context) -> Iterator[Finding]:
             if getattr(source, name):
                 yield Finding(f"{key}.{name}", "applies to training data only; remove it")
     for key, source in (train | validation).items():
-        yield from _check_rows(key, source, config, context)
+        yield from _check_rows(key, source, need, context)
 
 
-def _check_rows(key: str, source: SourceConfig, config: DataConfig, context: Context) -> Iterator[Finding]:
+def _check_rows(key: str, source: SourceConfig, need: Need | None, context: Context) -> Iterator[Finding]:
     if any(ReadingConfig.check(source, context)):
         return  # the section that has the wrong setting reports it
     if not (source.data_path or (source.dataset_name and hosted.saved_path(source).exists())):
         return
     key = f"{key}.{'data_path' if source.data_path else 'dataset_name'}"
     try:
-        for note in _peek(Source(source, context, config.need)):
+        for note in _peek(Source(source, context, need)):
             yield Finding(key, note, warning=True)
     except InputError as error:
         yield Finding(key, str(error), warning=isinstance(error, NoReader))
@@ -55,9 +54,9 @@ def _peek(source: Source) -> list[str]:
     return _peeked[identity]
 
 
-def fetch_sources(config: DataConfig, context: Context) -> None:
-    for key, settings in (config.sources("train") | config.sources("validation")).items():
-        source = Source(settings, context, config.need)
+def fetch_sources(sources: _Sources, need: Need | None, context: Context) -> None:
+    for key, settings in sources.items():
+        source = Source(settings, context, need)
         if sum(file.stat().st_size for file in source.files) > _SMALL_BYTES:
             _peek(source)
             continue

@@ -9,12 +9,12 @@ from pathlib import Path
 from tp.config.schema import Context
 from tp.data import hosted
 from tp.data.columns import Columns, find_columns, known_names
-from tp.data.config import Need, SourceConfig, read_text
 from tp.data.example import Example
 from tp.data.files import find_files, read_rows
 from tp.data.formats import to_example
 from tp.data.prompts import template_parts
 from tp.data.rows import BadRow, column_name
+from tp.data.source_config import Need, SourceConfig, read_text
 from tp.errors import InputError
 
 _Finish = Callable[[Example], Example]

@@ -11,12 +11,12 @@ from os import environ
 from typing import overload
 
 from tp.config.schema import Context
-from tp.data.config import DataConfig, SourceConfig
+from tp.data.config import DataConfig
 from tp.data.example import Example
 from tp.data.order import draw, row_at
+from tp.data.row_cache import Spool
 from tp.data.source import Source
-from tp.data.spool import Spool
-from tp.errors import InputError
+from tp.data.source_config import SourceConfig, held_out
 
 
 class Rows(Sequence[Example]):
@@ -84,14 +84,6 @@ def open_data(config: DataConfig, context: Context, *, seed: int) -> Splits:
         _join(validation, [len(rows) for rows in validation], mixed=True) if validation else None,
         tuple(notes),
     )
-
-
-def held_out(key: str, source: SourceConfig, rows: int) -> int:
-    size = source.split_validation_size
-    count = int(size) if size >= 1 else max(1, round(size * rows))
-    if count >= rows:
-        raise InputError(f"data.{key}.split_validation_size leaves none of the {rows} row(s) to train on; lower it")
-    return count
 
 
 def _cut(rows: Rows, count: int, seed: int) -> tuple[Rows, Rows]:

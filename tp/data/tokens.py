@@ -11,7 +11,7 @@ from tp.data.config import TokenizerConfig
 from tp.data.example import Example, Message
 from tp.data.turns import as_parts
 from tp.errors import InputError
-from tp.plan import hub
+from tp.models import hub
 
 _MARK = "\U0010fffd"  # a private character, which stands in for a reply to show where the template puts it
 _BLANK_REPLY = {"role": "assistant", "content": _MARK}

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
+from tp.cluster.gpus import visible_gpus
 from tp.device import imports
 from tp.extend.family import ModelShape
-from tp.plan.gpus import visible_gpus
+from tp.models.shapes import check_sampling
 from tp.plan.memory import cpu_cache_bytes, most_sequences
-from tp.plan.shapes import check_sampling
 from tp.plan.workload import GIB
 
 _USUAL_SHARE = 0.92

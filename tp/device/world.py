@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from tp.cluster import toolchain
 from tp.device.products import prefer_onednn
 from tp.errors import JobError
-from tp.plan import toolchain
 
 _T = TypeVar("_T")
 PATIENCE = timedelta(days=7)  # finding a hung rank is the launcher's job

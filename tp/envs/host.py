@@ -18,9 +18,10 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any
 
-from tp.envs.contract import checked
-from tp.extend.child import connect, describe, load
 from tp.extend.environment import Env, Outcome, Task
+from tp.extend.environment_results import checked
+from tp.extend.loading import describe, load
+from tp.process.workers import connect
 
 GRACE = 5.0
 """Seconds that an environment has to close."""

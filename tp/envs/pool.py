@@ -14,8 +14,8 @@ from tp.config.schema import Context
 from tp.envs.config import EnvironmentConfig
 from tp.envs.host import GRACE
 from tp.errors import InputError, JobError
-from tp.extend.child import START_SECONDS, spawn
 from tp.extend.environment import Action, Observation, Outcome, Task
+from tp.process.workers import START_SECONDS, spawn
 
 Answer = Observation | Outcome | str
 """What an environment returned, or how it failed."""

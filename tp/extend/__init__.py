@@ -1,4 +1,4 @@
 """The hooks that plugins implement, the types that they hand over, and the registry that finds them.
 
-It imports only config, and loads a component's code when that is first used.
+It loads a component's code when that is first used, and never imports torch.
 """

@@ -132,7 +132,7 @@ def _check_reward(reward: Reward, options: Mapping[str, Any], extra: Mapping[str
 
 
 async def _play(environment: Environment, options: Mapping[str, Any], task: Task, text: str) -> list[Any]:
-    from tp.envs.contract import checked
+    from tp.extend.environment_results import checked
 
     env = resolve_name(environment.factory)(**environment.arguments, **options)
     try:

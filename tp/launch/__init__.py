@@ -1,4 +1,4 @@
-"""From a checked experiment to running ranks: sbatch scripts, submitit, and start-up on the node.
+"""The login node's side of a job: it checks, plans and snapshots an experiment, and queues it.
 
-It never imports torch; a rank reaches its method through the registry.
+It never imports torch.
 """

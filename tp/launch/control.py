@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from tp.runs import slurm
+from tp.cluster import slurm
 from tp.runs.run import Run
 from tp.runs.status import Status, current_attempt, statuses
 

@@ -13,15 +13,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from tp.cluster import slurm, toolchain
+from tp.cluster.durations import parse_duration
+from tp.cluster.profiles import Profile
+from tp.cluster.script import Array, Script
 from tp.errors import InputError
 from tp.extend.recipe import Recipe
 from tp.lab.lab import Lab
-from tp.launch import process
-from tp.launch.script import Array, Script
-from tp.plan import toolchain
-from tp.plan.durations import parse_duration
-from tp.plan.profiles import Profile
-from tp.runs import slurm
+from tp.process import children
 from tp.runs.files import replace
 from tp.runs.records import Launch
 from tp.runs.run import Run
@@ -143,7 +142,7 @@ class Dispatch:
 
     def one(self, run: Run, *, attached: bool) -> None:
         """An ``attached`` local run stops when this process dies."""
-        from tp.launch.sbatch import sbatch
+        from tp.cluster.sbatch import sbatch
 
         script = self.script(run.id, run.dir)
         replace(run.dir / "job.sbatch", script)
@@ -152,12 +151,12 @@ class Dispatch:
             return
         with run.log.open("ab") as log:
             command, orphaned = ["bash", str(run.dir / "job.sbatch")], signal.SIGTERM if attached else 0
-            shell = process.spawn(command, os.environ, orphaned=orphaned, stdout=log, stderr=subprocess.STDOUT)
+            shell = children.spawn(command, os.environ, orphaned=orphaned, stdout=log, stderr=subprocess.STDOUT)
         _note(run, host=socket.gethostname(), pid=shell.pid, time=time.time())
 
     def arrays(self, home: Path, runs: Sequence[Run]) -> None:
         """Element N of an array finds its run through the link ``arrays/K/N``, so any runs can share an array."""
-        from tp.launch.sbatch import sbatch
+        from tp.cluster.sbatch import sbatch
 
         size, dependency = slurm.max_array_size(), self.dependency
         if size < 1:

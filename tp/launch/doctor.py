@@ -5,27 +5,18 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
 
 import psutil
 
 from tp import __version__
-from tp.plan import toolchain
-from tp.runs import slurm
-from tp.runs.slurm import SlurmError
+from tp.cluster import slurm, toolchain
+from tp.cluster.check import Check
+from tp.cluster.slurm import SlurmError
 
 _ENGINES = ("torch", "megatron-core", "vllm", "transformers")
 _NODE_LOCAL = {"tmpfs", "ext2", "ext3", "ext4", "xfs", "btrfs", "overlay"}
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    result: Literal["ok", "note", "warning", "failed"]
-    detail: str
 
 
 def check_site(runs: Path | None, *, with_slurm: bool = True) -> Iterator[Check]:

@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tp.cluster.gpus import visible_gpus
+from tp.cluster.profiles import Profile
+from tp.cluster.site import mebibytes
 from tp.config.node import printable
 from tp.config.schema import NotKnownYet
 from tp.errors import InputError
 from tp.lab.lab import Experiment
 from tp.lab.resolve import Resolved, resolve
-from tp.plan import hub
+from tp.models import hub
+from tp.models.shapes import known_shape
 from tp.plan.choice import KEYS
-from tp.plan.gpus import visible_gpus
-from tp.plan.profiles import Profile
 from tp.plan.search import Plan, fewest_devices, plan
-from tp.plan.shapes import known_shape
-from tp.plan.site import mebibytes
 from tp.plan.summary import checkpoint_bytes, in_words, kept
 from tp.plan.workload import GIB, Hardware, Workload, demand_of
 from tp.trainer.config import PolicyConfig

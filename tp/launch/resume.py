@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tp.cluster.profiles import find_profile
 from tp.errors import InputError
 from tp.lab.lab import Lab
 from tp.lab.resolve import Resolved
@@ -10,7 +11,6 @@ from tp.lab.snapshot import Snapshot
 from tp.launch.dispatch import Dispatch, Queueing, submitted
 from tp.launch.fit import fit, resolve_for
 from tp.launch.submit import Plan, Started, fetch_all, resolve_all, warnings_of, write_config
-from tp.plan.profiles import find_profile
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.run import Run
 from tp.runs.status import status, statuses

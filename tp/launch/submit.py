@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tp.cluster.profiles import find_profile
 from tp.config.node import dotted, printable
 from tp.config.validation import sections
 from tp.errors import InputError, JobError
@@ -17,13 +18,12 @@ from tp.lab.lab import Experiment, Lab
 from tp.lab.resolve import Resolved
 from tp.launch.dispatch import Dispatch, Queueing, submitted
 from tp.launch.fit import confirmed, disk_warnings, fit, policy_of, resolve_for
-from tp.launch.weights import adopt_weights, find_origin
-from tp.plan.profiles import find_profile
 from tp.runs.compare import flatten
+from tp.runs.init_from import adopt_weights, find_origin
 from tp.runs.records import ConfigRecord, EarlyStop, Origin, RunRecord, SweepRecord
 from tp.runs.run import Run
 
-SELFTEST = "tp.methods.selftest:run"
+SELFTEST = "tp.node.selftest:run"
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def _torch_warnings(resolved: Resolved, dispatch: Dispatch) -> list[str]:
 def _expected_start(dispatch: Dispatch, script: str) -> str | None:
     if dispatch.profile.local or dispatch.dependency:
         return None
-    from tp.launch.sbatch import expected_start
+    from tp.cluster.sbatch import expected_start
 
     return expected_start(script)
 

@@ -1,4 +1,4 @@
-"""The training methods, one folder each, and the frame of steps, validation and checkpoints that they share.
+"""The built-in training methods, one folder each.
 
-A method's config.py never imports torch. Its loop.py is written against the trainer and the sampler.
+A method's config.py never imports torch. Its loop.py is written against `tp.loop`.
 """

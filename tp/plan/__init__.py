@@ -1,4 +1,4 @@
-"""What can be known of a job before it runs: profiles, model shapes and the parallel layout.
+"""The planner: a job's parameters, memory and time, and the search for its parallel layout.
 
 It never imports torch.
 """

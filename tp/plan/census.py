@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from tp.extend.family import ModelShape, Weight
-from tp.plan import shards
-from tp.plan.adapters import Adapter
-from tp.plan.layout import Layout
+from tp.models import shards
+from tp.models.adapters import Adapter
+from tp.models.layout import Layout
 
 
 @dataclass(frozen=True)

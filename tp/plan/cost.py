@@ -2,10 +2,10 @@
 
 from math import ceil, log2
 
+from tp.models.layout import Layout
 from tp.plan.activations import crowding
 from tp.plan.census import Stage
 from tp.plan.choice import Choice
-from tp.plan.layout import Layout
 from tp.plan.memory import Accountant
 
 _FLOPS = 400e12

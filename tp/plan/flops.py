@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from tp.extend.family import ModelShape
-from tp.plan.adapters import Adapter
+from tp.models.adapters import Adapter
 from tp.plan.census import Census
 
 

@@ -6,10 +6,10 @@ from functools import cached_property
 from math import ceil
 
 from tp.extend.family import ModelShape
+from tp.models.layout import Layout
 from tp.plan.activations import Activations
 from tp.plan.census import Census, Stage
 from tp.plan.choice import Choice
-from tp.plan.layout import Layout
 from tp.plan.workload import GIB, Hardware, Workload
 
 PARTS = (

@@ -7,10 +7,10 @@ from itertools import product
 from math import ceil, floor, gcd, inf
 from typing import Any, Literal
 
+from tp.models.layout import Layout
 from tp.plan import cost
 from tp.plan.census import Census, Stage
 from tp.plan.choice import Choice
-from tp.plan.layout import Layout
 from tp.plan.memory import Accountant, Parts
 from tp.plan.workload import Hardware, Workload
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from tp.models.layout import Layout
 from tp.plan.choice import KEYS
-from tp.plan.layout import Layout
 from tp.plan.memory import PARTS, Parts
 from tp.plan.search import COMFORTABLE, Option, Plan, judge
 from tp.plan.workload import GIB

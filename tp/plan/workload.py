@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tp.extend.family import ModelShape
-from tp.plan.adapters import Adapter
+from tp.models.adapters import Adapter
+from tp.models.layout import Layout
 from tp.plan.choice import Choice
-from tp.plan.layout import Layout
 
 GIB = 2**30
 

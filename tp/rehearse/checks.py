@@ -16,8 +16,8 @@ from tp.envs.config import EnvironmentConfig
 from tp.envs.pool import Pool
 from tp.errors import InputError, JobError
 from tp.extend.reward import Completion
-from tp.methods.config import LoopConfig
-from tp.plan import hub
+from tp.loop.config import LoopConfig
+from tp.models import hub
 from tp.rehearse.report import Entry
 from tp.rewards.config import ScoringConfig
 from tp.rewards.scorer import Scorer

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tp.config.schema import Section
+from tp.models.shapes import read_shape
 from tp.plan.choice import KEYS, Choice
-from tp.plan.shapes import read_shape
 
 _TEXT = {
     "num_hidden_layers": 2,

@@ -17,11 +17,11 @@ from typing import Any
 
 from tp.errors import InputError, JobError
 from tp.lab.resolve import resolve_on_node
-from tp.launch.placement import reserve_port
-from tp.launch.worker import explain
-from tp.methods.config import SampledPolicyConfig
-from tp.plan.shapes import read_shape
-from tp.rehearse import acts
+from tp.loop.config import SampledPolicyConfig
+from tp.models.shapes import read_shape
+from tp.node.placement import reserve_port
+from tp.node.worker import explain
+from tp.rehearse import phases
 from tp.rehearse.report import CORES, Entry, Scratch
 
 # A GPU install has these, and the engines use what they can import. Without a driver that fails.
@@ -40,7 +40,7 @@ def main(scratch: Scratch) -> None:
 
 
 def _direct(scratch: Scratch) -> Iterable[Entry]:
-    preparing = _fork(scratch, "checks", partial(acts.prepare, scratch))
+    preparing = _fork(scratch, "checks", partial(phases.prepare, scratch))
     resolved = resolve_on_node(scratch.snapshot, scratch.brief.inputs, checks=False)
     samples = isinstance(resolved.config.policy, SampledPolicyConfig)
     _import_engines(resolved.recipe.run, samples)
@@ -51,9 +51,9 @@ def _direct(scratch: Scratch) -> Iterable[Entry]:
         vllm.engine_options("cpu", scratch.model, read_shape(scratch.model), 2)  # imports the model's class
     for step in (1, 2):
         with reserve_port() as holder:
-            train = partial(acts.train, scratch, step, holder.getsockname()[1])
+            train = partial(phases.train, scratch, step, holder.getsockname()[1])
             _await([_fork(scratch, f"step {step}", partial(train, rank)) for rank in range(scratch.brief.ranks)])
-    _await([_fork(scratch, "export", partial(acts.export, scratch))])
+    _await([_fork(scratch, "export", partial(phases.export, scratch))])
     return ()
 
 

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import psutil
 
+from tp.cluster import toolchain
 from tp.errors import InputError
 from tp.lab import snapshot
 from tp.lab.resolve import Resolved
-from tp.launch import process
-from tp.launch.placement import IDLE_THREADS
-from tp.plan import toolchain
+from tp.node.placement import IDLE_THREADS
 from tp.plan.choice import Choice
 from tp.plan.workload import GIB
+from tp.process import children
 from tp.rehearse.miniature import small_choice
 from tp.rehearse.report import CORES, Brief, Entry, Scratch
 from tp.trainer.config import PolicyConfig
@@ -44,12 +44,12 @@ def rehearse(resolved: Resolved, planned: Choice) -> Generator[Entry, None, None
         with (scratch.dir / "log").open("wb") as log:
             command = [sys.executable, "-u", "-P", "-m", "tp.rehearse.stage", folder]
             environment = _environment(resolved, scratch, ranks)
-            stage = process.spawn(command, environment, orphaned=signal.SIGTERM, stdout=log, stderr=subprocess.STDOUT)
+            stage = children.spawn(command, environment, orphaned=signal.SIGTERM, stdout=log, stderr=subprocess.STDOUT)
         try:
             yield from _follow(stage, scratch)
         finally:
             members = _members(stage)
-            process.send(stage, signal.SIGKILL)
+            children.send(stage, signal.SIGKILL)
             for member in members:  # rewards and environments have process groups of their own
                 with suppress(psutil.Error):
                     member.kill()
@@ -79,7 +79,7 @@ def _environment(resolved: Resolved, scratch: Scratch, ranks: int) -> dict[str, 
 def _follow(stage: subprocess.Popen[bytes], scratch: Scratch) -> Iterator[Entry]:
     start, told, peak = time.monotonic(), 0, 0
     while True:
-        over = process.ended(stage, within=1)
+        over = children.ended(stage, within=1)
         for entry in scratch.entries()[told:]:
             told += 1
             yield entry

@@ -13,20 +13,20 @@ from tp.data.splits import Rows, open_data
 from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.device.clock import Clock
-from tp.device.turns import Turns
+from tp.device.colocation import Turns
 from tp.envs.tasks import blank_data, task_of
 from tp.errors import InputError, Interrupted
-from tp.methods.feed import Feed, Row
+from tp.inference.engine import Engine, EngineSetup
+from tp.inference.sampler import Sampler
+from tp.loop.data_loader import Feed, Row
 from tp.results.placing import alone
 from tp.results.settings import EvalConfig, on_own_data, settings
 from tp.results.statistics import summary
 from tp.results.tasks import Evaluation
 from tp.results.weights import FrozenPolicy, Weights
 from tp.rewards.scorer import Score, Scorer
-from tp.rollout.arena import Arena, Entry, respond
-from tp.rollout.engine import Engine, EngineSetup
 from tp.rollout.episode import Episode, score_episodes
-from tp.rollout.sampler import Sampler
+from tp.rollout.runner import Arena, Entry, respond
 from tp.runs.job import Job
 from tp.runs.metrics import write_evaluation
 

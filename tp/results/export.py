@@ -14,7 +14,7 @@ from torch import Tensor
 from tp import __version__
 from tp.data.tokens import ChatTokenizer
 from tp.errors import InputError
-from tp.plan.hub import WEIGHT_INDEX
+from tp.models.hub import WEIGHT_INDEX
 from tp.results.tasks import Export
 from tp.results.weights import Weights
 from tp.runs.job import Job

@@ -6,9 +6,9 @@ import torch
 
 from tp.device import world
 from tp.extend.family import ModelShape
+from tp.inference.config import GenerationConfig
+from tp.models.shards import weight_map
 from tp.plan.choice import Choice, settle
-from tp.plan.shards import weight_map
-from tp.rollout.config import GenerationConfig
 
 
 def alone(generation: GenerationConfig, shape: ModelShape, device: torch.device) -> GenerationConfig:

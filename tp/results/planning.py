@@ -7,6 +7,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from tp.cluster.profiles import Profile, find_profile
 from tp.config.schema import Context, NotKnownYet
 from tp.config.validation import sections
 from tp.errors import InputError
@@ -14,9 +15,8 @@ from tp.lab.lab import Experiment, Lab
 from tp.lab.resolve import resolve
 from tp.launch.dispatch import Queueing
 from tp.launch.submit import Plan, Started, unless_submitted
-from tp.plan import hub
-from tp.plan.profiles import Profile, find_profile
-from tp.plan.shapes import check_sampling, read_shape
+from tp.models import hub
+from tp.models.shapes import check_sampling, read_shape
 from tp.results.settings import inherited_settings, settings
 from tp.results.tasks import Benchmarks, Evaluation, Export, Serving, Subject, Task
 from tp.runs.records import RunRecord

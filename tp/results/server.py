@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tp.device import vllm as platform
-from tp.launch import garbage
-from tp.plan.shapes import read_shape
+from tp.models.shapes import read_shape
+from tp.process import gc_tuning
 from tp.results.tasks import Serving
 from tp.runs.run import Run
 
@@ -39,7 +39,7 @@ class RequireKey:
 
 
 def main(run_dir: str, model: str, host: str, port: str) -> None:
-    garbage.spare_imports()
+    gc_tuning.spare_imports()
     task, launch, shape = Serving.of(Path(run_dir)), Run(Path(run_dir)).launch, read_shape(Path(model))
     os.environ[_DIGEST] = task.key_digest
     # -1 lets vLLM take the longest that fits in the GPUs' memory.

@@ -15,12 +15,12 @@ from tp.config.validation import run_checks, validate_node
 from tp.data.config import PromptData, TokenizerConfig
 from tp.envs.config import EnvironmentConfig, check_single_player, find_environment
 from tp.errors import InputError
+from tp.inference.config import GenerationConfig
 from tp.lab.snapshot import Snapshot
-from tp.plan import hub
-from tp.plan.shapes import check_sampling, known_shape, read_shape
+from tp.models import hub
+from tp.models.shapes import check_sampling, known_shape, read_shape
 from tp.results.tasks import Evaluation
 from tp.rewards.config import RewardConfig, ScoringConfig
-from tp.rollout.config import GenerationConfig
 from tp.runs.run import Run
 
 FLAGS = {

@@ -9,12 +9,12 @@ from torch import Tensor
 from tp.config.schema import Context
 from tp.data.config import TokenizerConfig
 from tp.extend.family import ModelShape
-from tp.launch.weights import initial_weights
-from tp.plan import hub
-from tp.plan.shapes import read_shape
-from tp.plan.shards import weight_map
+from tp.models import hub
+from tp.models.shapes import read_shape
+from tp.models.shards import weight_map
 from tp.results.tasks import Subject
 from tp.runs.checkpoints import Checkpoint, Checkpoints
+from tp.runs.init_from import initial_weights
 from tp.runs.run import Run
 from tp.trainer.stored import Stored, Trained, stored_weights
 

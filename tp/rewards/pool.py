@@ -9,8 +9,8 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 
 from tp.errors import InputError
-from tp.extend.child import START_SECONDS, spawn
 from tp.extend.reward import Completion
+from tp.process.workers import START_SECONDS, spawn
 from tp.rewards.worker import GRACE, Outcome, Spec
 
 

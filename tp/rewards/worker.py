@@ -12,8 +12,9 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from tp.extend.child import connect, describe, load
+from tp.extend.loading import describe, load
 from tp.extend.reward import Completion
+from tp.process.workers import connect
 
 GRACE = 2.0
 """Seconds that an async reward has beyond its limit to cancel itself, before its process is killed."""

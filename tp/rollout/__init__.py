@@ -1,4 +1,1 @@
-"""The vLLM sampler: sampling, and weight updates from the trainer.
-
-It imports device and never the trainer. Its config.py never imports torch.
-"""
+"""Tasks become episodes here: the policy takes turns with an environment, for any method."""

@@ -8,7 +8,7 @@ from tp.data.example import Example, Message
 from tp.data.tokens import ChatTokenizer
 from tp.envs.tools import read_calls, spelled_out
 from tp.extend.environment import Action, Observation
-from tp.rollout.sampler import Response
+from tp.inference.sampler import Response
 
 
 @dataclass(frozen=True)

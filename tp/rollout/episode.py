@@ -13,9 +13,9 @@ from tp.envs.pool import Answer
 from tp.errors import InputError
 from tp.extend.environment import Action, Observation, Outcome, Task
 from tp.extend.reward import Completion
+from tp.inference.sampler import Handle, Request, Response
 from tp.rewards.scorer import Score, Scorer
 from tp.rollout.conversation import EMPTY, Conversation, Trace
-from tp.rollout.sampler import Handle, Request, Response
 
 End = Literal["outcome", "turns", "tokens", "error"]
 

@@ -12,8 +12,8 @@ from tp.device import world
 from tp.envs.config import EnvironmentConfig
 from tp.envs.pool import Answer, Pool, Pools
 from tp.errors import InputError
+from tp.inference.sampler import Orders, Response, Sampler
 from tp.rollout.episode import Episode, Play
-from tp.rollout.sampler import Orders, Response, Sampler
 
 _IDLE_SECONDS = 0.01
 

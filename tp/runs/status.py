@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from tp.cluster import slurm
+from tp.cluster.slurm import SlurmError, SlurmJob
 from tp.errors import InputError
-from tp.runs import slurm
 from tp.runs.log import last_words, logged_state
 from tp.runs.records import Attempt, Launch
 from tp.runs.run import Run
-from tp.runs.slurm import SlurmError, SlurmJob
 
 State = Literal["pending", "running", "completed", "failed", "stopped"]
 

@@ -9,11 +9,11 @@ from tp.config.schema import Context, Finding, Section, setting
 from tp.data.config import TokenizerConfig
 from tp.errors import InputError
 from tp.extend.family import ModelShape
-from tp.plan import hub
-from tp.plan.adapters import Adapter, adaptable
+from tp.models import hub
+from tp.models.adapters import Adapter, adaptable
+from tp.models.layout import Layout
+from tp.models.shapes import known_shape
 from tp.plan.choice import AUTO, AutoCount, AutoFlag, pins, settle
-from tp.plan.layout import Layout
-from tp.plan.shapes import known_shape
 from tp.plan.workload import Demand, Workload
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]

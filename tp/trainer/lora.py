@@ -12,8 +12,8 @@ from torch.utils.module_tracker import ModuleTracker
 
 from tp.data.order import draw
 from tp.extend.family import Weight
-from tp.plan.adapters import Adapter
-from tp.plan.shards import Piece
+from tp.models.adapters import Adapter
+from tp.models.shards import Piece
 from tp.trainer.layers import empty, summed_over_ranks
 
 

@@ -13,7 +13,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from torch import Tensor
 
 from tp.extend.family import ModelShape
-from tp.plan.layout import Layout
+from tp.models.layout import Layout
 from tp.trainer.batch import Media
 from tp.trainer.config import MegatronConfig
 from tp.trainer.experts import MixtureOfExperts

@@ -18,7 +18,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
 from tp.device import checkpoint_io, megatron, world
-from tp.plan.shards import Piece, matrix
+from tp.models.shards import Piece, matrix
 from tp.trainer.config import PolicyConfig
 from tp.trainer.parameters import Parameters, Shard, region
 from tp.trainer.stored import Stored

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from tp.device import world
 from tp.errors import InputError
 from tp.extend.family import ModelShape, Weight
-from tp.plan import shards
-from tp.plan.adapters import Adapter
-from tp.plan.layout import Layout
-from tp.plan.shards import Piece
+from tp.models import shards
+from tp.models.adapters import Adapter
+from tp.models.layout import Layout
+from tp.models.shards import Piece
 from tp.trainer.lora import Lora
 from tp.trainer.stored import Stored
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
 
 from tp.errors import InputError
-from tp.plan.adapters import Adapter, peft_name
-from tp.plan.hub import WEIGHT_INDEX
+from tp.models.adapters import Adapter, peft_name
+from tp.models.hub import WEIGHT_INDEX
 from tp.runs.checkpoints import Checkpoint
 
 TENSORS = "tensors"

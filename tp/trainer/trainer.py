@@ -15,15 +15,15 @@ from torch import Tensor
 
 from tp.device import attention, megatron, world
 from tp.device.clock import Clock
-from tp.device.turns import Turns
+from tp.device.colocation import Turns
 from tp.errors import JobError
 from tp.extend.family import ModelShape
+from tp.models.shards import weight_map
 from tp.plan.choice import settle
 from tp.plan.flops import Flops
-from tp.plan.shards import weight_map
+from tp.trainer.balancing import Dealer, Hand
 from tp.trainer.batch import Batch, Loss, Sample
 from tp.trainer.config import PolicyConfig
-from tp.trainer.dealing import Dealer, Hand
 from tp.trainer.lora import adapters_off, dropping
 from tp.trainer.model import Model
 from tp.trainer.optimizer import Optimizer

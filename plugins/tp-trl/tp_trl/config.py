@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from tp import Context, Finding, InputError, Section, setting
 from tp.config.common import with_common_keys
 from tp.data.config import TokenizerConfig
-from tp.plan import hub
+from tp.models import hub
 
 _SET_BY_TP = (
     *("output_dir", "run_name", "use_cpu", "resume_from_checkpoint", "eval_strategy", "save_strategy"),

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, TrainerCallback
 from tp import InputError, Job
 from tp.data.splits import open_data
 from tp.errors import Interrupted, suggest
-from tp.plan import hub
+from tp.models import hub
 from tp.runs.checkpoints import Checkpoints
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tp import Job
 from tp.errors import Interrupted, JobError
-from tp.launch.keeper import kept
+from tp.process.reaper import kept
 
 _RAY = [sys.executable, "-P", str(Path(__file__).with_name("ray_cli.py"))]
 _JOIN_SECONDS = 900

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from tp import Context, Finding, InputError, Section, setting
-from tp.plan import hub
+from tp.models import hub
 from tp_verl.data import check_rows
 
 _SET_BY_TP = ("trainer.nnodes", "trainer.n_gpus_per_node", "trainer.default_local_dir", "trainer.resume_mode")

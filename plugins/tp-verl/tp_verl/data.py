@@ -6,9 +6,9 @@ from itertools import islice
 from pathlib import Path
 
 from tp import Context, Example, InputError
-from tp.data.config import SourceConfig
 from tp.data.files import read_rows
 from tp.data.source import Source
+from tp.data.source_config import SourceConfig
 
 _FIRST_ROWS = 1024
 _COLUMNS = {"prompt", "data_source", "reward_model"}

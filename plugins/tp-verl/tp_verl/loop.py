@@ -8,7 +8,7 @@ from statistics import fmean
 
 from tp import InputError, Job
 from tp.errors import JobError
-from tp.launch.keeper import kept
+from tp.process.reaper import kept
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.relay import Metrics, Relay
 from tp_verl.cluster import RayNode

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tp import Job
-from tp.plan import hub
+from tp.models import hub
 from tp.runs.compare import flatten
 from tp_verl.config import VerlConfig
 from tp_verl.data import files_for_verl

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tp.config.schema import Section, setting
-from tp.data.energon.config import EnergonCookerConfig
+from tp.data.energon.loader_config import EnergonCookerConfig
 from tp.data.example import Message
 from tp.data.formats import check_turns
 from tp.data.rows import BadRow

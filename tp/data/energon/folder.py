@@ -11,8 +11,8 @@ from typing import Any
 import yaml
 
 from tp.config.schema import Context, Finding
-from tp.data.energon.config import EnergonData, EnergonSourceConfig
 from tp.data.energon.cooker import load_cooker
+from tp.data.energon.loader_config import EnergonLoaderConfig, EnergonSourceConfig
 from tp.data.rows import BadRow
 from tp.errors import InputError, suggest
 
@@ -39,15 +39,17 @@ def locate(source: EnergonSourceConfig, context: Context) -> Path:
     return live.locate(source.path).absolute()
 
 
-def check_source(key: str, source: EnergonSourceConfig, data: EnergonData, context: Context) -> Iterator[Finding]:
+def check_source(
+    key: str, source: EnergonSourceConfig, loader: EnergonLoaderConfig, context: Context, *, skip_bad_rows: bool
+) -> Iterator[Finding]:
     try:
         if "://" in source.path:
             raise InputError("tp reads shards from a file system; copy or mount them, and give that path")
         for part in _folders(_Part(locate(source, context), source.split, {}), _DEPTH):
             if part.weighted and key == "train" and not source.virtual_epoch_length:
                 raise InputError(f"{source.path} {WEIGHTED}")
-            for problem in _first_problems(part, data):
-                yield Finding(f"{key}.path", problem, warning=data.skip_bad_rows)
+            for problem in _first_problems(part, loader):
+                yield Finding(f"{key}.path", problem, warning=skip_bad_rows)
     except InputError as error:
         yield Finding(f"{key}.path", str(error))
     except (KeyError, TypeError, AttributeError) as error:
@@ -80,7 +82,7 @@ def _entries(entry: Mapping[str, Any], above: _Part, depth: int) -> Iterator[_Pa
         yield from _folders(replace(part, path=path, split=split, **records), depth)
 
 
-def _first_problems(part: _Part, data: EnergonData) -> Iterator[str]:
+def _first_problems(part: _Part, loader: EnergonLoaderConfig) -> Iterator[str]:
     meta = part.path / META
     described = _read(meta / part.dataset_config)
     if described.get("__class__") != "CrudeWebdataset":
@@ -92,12 +94,12 @@ def _first_problems(part: _Part, data: EnergonData) -> Iterator[str]:
     # A split's names may hold ranges in braces. Its first shard is the first with the same beginning.
     excluded = splits.get("exclude") or ()
     shard = next((name for name in shards if name.startswith(names[0].partition("{")[0])), names[0])
-    chosen = data.energon.cooker_for({**(described.get("subflavors") or {}), **part.subflavors}, part.path)
+    chosen = loader.cooker_for({**(described.get("subflavors") or {}), **part.subflavors}, part.path)
     if shard in excluded or any(chosen.check(Context(part.path, part.path))):
         return  # the cooker's section reports what is wrong with it
     if not (part.path / f"{shard}.idx").exists():
         raise InputError(f"{part.path / shard}.idx is missing; copy the whole folder, or run `energon prepare`")
-    cook = load_cooker(chosen, data.energon.model_family)
+    cook = load_cooker(chosen, loader.model_family)
     for name, files in islice(_samples(part.path / shard), _FIRST_SAMPLES):
         try:
             if f"{shard}/{name}" not in excluded:

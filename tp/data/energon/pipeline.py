@@ -15,8 +15,8 @@ from megatron.energon import Cooker, ShuffleBufferDataset, TaskEncoder, stateles
 from megatron.energon.watchdog import Watchdog
 from megatron.energon.wrappers.base import BaseWrapperDataset
 
-from tp.data.energon.config import EnergonLoaderConfig
 from tp.data.energon.cooker import Cook, blamed_on, load_cooker
+from tp.data.energon.loader_config import EnergonLoaderConfig
 from tp.data.rows import BadRow
 from tp.errors import InputError
 from tp.extend.energon import Conversation, Encoded

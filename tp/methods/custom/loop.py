@@ -8,9 +8,9 @@ from pathlib import Path
 
 import tp
 from tp.errors import Interrupted, JobError
-from tp.launch import process
-from tp.launch.keeper import kept
 from tp.methods.custom.config import SCRIPT
+from tp.process import children
+from tp.process.reaper import kept
 from tp.runs.job import Job
 from tp.runs.relay import Relay
 from tp.runs.run import Run
@@ -25,7 +25,7 @@ def run(job: Job) -> None:
     env = _environment(job, shared / f"node{job.rank}") | {"TUNEPLANE_REPORT_FILE": str(shared / "reported.jsonl")}
     told = False
     with kept(["bash", SCRIPT], env, job.context.folder) as script:
-        while not process.ended(script, within=0.5):
+        while not children.ended(script, within=0.5):
             relay.poll()
             if job.stop_requested() and not told:
                 told = True

@@ -2,7 +2,7 @@
 
 from tp.config.schema import Section, setting
 from tp.data.config import PairData
-from tp.methods.config import BatchedPolicyConfig, CheckpointingConfig, LoopConfig
+from tp.loop.config import BatchedPolicyConfig, CheckpointingConfig, LoopConfig
 from tp.plan.workload import Demand
 
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from tp.data.example import Example
 from tp.errors import InputError
+from tp.loop.data_loader import Row
+from tp.loop.training import Training
 from tp.methods.dpo.config import DPOConfig, DPOLoopConfig
-from tp.methods.feed import Row
-from tp.methods.training import Training
 from tp.runs.job import Job
 from tp.trainer.batch import Batch, Loss, Sample, with_extra
 

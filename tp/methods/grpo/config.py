@@ -9,7 +9,7 @@ from tp.config.changes import changed_in
 from tp.config.schema import Context, Finding, NotKnownYet, Section, setting
 from tp.data.config import PromptData
 from tp.envs.config import EnvironmentConfig, check_single_player
-from tp.methods.config import CheckpointingConfig, LoopConfig, SampledPolicyConfig
+from tp.loop.config import CheckpointingConfig, LoopConfig, SampledPolicyConfig
 from tp.plan.workload import Demand
 from tp.rewards.config import RewardConfig, ScoringConfig
 

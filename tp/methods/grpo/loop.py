@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
+from tp.loop.training import Training
 from tp.methods.grpo.bounds import log_weights_out_of_bounds
 from tp.methods.grpo.config import GRPOConfig
 from tp.methods.grpo.loss import advantages, policy_loss
 from tp.methods.grpo.rollouts import Group, Prompt, Rollouts, places
-from tp.methods.training import Training
 from tp.rewards.scorer import Scorer
-from tp.rollout.arena import Arena
+from tp.rollout.runner import Arena
 from tp.runs.job import Job
 from tp.trainer.batch import Loss, Sample, with_extra
 

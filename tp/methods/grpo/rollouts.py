@@ -13,14 +13,14 @@ from tp.data.order import draw
 from tp.device import world
 from tp.envs.tasks import task_of
 from tp.extend.environment import Task
-from tp.methods.failures import log_failures
-from tp.methods.feed import Ahead, Row
+from tp.inference.sampler import Ticket
+from tp.loop.data_loader import Ahead, Row
+from tp.loop.failures import log_failures
+from tp.loop.training import Training
 from tp.methods.grpo.loss import overlong_penalty
-from tp.methods.training import Training
 from tp.rewards.scorer import Score, Scorer
-from tp.rollout.arena import Arena, Entry, respond
 from tp.rollout.episode import Episode, score_episodes
-from tp.rollout.sampler import Ticket
+from tp.rollout.runner import Arena, Entry, respond
 from tp.runs.job import Job
 
 Prompt = Row[list[int]]

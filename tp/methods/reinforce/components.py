@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import field_validator, model_validator
 
-from tp.config.component import Component
 from tp.config.schema import Context, Finding, Section, setting
 from tp.envs.config import EnvironmentConfig
 from tp.errors import InputError
+from tp.extend.class_config import Component
 from tp.extend.registry import components
 from tp.extend.selfplay import Kind
 

@@ -10,7 +10,7 @@ from tp.config.derived import omitting
 from tp.config.schema import Context, Finding, NotKnownYet, Section, setting
 from tp.envs.config import EnvironmentConfig
 from tp.errors import InputError
-from tp.methods.config import CheckpointingConfig, LoopConfig
+from tp.loop.config import CheckpointingConfig, LoopConfig
 from tp.methods.reinforce.components import (
     ActionSamplerConfig,
     BufferConfig,
@@ -22,8 +22,8 @@ from tp.methods.reinforce.components import (
 from tp.methods.reinforce.learner import PLANNED, Engines, LearnerConfig, Policy, SamplerConfig, policy_of
 from tp.methods.reinforce.opponents import EndpointConfig, fixed_opponent, read_adapter
 from tp.methods.reinforce.start import StartConfig
-from tp.plan.adapters import Adapter, adaptable
-from tp.plan.shapes import known_shape
+from tp.models.adapters import Adapter, adaptable
+from tp.models.shapes import known_shape
 from tp.plan.workload import Demand
 
 _Limits = omitting(EnvironmentConfig, ["name", "options", "concurrency"])

@@ -14,12 +14,12 @@ from tp.data.order import draw
 from tp.errors import InputError, JobError
 from tp.methods.reinforce.components import named
 from tp.methods.reinforce.config import ReinforceConfig
-from tp.methods.reinforce.depot import Receipt
-from tp.methods.reinforce.ladder import Ladder
 from tp.methods.reinforce.match import Match
+from tp.methods.reinforce.opponent_pool import Ladder
 from tp.methods.reinforce.opponents import Player, fixed_opponent
 from tp.methods.reinforce.replay import Replay
 from tp.methods.reinforce.result import Result
+from tp.methods.reinforce.turn_store import Receipt
 from tp.runs.job import Job
 from tp.selfplay import Checkpoint, Game, Turn
 

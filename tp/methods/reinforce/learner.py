@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from tp.config.derived import completed, omitting
 from tp.config.schema import Context, Finding, Section, setting
-from tp.methods.config import SampledPolicyConfig
+from tp.inference.config import GenerationConfig, VllmConfig
+from tp.loop.config import SampledPolicyConfig
 from tp.plan.choice import AUTO
-from tp.rollout.config import GenerationConfig, VllmConfig
 from tp.trainer.config import Module
 
 

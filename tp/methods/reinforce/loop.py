@@ -8,12 +8,12 @@ from statistics import fmean
 from tp.device import world
 from tp.envs.pool import Pools
 from tp.errors import InputError
+from tp.loop.training import Training
+from tp.methods.reinforce.collector import Season
 from tp.methods.reinforce.config import ReinforceConfig
 from tp.methods.reinforce.league import League
 from tp.methods.reinforce.learner import LearnerConfig
 from tp.methods.reinforce.loss import grouped, reinforce_loss
-from tp.methods.reinforce.season import Season
-from tp.methods.training import Training
 from tp.runs.job import Job
 from tp.selfplay import Turn
 from tp.trainer.batch import Loss

@@ -8,17 +8,17 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from tp.config.component import Component
 from tp.config.schema import Context
 from tp.data.order import draw
 from tp.envs.config import EnvironmentConfig
 from tp.envs.pool import Answer
+from tp.extend.class_config import Component
 from tp.extend.environment import Action, Observation, Outcome, Task
+from tp.inference.sampler import Response, Sampler
 from tp.methods.reinforce.components import ActionSamplerConfig, GameConfig
 from tp.methods.reinforce.opponents import Endpoint, EndpointConfig, Player
 from tp.rollout.conversation import Conversation
 from tp.rollout.episode import Episode, Move, Play
-from tp.rollout.sampler import Response, Sampler
 
 
 @dataclass(frozen=True)

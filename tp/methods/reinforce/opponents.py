@@ -10,7 +10,7 @@ from tp.config.endpoint import Address, KeyVariable, api_key, masked
 from tp.config.schema import Context, Section, setting
 from tp.data.example import Message
 from tp.errors import InputError
-from tp.plan.adapters import Adapter
+from tp.models.adapters import Adapter
 
 ADAPTER = "adapter"
 """The peft folder inside a checkpoint."""

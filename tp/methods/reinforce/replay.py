@@ -6,8 +6,8 @@ from typing import Any
 
 from tp.config.schema import Context
 from tp.methods.reinforce.components import BufferConfig
-from tp.methods.reinforce.depot import rewarded
 from tp.methods.reinforce.result import Result
+from tp.methods.reinforce.turn_store import rewarded
 from tp.selfplay import BaseBuffer, Turn
 
 

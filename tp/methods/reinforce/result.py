@@ -6,8 +6,8 @@ from itertools import islice
 from statistics import fmean
 from typing import Self
 
-from tp.methods.reinforce.depot import Depot, Receipt
 from tp.methods.reinforce.match import Match
+from tp.methods.reinforce.turn_store import Depot, Receipt
 from tp.rollout.episode import Episode
 from tp.selfplay import Turn
 

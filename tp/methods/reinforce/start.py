@@ -7,11 +7,11 @@ from typing import Any
 
 from tp.config.schema import Context, Finding, Section, setting
 from tp.errors import InputError
-from tp.launch.weights import link
 from tp.methods.reinforce.opponents import adapter_folder, read_adapter
-from tp.plan.adapters import adaptable
-from tp.plan.shapes import known_shape
+from tp.models.adapters import adaptable
+from tp.models.shapes import known_shape
 from tp.runs.checkpoints import Checkpoint, Checkpoints
+from tp.runs.init_from import link
 from tp.runs.job import Job
 from tp.runs.run import Run
 from tp.trainer.config import PolicyConfig

@@ -12,7 +12,7 @@ from typing import Any
 
 from tp.device import world
 from tp.errors import InputError
-from tp.methods.reinforce.depot import share
+from tp.methods.reinforce.turn_store import share
 from tp.selfplay import Turn
 
 _FILE, _FORMAT = "selfplay.json", 2

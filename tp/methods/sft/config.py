@@ -9,9 +9,9 @@ from tp.config.schema import Context, Finding, Section, setting
 from tp.data.config import ConversationData
 from tp.data.energon.config import Backend, EnergonData
 from tp.errors import InputError
-from tp.methods.config import BatchedPolicyConfig, CheckpointingConfig, LoopConfig
-from tp.plan import hub
-from tp.plan.shapes import known_shape
+from tp.loop.config import BatchedPolicyConfig, CheckpointingConfig, LoopConfig
+from tp.models import hub
+from tp.models.shapes import known_shape
 from tp.plan.workload import Demand
 
 

@@ -7,18 +7,19 @@ from typing import Any
 
 from megatron.core import parallel_state
 
-from tp.data.energon.config import EnergonData, EnergonSourceConfig
+from tp.data.energon.config import EnergonData
 from tp.data.energon.folder import WEIGHTED, locate
 from tp.data.energon.loader import Shards
+from tp.data.energon.loader_config import EnergonSourceConfig
 from tp.data.energon.pipeline import Pipeline
 from tp.data.energon.processor import Processor
 from tp.device import world
 from tp.errors import InputError
 from tp.extend.energon import Encoded
+from tp.loop.training import Training
 from tp.methods.sft.config import SFTConfig
 from tp.methods.sft.shards import ShardFeed
-from tp.methods.training import Training
-from tp.plan import hub
+from tp.models import hub
 from tp.runs.job import Job
 from tp.trainer.batch import Sample
 from tp.trainer.vision import VisionTower

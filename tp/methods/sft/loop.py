@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from tp.data.energon.config import INSTALL, EnergonData
 from tp.data.example import Example
 from tp.errors import JobError
+from tp.loop.training import Training
 from tp.methods.sft.config import SFTConfig
-from tp.methods.training import Training
 from tp.runs.job import Job
 from tp.trainer.batch import Loss, Sample
 

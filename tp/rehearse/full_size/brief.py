@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from math import lcm
 
 from tp.extend.family import ModelShape
+from tp.models.layout import Layout
 from tp.plan.choice import settle
-from tp.plan.layout import Layout
 from tp.plan.memory import ROW_MULTIPLE
 from tp.plan.search import Plan
 from tp.trainer.config import PolicyConfig

@@ -9,10 +9,10 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+from tp.cluster import toolchain
 from tp.errors import InputError, JobError
-from tp.launch import process
-from tp.plan import toolchain
 from tp.plan.search import Plan
+from tp.process import children
 from tp.rehearse.full_size.brief import Brief
 from tp.rehearse.full_size.findings import Findings
 
@@ -32,11 +32,11 @@ def verify(plan: Plan) -> Findings:
         command = [sys.executable, "-P", "-m", "tp.rehearse.full_size.rank", name]
         environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         with (folder / "log").open("wb") as log:
-            child = process.spawn(command, environment, stdout=log, stderr=subprocess.STDOUT)
+            child = children.spawn(command, environment, stdout=log, stderr=subprocess.STDOUT)
         try:
             child.wait()
         finally:
-            process.send(child, signal.SIGKILL)
+            children.send(child, signal.SIGKILL)
         if child.returncode:
             output = (folder / "log").read_text(errors="replace")
             raise JobError(f"{output}--verify: the trainer failed at full size")

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tp.device import meta
 from tp.extend.family import ModelShape
-from tp.plan.shards import weight_map
+from tp.models.shards import weight_map
 from tp.rehearse.full_size.brief import Brief
 from tp.rehearse.full_size.findings import Observed
 from tp.rehearse.report import CORES

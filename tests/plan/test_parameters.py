@@ -1,0 +1,81 @@
+"""Parameter counts, against transformers' own."""
+
+import json
+from dataclasses import replace
+from importlib.resources import files
+
+import pytest
+import yaml
+
+from tests.fixtures.models import FAMILIES, model_class
+from tests.fixtures.shards import VISION
+from tp.extend.registry import components
+from tp.models.shapes import read_shape, shipped_shape
+from tp.plan.census import Census
+
+REAL = {
+    "Llama-3.1-70B": "meta-llama",
+    "Llama-3.1-8B": "meta-llama",
+    **dict.fromkeys(["Qwen2.5-1.5B-Instruct", "Qwen3-1.7B", "Qwen3-30B-A3B", "Qwen3-8B", "Qwen3.5-9B"], "Qwen"),
+}
+
+
+def by_transformers(folder):
+    """Of the text model alone."""
+    import torch
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        model = model_class("qwen3_5" if hasattr(config, "vision_config") else "llama").from_config(config)
+    return sum(one.numel() for one in {*model.get_decoder().parameters(), model.get_output_embeddings().weight})
+
+
+@pytest.mark.slow
+@pytest.mark.field
+def test_real_models(field_data):
+    folders = sorted((field_data / "model-configs").iterdir())
+    assert folders
+    for folder in folders:
+        assert Census(read_shape(folder)).parameters == by_transformers(folder), folder.name
+
+
+@pytest.mark.slow
+def test_a_tiny_model_of_every_family(tiny_models, vision_models):
+    folders = [*map(tiny_models, FAMILIES), *map(vision_models, VISION)]
+    builtin = {name for name, one in components("model_families").items() if "tp.trainer" in one.shape.__module__}
+    assert {read_shape(folder).family for folder in folders} >= builtin
+    for folder in folders:
+        assert Census(read_shape(folder)).parameters == by_transformers(folder), folder.name
+
+
+@pytest.mark.field
+@pytest.mark.parametrize("name", REAL)
+def test_shipped_shapes_are_the_real_ones(field_data, name):
+    real, shipped = read_shape(field_data / "model-configs" / name), shipped_shape(f"{REAL[name]}/{name}")
+    unused = ("norm_eps", "rope", "rope_axes", "prefix")
+    assert replace(real, **{field: getattr(shipped, field) for field in unused}) == shipped
+
+
+def test_every_fragment_has_a_shape_of_the_size_in_its_name():
+    for fragment in (files("tp.recipes") / "configs/models").iterdir():
+        name = yaml.safe_load(fragment.read_text())["policy"]["model_name"]
+        if "VL" in name:
+            continue
+        size = fragment.name.removesuffix(".yaml").split("-")[1]
+        named = float(size[:-1]) * {"m": 1e6, "b": 1e9}[size[-1]]
+        assert Census(shipped_shape(name)).parameters == pytest.approx(named, rel=0.25 if size == "1b" else 0.1), name
+
+
+def test_a_folders_own_config_wins(tp, experiment, lab):
+    config = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 16}
+    config |= {"num_attention_heads": 2, "vocab_size": 10, "max_position_embeddings": 2048}
+    (folder := lab.root / "Qwen/Qwen3-8B").mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    experiment()
+    plan = tp("plan", "x", "--profile", "h200:1", "--model", "Qwen/Qwen3-8B", "--json").json()
+    assert plan["parameters"] == 2 * 10 * 8 + 4 * 8 * 8 + 3 * 8 * 16 + 3 * 8
+    for wrong in ({"num_hidden_layers": "1"}, {"num_attention_heads": 0}, {"vocab_size": None}, {"rope_scaling": 3}):
+        (folder / "config.json").write_text(json.dumps(config | wrong))
+        code, _, err = tp("plan", "x", "--profile", "h200:1", "--model", "Qwen/Qwen3-8B")
+        assert (code, "config.json" in err, len(err.splitlines())) == (2, True, 1)

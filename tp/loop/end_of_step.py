@@ -1,0 +1,90 @@
+"""What follows a step: validation, a checkpoint and stopping, in an order that loses no step to the time limit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tp.device import world
+from tp.device.clock import Clock
+from tp.errors import Interrupted
+from tp.loop.config import LoopConfig
+from tp.loop.saving import Saver
+from tp.runs.checkpoints import Checkpoint
+from tp.runs.job import Job
+from tp.runs.time_limit import Work
+
+
+@dataclass(frozen=True)
+class EndOfStep:
+    """Every rank makes the same calls."""
+
+    job: Job
+    loop: LoopConfig
+    saver: Saver
+    clock: Clock
+    validation: Callable[[], dict[str, float]] | None
+    steps_in_validation: float
+    """How many steps' time a validation is taken to need, until one has been timed."""
+
+    def begin(self, step: int, resumed: Checkpoint | None) -> None:
+        """Before the first step of an attempt."""
+        if self.validation is None:
+            return
+        if resumed is None and self.loop.val_at_start:
+            self._validate(step)
+        elif resumed and resumed.state.get("validation_due"):
+            self.job._forget_validation(step)
+            self.saver.add_metrics(step, self._validate(step))
+
+    def conclude(self, step: int, metrics: dict[str, float], position: Any, *, last: bool) -> None:
+        """Raises `Interrupted` once the step is saved, where the job is told to stop or has no time to go on."""
+        saving, saved = self.saver.config, False
+        self.saver.check()
+        if self._validates(step, last):
+            guess = self.steps_in_validation * self.job._time_limit.longest("step")
+            if saving.enabled and self._at_risk("validation", guess):
+                self._save(step, metrics, position, background=False, validation_due=True)
+                saved = True
+                self._stop_unless_fits("validation")
+            metrics = metrics | self._validate(step)
+            if saved:
+                self.saver.add_metrics(step, metrics)
+        urgent = last or self._at_risk("step")
+        if saving.enabled and not saved and (urgent or step % saving.save_period == 0):
+            self._save(step, metrics, position, background=saving.in_background and not urgent)
+        if urgent and not last:
+            if saving.enabled:  # or else stopping early would gain nothing
+                self._stop_unless_fits("step")
+            if _on_any_rank(self.job.stop_requested()):
+                raise Interrupted
+
+    def _validates(self, step: int, last: bool) -> bool:
+        periodic = self.loop.val_period > 0 and step % self.loop.val_period == 0
+        return self.validation is not None and (periodic or (last and self.loop.val_at_end))
+
+    def _validate(self, step: int) -> dict[str, float]:
+        assert self.validation is not None
+        with self.job._time_limit.timing("validation"):
+            metrics = self.validation()
+        self.job.log(step, metrics)
+        return metrics
+
+    def _save(self, step: int, metrics: dict[str, float], position: Any, **how: bool) -> None:
+        with self.clock.phase("save"):
+            self.saver.save(step, metrics, position, **how)
+        self.job.log(step, self.clock.read())
+
+    def _at_risk(self, work: Work, guess: float = 0.0) -> bool:
+        """Whether the job might end before that work does."""
+        return _on_any_rank(self.job.stop_requested() or not self.job._time_limit.is_safe(work, guess))
+
+    def _stop_unless_fits(self, work: Work) -> None:
+        fits = self.job._time_limit.fits(work)
+        if not fits:
+            self.job._halt_for_time()
+        if _on_any_rank(not fits):
+            raise Interrupted
+
+
+def _on_any_rank(condition: bool) -> bool:
+    return any(world.gather(condition))

@@ -1,0 +1,157 @@
+"""The league as all ranks see it: the first decides, and every rank plays and keeps its share of the games."""
+
+import math
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tp.device import world
+from tp.envs.pool import Pools
+from tp.errors import JobError
+from tp.loop.failures import log_failures
+from tp.loop.training import Training
+from tp.methods.reinforce import report, storage
+from tp.methods.reinforce.components import ActionSamplerConfig, named
+from tp.methods.reinforce.config import ReinforceConfig
+from tp.methods.reinforce.league import League
+from tp.methods.reinforce.match import Match, Referee
+from tp.methods.reinforce.opponents import WEIGHTS, adapter_folder
+from tp.methods.reinforce.result import Result
+from tp.methods.reinforce.start import adopt
+from tp.methods.reinforce.turn_store import Depot
+from tp.rollout.runner import Watch
+from tp.rollout.schedule import Rollout
+from tp.runs.checkpoints import Checkpoints
+from tp.runs.job import Job
+from tp.selfplay import Turn
+from tp.trainer.stored import Safetensors, write_adapter
+
+_T = TypeVar("_T")
+_PATIENCE = 20
+"""Rounds of games in a row that may add nothing to the buffer."""
+
+
+class Season:
+    """The frame takes it for a `Stream`, and so saves it. Its rows are empty, since a step plays its own games."""
+
+    dropped = 0
+
+    def __init__(self, job: Job, pools: Pools, league: League | None, training: Training) -> None:
+        self._job, self._pools, self._league, self._training = job, pools, league, training
+        self._config: ReinforceConfig = job.config
+        self._watch, self._depot = Watch("self-play"), Depot()
+        self._results: Callable[[], list[Result]] | None = None
+        """Of the games in flight."""
+
+    def begin(self) -> None:
+        """Takes up ``checkpoint.policy``, unless the run has a checkpoint of its own by now."""
+        job, start = self._job, self._config.checkpoint
+        if self._ask(lambda _: Checkpoints(job.dir).latest() is not None):
+            return
+        if whole := start.whole(job.context):
+            self._ask(lambda _: adopt(whole, job))
+            return
+        if start.policy.path:
+            folder = adapter_folder(start.policy.path, job.context)
+            self._training.trainer.load_adapter(Safetensors(folder, WEIGHTS))
+        self.promote(start.policy.uid, start.iteration)
+
+    def play_ahead(self) -> None:
+        """Starts the games that the next batch lacks."""
+        if not self._results and (matches := self._ask(League.arrange)):
+            self._results = self._start(matches, validation=False)
+
+    def fill(self) -> dict[str, float]:
+        """Plays until the buffer holds a batch, and returns the games' metrics."""
+        played: list[Result] = []
+        idle, lacking = 0, self._ask(lambda league: league.lacking)
+        self.play_ahead()
+        while self._results:
+            results, self._results, before = self._results(), None, lacking
+            played += results
+            self._ask(partial(League.record, results=results, stub=self._depot.stub))
+            lacking = self._ask(lambda league: league.lacking)
+            if (idle := idle + 1 if lacking >= before > 0 else 0) == _PATIENCE:
+                raise JobError("the buffer does not fill; check that the learner gets turns, and the buffer keeps them")
+            self.play_ahead()
+        return self._report(played, "train")
+
+    def batch(self) -> list[Turn]:
+        """This rank's share of it."""
+        with self._depot.lending():
+            turns = self._league.batch(self._training.step) if self._league else []
+        return self._depot.deal(turns)
+
+    def evaluate(self, _: object) -> dict[str, float]:
+        results = self._start(self._ask(League.trials), validation=True)()
+        for result in results:
+            if self._league and result.error is None:
+                self._league.ladder.rate(result.match.players, result.rewards)
+        return self._report(results, "validation")
+
+    def promote(self, uid: str, iteration: int) -> None:
+        """Writes the trainer's adapter, which new games then take."""
+        trainer = self._training.trainer
+        tensors = dict(trainer.weights())  # every rank has to take part
+        if self._league and trainer.adapter:
+            shutil.rmtree(folder := self._league.ladder.adapter(iteration), ignore_errors=True)  # an earlier attempt's
+            folder.mkdir()
+            write_adapter(folder, trainer.adapter, tensors, self._config.policy.model_name)
+            self._league.promote(uid, iteration)
+
+    def _ask(self, question: Callable[[League], _T]) -> _T:
+        with self._depot.lending():
+            answer: Any = question(self._league) if self._league else None
+        return world.from_first(answer, world.size())
+
+    def _start(self, matches: Sequence[Match], *, validation: bool) -> Callable[[], list[Result]]:
+        """Returns what waits for the results. Only the first rank gets any."""
+        config, context, sampler = self._config, self._job.context, self._training.sampler
+        games = named(config.env_sampler.eval if validation else config.env_sampler.train)
+        rules = {name: (game, config.environment_of(game)) for name, game in games.items()}
+        voter = config.action_sampler if validation else ActionSamplerConfig()
+        engines = (self._job.samplers or world.size()) // sampler.config.vllm_cfg.tensor_parallel_size
+        workers = math.ceil((config.evaluation_workers if validation else config.collection_workers) / engines)
+        reproducible = all(environment.reproducible for _, environment in rules.values())
+        referee = Referee(rules, voter, config.opponent_endpoint, context)
+        own = slice(world.rank(), None, world.size())
+        ticket = sampler.submit(Rollout(referee, self._pools, workers, reproducible, validation), matches[own])
+
+        def results() -> list[Result]:
+            episodes = ticket.result() if validation else self._watch.passed(ticket.result())
+            games = zip(matches[own], episodes, [*report.shown(matches, config.games_to_log)][own], strict=True)
+            depot = None if validation else self._depot
+            ours = [Result.of(match, episode, depot, shown=shown) for match, episode, shown in games]
+            if not (theirs := world.exchange({0: ours})):
+                return []
+            return [theirs[i % world.size()][i // world.size()] for i in range(len(matches))]
+
+        return results
+
+    def _report(self, results: Sequence[Result], split: str) -> dict[str, float]:
+        self._job.log_samples(self._training.step, report.samples(results, split, self._config.games_to_log))
+        log_failures(self._training.step, split, {"games failed, and do not count": [one.error for one in results]})
+        return self._ask(lambda league: report.metrics(results) | league.ladder.report())
+
+    def steps(self, size: int) -> int:
+        return self._config.training_iterations
+
+    def take(self, count: int) -> list[None]:
+        return []
+
+    def state(self) -> None:
+        return None  # taking rows changes nothing, so what is saved is the state of that moment
+
+    def save(self, state: None, checkpoint: Path) -> Mapping[str, Any]:
+        league = self._league
+        turns = self._depot.deal(league.replay.buffer.turns if league else [])
+        storage.write(checkpoint, league.save(checkpoint) if league else None, turns)
+        return {}
+
+    def restore(self, saved: Mapping[str, Any], checkpoint: Path) -> None:
+        state, turns = storage.read(checkpoint)
+        receipts = world.exchange({0: [*map(self._depot.deposit, turns)]})
+        stubs = [self._depot.stub(receipt) for rank in sorted(receipts) for receipt in receipts[rank]]
+        self._ask(lambda league: league.restore(state, stubs, checkpoint))

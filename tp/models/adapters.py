@@ -1,0 +1,51 @@
+"""The weight map of a LoRA adapter, derived from the model's. Its sources carry peft's names."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from tp.extend.family import ModelShape, Source, Weight
+from tp.models.shards import sample_map
+
+MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    rank: int
+    alpha: float
+    modules: tuple[str, ...]
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    def targets(self, weight: Weight) -> list[Source]:
+        return _matching(weight, self.modules)
+
+    def weights(self, base: Weight) -> Iterator[Weight]:
+        """A and B for one of the model's weights. B has a row for each of the base's, and leaves out some."""
+        if not (targets := self.targets(base)):
+            return
+        down = tuple(Source(peft_name(source.name, "A"), (self.rank, source.shape[1])) for source in targets)
+        up = tuple(
+            Source(peft_name(source.name, "B") if source in targets else "", (source.shape[0], self.rank))
+            for source in base.sources
+        )
+        module, by_columns = base.megatron.removesuffix("weight"), base.split == "columns"
+        yield replace(base, megatron=module + "lora.down", sources=down, split="columns" if by_columns else "whole")
+        yield replace(base, megatron=module + "lora.up", sources=up, split="whole" if by_columns else base.split)
+
+
+def peft_name(tensor: str, factor: str) -> str:
+    return f"base_model.model.{tensor.removesuffix('.weight')}.lora_{factor}.weight"
+
+
+def adaptable(model: ModelShape) -> tuple[str, ...]:
+    """The modules of this model that can take an adapter."""
+    weights = sample_map(model)
+    return tuple(module for module in MODULES if any(_matching(weight, [module]) for weight in weights))
+
+
+def _matching(weight: Weight, modules: Collection[str]) -> list[Source]:
+    endings = tuple(f".{module}.weight" for module in modules)
+    return [] if weight.split == "experts" else [one for one in weight.sources if one.name.endswith(endings)]

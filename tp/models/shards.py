@@ -1,0 +1,96 @@
+"""Which part of each Hugging Face tensor a rank holds. Plain arithmetic, shared by the planner and the trainer.
+
+Every tensor is seen as a matrix: its first axis is the rows, and all others together are the columns.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import prod
+
+from tp.extend.family import ModelShape, Source, Weight
+from tp.extend.registry import components
+from tp.models.layout import Layout
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A rectangle of a source, and where it starts in the rank's parameter when that is laid flat."""
+
+    source: Source
+    rows: range
+    columns: range
+    start: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.rows) * len(self.columns)
+
+    @property
+    def index(self) -> tuple[slice, slice]:
+        return slice(self.rows.start, self.rows.stop), slice(self.columns.start, self.columns.stop)
+
+    def within(self, start: int, stop: int) -> Iterator["Piece"]:
+        """What lies in a flat range, such as the optimizer's share: part of a row, whole rows, part of a row."""
+        width = len(self.columns)
+        at, end = max(start, self.start), min(stop, self.stop)
+        while at < end:
+            row, column = divmod(at - self.start, width)
+            height = max(1, (end - at) // width if column == 0 else 1)
+            rows, columns = self.rows[row : row + height], self.columns[column : column + end - at]
+            yield replace(self, rows=rows, columns=columns, start=at - start)
+            at += len(rows) * len(columns)
+
+
+def matrix(source: Source) -> tuple[int, int]:
+    return source.shape[0], prod(source.shape[1:])
+
+
+def weight_map(model: ModelShape) -> list[Weight]:
+    return list(components("model_families")[model.family].weights(model))
+
+
+def sample_map(model: ModelShape) -> list[Weight]:
+    """With one layer of each kind: 0 has full attention, and 1 linear. A large model's whole map is slow to make."""
+    net = model.delta_net
+    return weight_map(replace(model, layers=2 if net else 1, delta_net=net and replace(net, layers=frozenset([1]))))
+
+
+def parts(weight: Weight, layout: Layout) -> int:
+    """Into how many different shards the weight is cut."""
+    return {"whole": 1, "experts": layout.ep}.get(weight.split, layout.tp)
+
+
+def stage(weight: Weight, model: ModelShape, layout: Layout) -> tuple[int, str]:
+    """The pipeline stage that holds the weight, and the parameter's name there."""
+    if weight.layer is None:
+        return (0 if weight.megatron.startswith("embedding.") else layout.pp - 1), weight.megatron
+    layer = weight.layer
+    for number, count in enumerate(layout.stage_layers(model.layers)):
+        if layer < count:
+            return number, f"decoder.layers.{layer}.{weight.megatron}"
+        layer -= count
+    raise ValueError(f"{layout} has no stage for layer {weight.layer}")
+
+
+def shard_shape(weight: Weight, count: int) -> tuple[int, int]:
+    """The rows and columns of each of ``count`` shards, padding included."""
+    rows, columns = sum(source.shape[0] for source in weight.sources), matrix(weight.sources[0])[1]
+    return (rows, columns // count) if weight.split == "columns" else (-(-rows // count), columns)
+
+
+def pieces(weight: Weight, model: ModelShape, number: int, count: int) -> list[Piece]:
+    """What shard ``number`` of ``count`` holds. Rows that no piece covers are padding."""
+    height, width = shard_shape(weight, count)
+    if weight.split == "columns":
+        return [Piece(weight.sources[0], range(height), range(number * width, (number + 1) * width), 0)]
+    groups = {"rows": count, "qkv": model.kv_heads}.get(weight.split, 1)
+    whole: list[Piece] = []  # all shards, one after the other
+    for group in range(groups):
+        for source in weight.sources:
+            first = 0
+            for rows in source.sections or source.shape[:1]:
+                taken = range(first + group * rows // groups, first + (group + 1) * rows // groups)
+                whole.append(Piece(source, taken, range(width), whole[-1].stop if whole else 0))
+                first += rows
+    size = height * width
+    return [part for piece in whole for part in piece.within(number * size, (number + 1) * size)]

@@ -1,0 +1,133 @@
+"""The process in which a rank's method runs: ``python -m tp.node.worker RUN_DIR``."""
+
+import faulthandler
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import NoReturn
+
+from tp.config.schema import Context
+from tp.config.secrets import masked
+from tp.errors import InputError, Interrupted, JobError
+from tp.lab.resolve import resolve_on_node
+from tp.node.placement import Placement
+from tp.node.step_lines import print_step
+from tp.plan.choice import Choice, settle
+from tp.process import gc_tuning
+from tp.runs.halving import Halving
+from tp.runs.init_from import initial_weights
+from tp.runs.job import Job, Listener
+from tp.runs.records import Failure
+from tp.runs.run import AttemptFolder, Run
+from tp.runs.store import Sweep
+
+_MOVED = {"tp.methods.selftest:run": "tp.node.selftest:run"}
+"""Entries in the records of jobs that tp 0.1.0 queued."""
+
+
+def main(run: Run) -> None:
+    attempt, place = run.attempt(int(os.environ["TP_ATTEMPT"])), Placement.here(os.environ)
+    gc_tuning.spare_imports()
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    # Where a site sends no warning, SIGTERM starts the grace time of a pre-emption. So it means: save and stop.
+    signal.signal(signal.SIGTERM, lambda *_: attempt.raise_flag("halt"))
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    try:
+        method, job = _prepare(run, attempt, place)
+        method(job)
+        if job.rank >= job.world_size:
+            _leave(0)
+        gc_tuning.spare_exit()
+    except Interrupted:
+        attempt.raise_flag("interrupted")
+        _leave(0)
+    except BaseException as error:
+        if isinstance(error, SystemExit) and not error.code:
+            return
+        message, trace = explain(error)
+        attempt.free_reserve()
+        with suppress(OSError):
+            failure = Failure(rank=place.rank, node=place.node, time=time.time(), message=message, traceback=trace)
+            failure.write(attempt.failure_path(place.rank))
+        with suppress(OSError):
+            sys.stderr.write(f"{trace}tp: rank {place.rank} on {place.node}: {message}\n")
+        _leave(1)
+
+
+def _prepare(run: Run, attempt: AttemptFolder, place: Placement) -> tuple[Callable[[Job], object], Job]:
+    if run.record.entry:
+        entry = _MOVED.get(run.record.entry, run.record.entry)
+        config, context = None, Context(run.dir, run.dir)
+    else:
+        resolved = resolve_on_node(run.home / "snapshot", run.launch.inputs)
+        resolved.experiment.lock.check_framework(resolved.recipe)
+        entry, config, context = resolved.recipe.run, resolved.config, resolved.context
+        if run.launch.plan:
+            config = settle(config, Choice(**run.launch.plan["choice"]))
+        os.environ.update({name: value for name, value in resolved.env.items() if name not in run.launch.exported})
+    trainers = place.world_size - context.samplers
+    os.environ["WORLD_SIZE"] = str(trainers)
+    entry = entry if place.rank < trainers else "tp.inference.pool_rank:run"
+    rule = Sweep(run.home).record().early_stop if run.record.sweep else None
+    listeners: list[Listener] = [print_step]
+    # A run that is resumed by name after its early stop is one that the user wants to see finish.
+    if rule and not _was_pruned(run):
+        listeners.append(Halving(run, attempt, rule))
+    job = Job(
+        config=config,
+        context=context,
+        dir=run.dir,
+        rank=place.rank,
+        world_size=trainers,
+        local_rank=place.local_rank,
+        samplers=context.samplers,
+        device=run.launch.device,
+        init_from=initial_weights(run),
+        trace=run.launch.trace,
+        attempt=attempt,
+        pulse=Path(os.environ["TP_PULSE"]),
+        listeners=listeners,
+    )
+    try:
+        return resolve_name(entry), job
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "megatron", "vllm", "transformers"):
+            raise
+        fix = "run `pip install 'tp-slurm[train]'`, or name another python in the profile"
+        raise JobError(f"{sys.executable} has no {error.name}; {fix}") from None
+
+
+def _was_pruned(run: Run) -> bool:
+    return any(attempt.outcome == "pruned" for attempt in run.history().attempts)
+
+
+def explain(error: BaseException) -> tuple[str, str]:
+    """One line and, for an error that tp did not word itself, the traceback."""
+    if isinstance(error, InputError | JobError):
+        return masked(str(error)), ""
+    return masked(_describe(error)), masked("".join(traceback.format_exception(error)))
+
+
+def _describe(error: BaseException) -> str:
+    name, text = type(error).__name__, " ".join(str(error).split())[:500]
+    if name == "OutOfMemoryError":
+        return f"out of GPU memory; use more GPUs, more parallelism or fewer tokens in a micro-batch. {text}"
+    return f"{name}: {text}" if text else name
+
+
+def _leave(code: int) -> NoReturn:
+    """Without Python's shutdown, which waits for threads and for collectives that will never finish."""
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    main(Run(Path(sys.argv[1])))

@@ -1,0 +1,34 @@
+"""Processes that run a user's code apart from the job, so that it can hang or crash without harm."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from multiprocessing.connection import Connection
+
+START_SECONDS = 600
+"""Time to import the code, on a file system that a thousand ranks are reading."""
+# A new interpreter: a fork would copy the trainer, and multiprocessing's spawn would import the main module again.
+_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from {} import serve; serve(int(sys.argv[1]))"
+
+
+def spawn(module: str) -> tuple[subprocess.Popen[bytes], Connection]:
+    """Starts the module's function ``serve``, which hands its argument to `connect`."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-u", "-c", _PROGRAM.format(module), str(theirs.fileno()), *map(str, sys.path)],
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # what the code prints must not mix with a command's JSON
+            start_new_session=True,
+        )
+    return process, Connection(ours.detach())
+
+
+def connect(descriptor: int) -> Connection:
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)  # Slurm warns every process, and the job still has a step to finish
+    os.set_inheritable(descriptor, False)
+    return Connection(descriptor)

@@ -1,0 +1,126 @@
+"""The parts of a rehearsal, each of which runs in a process of its own and adds to the report."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from tp.config.schema import Context
+from tp.errors import Interrupted, JobError
+from tp.lab.resolve import resolve_on_node
+from tp.models import hub
+from tp.models.shapes import read_shape
+from tp.node.placement import Placement
+from tp.rehearse import checks
+from tp.rehearse.miniature import save_small_model, small_config
+from tp.rehearse.report import Entry, Scratch
+from tp.runs.checkpoints import Checkpoints
+from tp.runs.job import Job
+from tp.runs.metrics import read_metrics, read_samples
+from tp.runs.run import AttemptFolder
+
+_WIDEST_GAP = 1e-2
+_NAMES = 12
+
+
+def prepare(scratch: Scratch) -> Iterator[Entry]:
+    resolved = resolve_on_node(scratch.snapshot, scratch.brief.inputs)
+    context = resolved.context
+    checks.fetch(resolved.config, context)
+    real = hub.fetch_config(resolved.config.policy.model_name, context)
+    family = read_shape(real).family
+    yield from checks.examine(_small(scratch)[1], context)
+    parameters = save_small_model(real, scratch.model)
+    yield Entry(check="model", detail=f"a random {family} of {parameters / 1e6:.1f}M parameters stands in")
+
+
+def train(scratch: Scratch, step: int, port: int, rank: int) -> Iterator[Entry]:
+    """The first step ends as it would at a time limit. The second, in new processes, resumes."""
+    ranks = scratch.brief.ranks
+    place = Placement(rank, rank, ranks, ranks, "localhost", "127.0.0.1")
+    os.environ.update(place.environment(port, scratch.dir, os.environ))
+    entry, config, context = _small(scratch)
+    attempt = AttemptFolder(scratch.dir / f"attempt-{step}")
+    attempt.dir.mkdir(exist_ok=True)
+    if step == 1:
+        attempt.raise_flag("halt")
+    job = Job(
+        config=config,
+        context=context,
+        dir=scratch.run,
+        rehearsal=True,
+        attempt=attempt,
+        rank=rank,
+        local_rank=rank,
+        world_size=ranks,
+    )
+    with suppress(Interrupted):
+        resolve_name(entry)(job)
+    from tp.device import world
+
+    world.barrier()  # the others may still be reading what this rank sent
+    if rank == 0:
+        yield from _outcome(scratch.run, step)
+
+
+def export(scratch: Scratch) -> Iterator[Entry]:
+    from tp.results.export import write_model
+    from tp.results.weights import Weights
+
+    _, config, context = _small(scratch)
+    (folder := scratch.dir / "export").mkdir()
+    weights = Weights(config.policy.model_name, config.policy.tokenizer, context, Checkpoints(scratch.run).latest())
+    adapter = write_model(weights, folder, merge=False)
+    files = sum(1 for _ in folder.iterdir())
+    yield Entry(check="export", detail=f"{'an adapter' if adapter else 'a Hugging Face model'} of {files} files")
+
+
+def _small(scratch: Scratch) -> tuple[str, Any, Context]:
+    brief = scratch.brief
+    resolved = resolve_on_node(scratch.snapshot, brief.inputs, checks=False)
+    return resolved.recipe.run, small_config(resolved.config, scratch.model, brief.choice), resolved.context
+
+
+def _outcome(run: Path, step: int) -> Iterator[Entry]:
+    metrics = next((row for row in read_metrics(run) if row["step"] == step), None)
+    saved = Checkpoints(run).latest()
+    if metrics is None or saved is None or saved.step != step:
+        raise JobError(f"the method did not take and save step {step}; does its data last for two steps?")
+    figures = {name: metrics[name] for name in metrics if name.startswith("train/") and metrics[name] is not None}
+    if not figures.get("train/grad_norm"):
+        raise JobError(
+            f"step {step} had no gradient; check that the samples have trained tokens, and the loss's weights"
+        )
+    detail = f"loss {figures['train/loss']:.4g}, gradient norm {figures['train/grad_norm']:.3g}"
+    if (gap := figures.get("train/logprob_gap")) is not None:
+        if not gap <= _WIDEST_GAP:
+            raise JobError(f"vLLM's log-probs are {gap:.3g} from the trainer's in step {step}; please report this")
+        detail += f", vLLM's log-probs within {gap:.0e} of the trainer's"
+    samples = read_samples(run, step)
+    if step == 2:
+        yield Entry(check="resume", detail="new processes went on from the checkpoint of step 1")
+    elif shown := next((sample for sample in samples if sample.get("completion")), None):
+        yield Entry(check="sample", detail="the random model's tokens are the trained ones", sample=_stretches(shown))
+    yield Entry(check=f"step {step}", detail=detail, figures=figures)
+    if error := next((sample["error"] for sample in samples if sample.get("error")), None):
+        yield Entry(check="scoring", status="warning", detail=f"a random response made it fail: {error}")
+    if step == 1:
+        yield Entry(check="save", detail="it stopped as at a time limit, with a checkpoint")
+    elif names := [name for name in metrics if name.startswith("val/")]:
+        listed = ", ".join(sorted(names, key=lambda name: name.count("/"))[:_NAMES])
+        yield Entry(check="validation", detail=f"it logs {listed}{' and more' * (len(names) > _NAMES)}")
+    else:
+        yield Entry(check="validation", status="skipped", detail="the experiment has no validation data")
+
+
+def _stretches(sample: dict[str, Any]) -> tuple[tuple[str, bool], ...]:
+    """A response is text. An episode is a list of messages."""
+    if isinstance(sample["completion"], str):
+        return (sample["prompt"], False), (sample["completion"], True)
+    stretches: list[tuple[str, bool]] = []
+    for sampled, turn in [(part == "completion", turn) for part in ("prompt", "completion") for turn in sample[part]]:
+        label = "\n" * bool(stretches) + f"{turn['role']}: "
+        stretches += [(label, False), (turn["content"], sampled and turn["role"] == "assistant")]
+    return tuple(stretches)

@@ -1,0 +1,82 @@
+"""Where a method has the policy play episodes of one environment, or answer prompts with none."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Self
+
+from tp.config.schema import Context
+from tp.device import world
+from tp.envs.config import EnvironmentConfig
+from tp.envs.pool import Pools
+from tp.errors import JobError
+from tp.extend.environment import Task
+from tp.inference.sampler import Handle, Request, Sampler, Ticket
+from tp.rollout.episode import Episode, Play
+from tp.rollout.schedule import Rollout
+
+_PATIENCE = 3
+"""Rollouts in a row that may fail altogether, once one has not."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    task: Task
+    seed: int
+    """For sampling. The task has the environment's."""
+    ids: list[int] = field(default_factory=list)
+    """The task's prompt, for `respond`."""
+
+
+def respond(sampler: Handle, entries: Sequence[Entry], *, validation: bool = False) -> list[Episode]:
+    """With no environment, an episode is one response to its prompt."""
+    requests = [Request(entry.ids, entry.seed) for entry in entries]
+    responses = sampler.generate(requests, validation=validation)
+    return [
+        Episode.of_reply(entry.task.prompt, entry.ids, response, sampler.room(request))
+        for entry, request, response in zip(entries, requests, responses, strict=True)
+    ]
+
+
+class Arena:
+    """A context manager that owns the environment's processes. Every rank makes the same calls."""
+
+    def __init__(self, config: EnvironmentConfig, context: Context) -> None:
+        self._config, self._pools = config, Pools(context)
+        self._watch = Watch(f"the environment {config.name}")
+
+    def __enter__(self) -> Self:
+        self._pools.open(self._config)  # so that one which cannot be loaded fails before the engines start
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pools.close()
+
+    def start(self, sampler: Handle, entries: Sequence[Entry], *, validation: bool = False) -> Ticket[Episode]:
+        """An episode for each of this rank's entries. The result raises `JobError` once the environment only fails."""
+        config = self._config
+        rollout = Rollout(partial(_begin, config), self._pools, config.concurrency, config.reproducible, validation)
+        ticket = sampler.submit(rollout, entries)
+        return Ticket(lambda: self._watch.passed(ticket.result()))
+
+    def play(self, sampler: Handle, entries: Sequence[Entry], *, validation: bool = False) -> list[Episode]:
+        return self.start(sampler, entries, validation=validation).result()
+
+
+def _begin(config: EnvironmentConfig, entry: Entry, sampler: Sampler) -> Play:
+    return Play(entry.task, entry.seed, config, sampler)
+
+
+class Watch:
+    """Ends a job whose episodes only fail. Every rank shows it its share of each rollout."""
+
+    def __init__(self, subject: str, chances: int = 1) -> None:
+        self._subject, self.chances = subject, chances
+
+    def passed(self, episodes: list[Episode]) -> list[Episode]:
+        errors = [episode.reason if episode.end == "error" else None for episode in episodes]
+        if everyones := [error for some in world.gather(errors) for error in some]:
+            self.chances = _PATIENCE if None in everyones else self.chances - 1
+        if not self.chances:
+            raise JobError(f"{self._subject} failed in all {len(everyones)} episodes: {everyones[0]}")
+        return episodes
