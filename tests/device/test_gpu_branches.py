@@ -61,10 +61,10 @@ def generated_and_plain():
     row, wide = torch.rand(6), torch.randn(6, 16).bfloat16()
     calls = [
         (layers._gated, wide),
-        (layers._gated_slope, wide, wide[..., :8]),
+        (layers._gated_gradient, wide, wide[..., :8]),
         (layers._rotated, wide, wide[..., :4], wide[..., 4:8]),
         (logprobs._moments, wide.float(), row, 0.7),
-        (logprobs._slope, wide.float(), row, row, 0.7, torch.bfloat16),
+        (logprobs._gradient, wide.float(), row, row, 0.7, torch.bfloat16),
         (experts._added, wide, torch.randperm(6).view(3, 2)),
         (experts._weighted_swiglu, wide, row),
         (experts._weighted_swiglu_gradients, wide, row, wide[..., :8]),

@@ -39,7 +39,7 @@ class Reader:
         from tp.data.tokens import ChatTokenizer
         from tp.device import world
         from tp.device.clock import Clock
-        from tp.methods.sft.energon import open_feeds
+        from tp.methods.sft.energon import open_loaders
 
         sys.path.append(str(Path(__file__).with_name("plugin")))
         world.start("cpu")
@@ -49,14 +49,14 @@ class Reader:
         policy = job.config.policy
         self.tokenizer = ChatTokenizer(policy.tokenizer, policy.model_name, job.context)
         training = SimpleNamespace(tokenizer=self.tokenizer, clock=Clock())
-        self.feed, self.held_out = open_feeds(job, job.config.data, training)
+        self.loader, self.held_out = open_loaders(job, job.config.data, training)
         self.size = policy.train_global_batch_size
 
-    def batch(self, feed=None, size=None):
+    def batch(self, loader=None, size=None):
         """The replies in each row of the next batch, over all ranks."""
         from tp.device import world
 
-        if (rows := (feed or self.feed).take(size or self.size)) is None:
+        if (rows := (loader or self.loader).take(size or self.size)) is None:
             return None
         return [row for theirs in world.gather([list(map(self.reply, row)) for row in rows]) for row in theirs]
 
@@ -68,7 +68,7 @@ class Reader:
         return list(iter(self.batch, None))
 
     def save(self, folder):
-        return json.loads(json.dumps(self.feed.save(self.feed.state(), folder)))
+        return json.loads(json.dumps(self.loader.save(self.loader.state(), folder)))
 
 
 def flat(batches):
@@ -83,9 +83,9 @@ def resume_everywhere(settings, folder, every):
     """The batches of an unbroken run, and of one that starts anew from its own checkpoint after every few."""
     unbroken, pieces, saved = Reader(settings).rest(), [], None
     while len(pieces) <= len(unbroken) and None not in pieces:
-        with closing((reader := Reader(settings)).feed):
+        with closing((reader := Reader(settings)).loader):
             if saved:
-                reader.feed.restore(saved, folder)
+                reader.loader.restore(saved, folder)
             pieces += [reader.batch() for _ in range(every)]
             saved = reader.save(folder)
     return unbroken, [batch for batch in pieces if batch is not None]
@@ -158,10 +158,10 @@ def test_settings_that_change_the_order(ranks, tiny_model, shards, tmp_path):
 
 def lengths(virtual, packed, limited):
     reader, packs = Reader(virtual), Reader(packed)
-    rows = [[len(sample.ids) for sample in row] for row in packs.feed.take(100)]
+    rows = [[len(sample.ids) for sample in row] for row in packs.loader.take(100)]
     held = [reader.batch(reader.held_out(), 100), reader.batch(reader.held_out(), 100)]
     capped = Reader(limited)
-    return reader.feed.steps(4), reader.rest(), rows, held, capped.batch(capped.held_out(), 100)
+    return reader.loader.steps(4), reader.rest(), rows, held, capped.batch(capped.held_out(), 100)
 
 
 def test_settings_that_change_lengths(ranks, tiny_model, shards):
@@ -188,11 +188,11 @@ def test_settings_that_change_lengths(ranks, tiny_model, shards):
 def with_workers(settings, diary, ahead):
     """Takes one sample, lets the workers get as far as they will, and sends them what Slurm would."""
     reader = Reader(settings)
-    reader.feed.take(1)
+    reader.loader.take(1)
     deadline = time.monotonic() + 120
     while len(diary.read_text().splitlines()) < ahead and time.monotonic() < deadline:
         time.sleep(0.02)
-    reader.feed.state()  # it waits for a worker that is in the middle of a sample
+    reader.loader.state()  # it waits for a worker that is in the middle of a sample
     noted = [json.loads(line)[0] for line in diary.read_text().splitlines()]
     for worker in set(noted):
         os.kill(worker, signal.SIGTERM)
@@ -212,11 +212,11 @@ def test_workers_read_ahead_outlive_sigterm_and_end_with_the_pass(ranks, tiny_mo
 
 def reread(settings, diary, folder):
     """How many samples are encoded again, though they were trained on, when a run is resumed."""
-    with closing((first := Reader(settings)).feed):
+    with closing((first := Reader(settings)).loader):
         seen = flat([first.batch(size=30)])
         saved = first.save(folder)
     diary.unlink()
-    (second := Reader(settings)).feed.restore(saved, folder)
+    (second := Reader(settings)).loader.restore(saved, folder)
     assert sorted(seen + flat(second.rest())) == EVERY
     return sum(int(json.loads(line)[1]) in seen for line in diary.read_text().splitlines())
 
@@ -234,7 +234,7 @@ def logged(settings, file):
         sys.stderr = log
         reader = Reader(settings)
         batches = reader.rest()
-    return batches, (reader.feed.dropped, reader.feed.skipped), file.read_text()
+    return batches, (reader.loader.dropped, reader.loader.skipped), file.read_text()
 
 
 def test_the_watchdog_says_where_a_slow_sample_is(ranks, tiny_model, tmp_path):
@@ -313,7 +313,7 @@ def refusals(settings, others, folder):
     saved, messages = reader.save(folder), []
     for other in others:
         try:
-            Reader(other).feed.restore(saved, folder)
+            Reader(other).loader.restore(saved, folder)
             messages.append(None)
         except InputError as error:
             messages.append(str(error).partition(" changed since")[0])

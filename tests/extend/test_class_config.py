@@ -9,7 +9,7 @@ from tp.config.node import Node, Place
 from tp.config.schema import Context, Section
 from tp.config.validation import run_checks, validate_node
 from tp.errors import InputError
-from tp.extend.class_config import Component
+from tp.extend.class_config import ClassConfig
 
 SHAPES = """
     from abc import ABC, abstractmethod
@@ -57,7 +57,7 @@ OWN = """
 """
 
 
-class ShapeConfig(Component):
+class ShapeConfig(ClassConfig):
     kind = "shape"
     base = "tp_shapes:Shape"
     named = {"square": "tp_shapes:Square", "dot": "tp_shapes:Dot"}  # noqa: RUF012

@@ -39,13 +39,13 @@ def test_two_passes_through_experts_are_equal_bit_for_bit(ranks, tmp_path):
 
 
 def released_and_restored(folder, checkpoint):
-    from tp.device.colocation import Turns
+    from tp.device.colocation import Colocation
 
     first, second = batches(2)
-    trainer = start_trainer(folder, "cuda", {"turns": (turns := Turns()), "offload": True})
+    trainer = start_trainer(folder, "cuda", {"colocation": (colocation := Colocation()), "offload": True})
     figures(trainer, [first])
     write, state, held = trainer.stage(checkpoint, copy=True), trainer.state(), torch.cuda.memory_allocated()
-    turns.take(object(), lambda: None)
+    colocation.take(object(), lambda: None)
     freed = held - torch.cuda.memory_allocated()
     unbroken = figures(trainer, [second])
     write()

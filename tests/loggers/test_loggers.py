@@ -12,7 +12,7 @@ import pytest
 from tests.fixtures.toy import until
 from tp.cluster.slurm import call
 from tp.extend import registry
-from tp.node.logger_process import Forwarders
+from tp.node.logger_process import LoggerProcesses
 from tp.runs.records import ConfigRecord
 
 
@@ -102,7 +102,7 @@ def test_a_logger_that_hangs_is_ended(toy, spy, capsys):
     inputs = run.launch.inputs | {"overrides": ["logger.hanging_enabled=true"]}
     run.save(run.record.but(launches=(run.launch.but(inputs=inputs),)))
     ConfigRecord(values={"logger": {"hanging_enabled": True, "flaky_enabled": False}}).write(run.dir / "config.json")
-    forwarders = Forwarders(run, 0)
+    forwarders = LoggerProcesses(run, 0)
     forwarders.start()
     hung = psutil.Process(int(until(lambda: (file := run.dir / "hung").exists() and file.read_text())))
     forwarders.finish("completed", time.monotonic() + 0.1)

@@ -40,17 +40,17 @@ def test_random_delays_and_failures_at_vllm_tp2(ranks, tiny_model, tmp_path):
 
 def _serve_with_an_abort(folder, config):
     from tests.support.jobs import make_job
-    from tp.inference.sampler import Orders, Request
+    from tp.inference.sampler import BatchUpdate, Request
     from tp.loop.training import Training
 
     job = make_job("grpo", folder, config)
     sampler = Training(job, job.config.grpo).sampler
     requests, finished = [Request([5, 6, 7 + i], seed=i) for i in range(3)], {}
-    script = [Orders({0: requests[0], 1: requests[1]}), Orders(), Orders({2: requests[2]}, aborts=[0])]
+    script = [BatchUpdate({0: requests[0], 1: requests[1]}), BatchUpdate(), BatchUpdate({2: requests[2]}, aborts=[0])]
 
     def advance(responses):
         finished.update(responses)
-        return script.pop(0) if script else Orders() if len(finished) < 2 else None
+        return script.pop(0) if script else BatchUpdate() if len(finished) < 2 else None
 
     sampler.serve(advance)
     return finished, sampler.generate(requests)  # which fails if a request still holds the cache

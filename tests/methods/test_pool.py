@@ -103,11 +103,11 @@ def interrupted_by_a_push(folder, config):
 
     job = make_job("grpo", folder, config, samplers=1)
     training, prompt = Training(job, job.config.grpo), list(range(5, 25))
-    ticket = training.sampler.submit(paused, [Request(prompt, seed) for seed in range(8)])
+    future = training.sampler.submit(paused, [Request(prompt, seed) for seed in range(8)])
     training.trainer.step([[Sample(prompt, [True] * 20)]], Loss(lambda batch: (-batch.logprobs, {})))
     until((folder / "paused").exists, seconds=60)
     later = training.sampler.submit(lambda _, items: items, [None])
-    response, _ = max(ticket.result(), key=lambda one: len(one.ids)), later.result()
+    response, _ = max(future.result(), key=lambda one: len(one.ids)), later.result()
     sample = Sample(prompt + response.ids, [False] * 20 + [True] * len(response.ids))
     return response.logprobs, training.trainer.logprobs([[sample]])[0][0]
 

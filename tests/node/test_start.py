@@ -52,7 +52,9 @@ def test_garbage_is_still_freed_and_files_are_still_flushed(tmp_path):
 
 @pytest.mark.skipif(not any(distributions(name="triton")), reason="needs Triton")
 def test_a_rank_that_loaded_triton_ends_quietly():
-    script = "from tp.process import gc_tuning; gc_tuning.spare_imports(); import triton.language; gc_tuning.spare_exit()"
+    script = (
+        "from tp.process import gc_tuning; gc_tuning.spare_imports(); import triton.language; gc_tuning.spare_exit()"
+    )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr == b""
 
 

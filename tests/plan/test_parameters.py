@@ -11,7 +11,7 @@ from tests.fixtures.models import FAMILIES, model_class
 from tests.fixtures.shards import VISION
 from tp.extend.registry import components
 from tp.models.shapes import read_shape, shipped_shape
-from tp.plan.census import Census
+from tp.plan.parameters import ParameterCount
 
 REAL = {
     "Llama-3.1-70B": "meta-llama",
@@ -37,7 +37,7 @@ def test_real_models(field_data):
     folders = sorted((field_data / "model-configs").iterdir())
     assert folders
     for folder in folders:
-        assert Census(read_shape(folder)).parameters == by_transformers(folder), folder.name
+        assert ParameterCount(read_shape(folder)).parameters == by_transformers(folder), folder.name
 
 
 @pytest.mark.slow
@@ -46,7 +46,7 @@ def test_a_tiny_model_of_every_family(tiny_models, vision_models):
     builtin = {name for name, one in components("model_families").items() if "tp.trainer" in one.shape.__module__}
     assert {read_shape(folder).family for folder in folders} >= builtin
     for folder in folders:
-        assert Census(read_shape(folder)).parameters == by_transformers(folder), folder.name
+        assert ParameterCount(read_shape(folder)).parameters == by_transformers(folder), folder.name
 
 
 @pytest.mark.field
@@ -64,7 +64,9 @@ def test_every_fragment_has_a_shape_of_the_size_in_its_name():
             continue
         size = fragment.name.removesuffix(".yaml").split("-")[1]
         named = float(size[:-1]) * {"m": 1e6, "b": 1e9}[size[-1]]
-        assert Census(shipped_shape(name)).parameters == pytest.approx(named, rel=0.25 if size == "1b" else 0.1), name
+        assert ParameterCount(shipped_shape(name)).parameters == pytest.approx(
+            named, rel=0.25 if size == "1b" else 0.1
+        ), name
 
 
 def test_a_folders_own_config_wins(tp, experiment, lab):

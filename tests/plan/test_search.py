@@ -75,7 +75,7 @@ def refusals(cases):
 @pytest.mark.slow
 def test_megatron_accepts_every_layout_and_every_runner_up(ranks):
     cases = [
-        (one.books.work.shape, option.layout, option.choice.sequence_parallel, one.books.hardware.devices)
+        (one.memory_model.work.shape, option.layout, option.choice.sequence_parallel, one.memory_model.hardware.devices)
         for one in plans()
         for option in (one.best, *one.others)
     ]
@@ -87,7 +87,7 @@ def test_megatron_accepts_every_layout_and_every_runner_up(ranks):
 @pytest.mark.slow
 def test_pins_hold_and_the_rest_stays_inside_a_node():
     for one in plans():
-        work, hardware, choice = one.books.work, one.books.hardware, one.best.choice
+        work, hardware, choice = one.memory_model.work, one.memory_model.hardware, one.best.choice
         assert vars(choice).items() >= work.pins.items()
         assert all(hardware.per_node % getattr(choice, size) == 0 for size in {"tp", "vllm_tp"} - work.pins.keys())
         sizes = {"tensor": choice.tp, "pipeline": choice.pp, "expert": choice.ep}
@@ -98,13 +98,13 @@ def test_pins_hold_and_the_rest_stays_inside_a_node():
 @pytest.mark.slow
 def test_the_choice_is_the_cheapest_with_headroom_on_its_fullest_stage():
     for one in plans():
-        books, best = one.books, one.best
-        fitting = [other for other in one.others if judge(other, books.hardware) == "fits"]
+        memory_model, best = one.memory_model, one.best
+        fitting = [other for other in one.others if judge(other, memory_model.hardware) == "fits"]
         assert all(one.verdict == "fits" and best.seconds <= other.seconds for other in fitting)
-        stages = [books.census.stage(best.layout, number) for number in range(best.layout.pp)]
-        phases = [parts for stage in stages for parts in books.phases(best.choice, best.layout, stage).values()]
+        stages = [memory_model.counts.stage(best.layout, number) for number in range(best.layout.pp)]
+        phases = [parts for stage in stages for parts in memory_model.phases(best.choice, best.layout, stage).values()]
         assert max(sum(parts.values()) for parts in phases) == pytest.approx(best.peak)
-        assert one.verdict != "fits" or best.peak <= COMFORTABLE * books.hardware.memory
+        assert one.verdict != "fits" or best.peak <= COMFORTABLE * memory_model.hardware.memory
 
 
 @pytest.mark.parametrize("name", BASES)

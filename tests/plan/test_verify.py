@@ -8,8 +8,8 @@ import pytest
 from tp.models.shapes import shipped_shape
 from tp.plan.search import plan
 from tp.plan.workload import GIB, Demand, Hardware
-from tp.rehearse.full_size.brief import Brief
 from tp.rehearse.full_size.findings import Findings
+from tp.rehearse.full_size.spec import VerifySpec
 from tp.trainer.config import PolicyConfig
 
 SIZES = {"tp": "tensor_model_parallel_size", "pp": "pipeline_model_parallel_size", "ep": "expert_model_parallel_size"}
@@ -35,17 +35,17 @@ def planned(model, layers, devices, length, settings, **more):
     return plan(replace(work, new_tokens=length), hardware)
 
 
-def observed(brief, rank, fault):
+def observed(spec, rank, fault):
     from tp.rehearse.full_size.rank import observe
 
     if fault:
         fault(rank)
-    return observe(brief, rank)
+    return observe(spec, rank)
 
 
 def verified(ranks, found, fault=None):
-    brief = Brief.of(found)
-    return Findings(found, [ranks(1, observed, brief, rank, fault)[0] for rank in brief.ranks])
+    spec = VerifySpec.of(found)
+    return Findings(found, [ranks(1, observed, spec, rank, fault)[0] for rank in spec.ranks])
 
 
 @pytest.mark.slow
@@ -89,15 +89,15 @@ def test_it_catches_a_leak(ranks):
 
 
 def drop_a_micro_batch(rank):
-    from tp.trainer.balancing import Dealer
+    from tp.trainer.balancing import BatchBalancer
 
-    deal = Dealer.deal
+    balance = BatchBalancer.balance
 
     def uneven(self, *arguments, **options):
-        hand = deal(self, *arguments, **options)
-        return replace(hand, micro_batches=hand.micro_batches[: -1 if rank else None])
+        replica_batch = balance(self, *arguments, **options)
+        return replace(replica_batch, micro_batches=replica_batch.micro_batches[: -1 if rank else None])
 
-    Dealer.deal = uneven
+    BatchBalancer.balance = uneven
 
 
 @pytest.mark.slow
@@ -113,8 +113,8 @@ def test_it_catches_ranks_that_would_hang(ranks, model, settings, words):
 
 
 def test_the_ranks_are_each_kind_of_stage_and_a_peer_in_each_group():
-    assert Brief.of(planned(*JOBS["Llama-3.1-70B"])).ranks == (0, 7, 8, 16, 32, 48)
-    assert Brief.of(planned(*JOBS["Qwen3-30B-A3B"])).ranks == (0, 1, 7, 24, 30)
+    assert VerifySpec.of(planned(*JOBS["Llama-3.1-70B"])).ranks == (0, 7, 8, 16, 32, 48)
+    assert VerifySpec.of(planned(*JOBS["Qwen3-30B-A3B"])).ranks == (0, 1, 7, 24, 30)
 
 
 @pytest.mark.slow

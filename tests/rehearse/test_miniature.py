@@ -8,8 +8,8 @@ from tests.fixtures.shards import VISION
 from tp.lab.resolve import resolve
 from tp.models.shapes import read_shape
 from tp.models.shards import weight_map
-from tp.plan.census import Census
 from tp.plan.choice import Choice
+from tp.plan.parameters import ParameterCount
 from tp.rehearse.miniature import save_small_model, small_choice, small_config
 
 
@@ -20,7 +20,7 @@ def assert_loadable(real, folder):
     was, shape, stored = read_shape(real), read_shape(folder), Safetensors(folder).shapes()
     assert all(stored[source.name] == source.shape for weight in weight_map(shape) for source in weight.sources)
     assert (shape.family, shape.vocab, shape.tied) == (was.family, was.vocab, was.tied)
-    assert Census(shape).parameters - 2 * shape.vocab * shape.hidden < 300_000
+    assert ParameterCount(shape).parameters - 2 * shape.vocab * shape.hidden < 300_000
     assert 2 in shape.tensor_parallel_sizes()
     assert not shape.delta_net or [shape.is_recurrent(layer) for layer in range(shape.layers)] == [True, False]
     assert len(shape.rope_axes) in (0, int(shape.head_dim * shape.rope.get("partial_rotary_factor", 1)) // 2)

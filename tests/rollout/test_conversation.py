@@ -5,7 +5,7 @@ import pytest
 from tp import Observation
 from tp.extend.environment_results import checked
 from tp.inference.sampler import Response
-from tp.rollout.conversation import Conversation
+from tp.rollout.conversation import TokenConversation
 
 pytestmark = pytest.mark.slow
 ASK = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -21,7 +21,7 @@ TOOLS = [{"type": "function", "function": {"name": "clock"}}]
 
 def talk(tokenizer, *turns):
     """Each turn is an observation and the ids of its reply."""
-    conversation, pairs = Conversation(tokenizer), []
+    conversation, pairs = TokenConversation(tokenizer), []
     for observation, ids in turns:
         pairs.append((conversation.ask(checked(observation)), ids))
         conversation.reply(Response(ids, [-i / 100 for i in ids], tokenizer.decode(ids), ids[-1] != 2))

@@ -32,14 +32,14 @@ def sampler(chat_tokenizer, monkeypatch):
 @pytest.fixture
 def play(sampler, tmp_path):
     """Plays a rollout for each list. A task may be given as the code of its steps."""
-    from tp.rollout.runner import Arena, Entry
+    from tp.rollout.runner import EnvironmentRunner, EpisodeRequest
 
     def run(*rollouts, name="Obedient", **settings):
         name = name if name.islower() else f"{write_environments(tmp_path)}:{name}"
-        with Arena(EnvironmentConfig(name=name, **settings), Context(tmp_path, tmp_path)) as arena:
+        with EnvironmentRunner(EnvironmentConfig(name=name, **settings), Context(tmp_path, tmp_path)) as runner:
             for given in rollouts:
                 tasks = [Task(extra={"code": task}) if isinstance(task, str) else task for task in given]
-                episodes = arena.play(sampler, [Entry(task, i) for i, task in enumerate(tasks)])
+                episodes = runner.play(sampler, [EpisodeRequest(task, i) for i, task in enumerate(tasks)])
         return episodes
 
     return run

@@ -42,7 +42,7 @@ def sampler(chat_tokenizer, monkeypatch):
 
 
 @pytest.fixture
-def season(sampler, tmp_path):
+def collector(sampler, tmp_path):
     def begin(game=None, rehearsal=False, **changes):
         (tmp_path / "custom.py").write_text(CUSTOM)
         config = selfplay_config(tmp_path, "model", BOXED | (game or {}), **changes)
@@ -52,25 +52,25 @@ def season(sampler, tmp_path):
 
 
 @pytest.fixture
-def against(season, endpoint, tmp_path):
+def against(collector, endpoint, tmp_path):
     """The metrics and the games of an evaluation against a model at the endpoint."""
 
     def evaluate(model, games=2, **settings):
         changes = {"env_sampler": {"eval": [{"id": DUEL, "fixed_opponent": model}]}, "evaluation_runs_per_env": games}
-        made = season(opponent_endpoint={"base_url": endpoint.url} | settings, **changes)
+        made = collector(opponent_endpoint={"base_url": endpoint.url} | settings, **changes)
         return made.evaluate([]), read_samples(tmp_path / "run", 1)
 
     return evaluate
 
 
-def test_rewards_pass_the_three_stages_in_order(season, sampler):
+def test_rewards_pass_the_three_stages_in_order(collector, sampler):
     sampler.say = lambda prompt: (
         r"\boxed{?}" if "Turn 3" in prompt else "no box" if "Turn 2" in prompt else r"\boxed{a}"
     )
     stages = {"final": {"role_advantage": {"tau": 0.25}}, "sampling": {"normalize_by_env": {"z_score": False}}}
     stages["step"] = {"format_reward": {"reward": 0.5, "penalty": -0.5}, "invalid_move_penalty": {"penalty": -2}}
     buffer = {"max_buffer_size": 4, "reward_transformations": stages}
-    made = season(
+    made = collector(
         {"options": {"rounds": 5, "fresh": False}},
         collection_workers=1,
         learner={"local_batch_size": 4},
@@ -109,11 +109,11 @@ def test_the_loss_is_the_mean_over_turns_of_advantage_times_summed_logprobs():
     assert metrics["logprob_gap"].tolist() == [0, 0.5]
 
 
-def test_seats_are_shuffled_and_only_the_learners_give_turns(season, sampler):
+def test_seats_are_shuffled_and_only_the_learners_give_turns(collector, sampler):
     respond, requests = sampler._respond, []
     sampler._respond = lambda request: requests.append(request) or respond(request)
     model_sampler = {"type": "win_rate", "opponent_temperature": 0.1, "opponent_top_k": 20}
-    made = season(model_sampler=model_sampler, collection_workers=3, learner={"local_batch_size": 16})
+    made = collector(model_sampler=model_sampler, collection_workers=3, learner={"local_batch_size": 16})
     made.fill()
     made.promote("iteration-1", 1)
     turns = made.batch()
@@ -124,28 +124,28 @@ def test_seats_are_shuffled_and_only_the_learners_give_turns(season, sampler):
     assert settings == {("iteration-1", None, None), ("iteration-0", 0.1, 20)} and sampler.most == 3
 
 
-def test_a_curriculum_hears_of_results(season):
+def test_a_curriculum_hears_of_results(collector):
     games = [{"id": DUEL, "num_actors": 1, "options": {"rounds": rounds}} for rounds in (1, 2)]
     env_sampler = {"type": "custom.py:Curriculum", "train": games}
-    metrics = season(env_sampler=env_sampler, model_sampler={"type": "fixed", "opponents": ["random"]}).fill()
+    metrics = collector(env_sampler=env_sampler, model_sampler={"type": "fixed", "opponents": ["random"]}).fill()
     assert (metrics["Duel/game_length"], metrics["Duel#2/game_length"]) == (2, 4)
     assert metrics["rating"] > 25 > metrics["rating/random"]
 
 
-def test_games_in_flight_are_played_after_a_resume(season, tmp_path):
-    made = season(model_sampler={"type": "asynchronous", "k": 1})
+def test_games_in_flight_are_played_after_a_resume(collector, tmp_path):
+    made = collector(model_sampler={"type": "asynchronous", "k": 1})
     made.play_ahead()
     made.promote("iteration-1", 1)
     (checkpoint := tmp_path / "saved").mkdir()
     made.save(None, checkpoint)
     expected = made.fill(), made.batch()
     assert {turn.iteration for turn in expected[1]} == {0, 1}
-    (resumed := season(model_sampler={"type": "asynchronous", "k": 1})).restore({}, checkpoint)
+    (resumed := collector(model_sampler={"type": "asynchronous", "k": 1})).restore({}, checkpoint)
     assert (resumed.fill(), resumed.batch()) == expected
 
 
-def test_a_checkpoint_that_lacks_turns_or_is_newer_is_refused(season, tmp_path):
-    (made := season()).fill()
+def test_a_checkpoint_that_lacks_turns_or_is_newer_is_refused(collector, tmp_path):
+    (made := collector()).fill()
     made.save(None, tmp_path)
     part = tmp_path / "buffer-0.jsonl"
     for damage in (lambda: part.write_text(part.read_text().partition("\n")[2]), part.unlink):
@@ -157,27 +157,27 @@ def test_a_checkpoint_that_lacks_turns_or_is_newer_is_refused(season, tmp_path):
         made.restore({}, tmp_path)
 
 
-def test_what_cannot_work_ends_the_job_with_a_reason(season):
+def test_what_cannot_work_ends_the_job_with_a_reason(collector):
     with pytest.raises(JobError, match="the model sampler gave None; return one of the checkpoints"):
-        season(model_sampler={"type": "custom.py:Confused"}).fill()
+        collector(model_sampler={"type": "custom.py:Confused"}).fill()
     with pytest.raises(JobError, match="lists no legal actions"):
-        season({"options": {"listed": False}}, model_sampler={"type": "fixed", "opponents": ["random"]}).fill()
+        collector({"options": {"listed": False}}, model_sampler={"type": "fixed", "opponents": ["random"]}).fill()
 
 
-def test_the_majoritys_action_is_played_in_evaluation(season, sampler):
+def test_the_majoritys_action_is_played_in_evaluation(collector, sampler):
     replies = cycle([r"\boxed{!}", "none", r"\boxed{~}", "none", r"so \boxed{~}"])
     sampler.say = lambda prompt: next(replies)
-    metrics = season(action_sampler={"type": "majority_voting"}).evaluate([])
+    metrics = collector(action_sampler={"type": "majority_voting"}).evaluate([])
     assert (metrics["Duel/seat_0/win_rate"], metrics["Duel/seat_1/win_rate"]) == (1, 1)
     assert metrics["format_failures"] == 0
 
 
-def test_a_rehearsal_asks_no_endpoint(season, endpoint):
+def test_a_rehearsal_asks_no_endpoint(collector, endpoint):
     changes = {
         "model_sampler": {"type": "fixed", "opponents": ["paid"]},
         "opponent_endpoint": {"base_url": endpoint.url},
     }
-    assert season(rehearsal=True, **changes).fill()["draw_rate"] == 1 and not endpoint.requests
+    assert collector(rehearsal=True, **changes).fill()["draw_rate"] == 1 and not endpoint.requests
 
 
 def test_a_busy_endpoint_is_asked_again_when_it_says(against, endpoint, monkeypatch):

@@ -56,7 +56,7 @@ def _in_memory(tokenizer):
 
     found = set()
     for thing in gc.get_objects():
-        if issubclass(type(thing), (Turn, episode.Turn, conversation.Trace)):
+        if issubclass(type(thing), (Turn, episode.EpisodeTurn, conversation.Trace)):
             fields = vars(thing)
             found.update(re.findall(r"\d+#", fields.get("text", "") + tokenizer.decode(fields.get("ids", []))))
     return found
@@ -66,18 +66,18 @@ def _play(folder, config, sampler, source):
     """Two steps with a checkpoint between them, and the second again from the checkpoint in ``source``."""
     from tp.device import world
 
-    season, came, exchange = begin_season(folder, config, sampler), [], world.exchange
+    collector, came, exchange = begin_season(folder, config, sampler), [], world.exchange
     world.exchange = lambda outgoing: came.append(exchange(outgoing)) or came[-1]  # so what only passes is found too
-    metrics, seen = season.fill(), _in_memory(sampler.tokenizer)
+    metrics, seen = collector.fill(), _in_memory(sampler.tokenizer)
     world.exchange = exchange
     came.clear()
-    steps = [(metrics, season.batch())]
+    steps = [(metrics, collector.batch())]
     (folder / "saved").mkdir(exist_ok=True)
-    season.save(None, folder / "saved")
+    collector.save(None, folder / "saved")
     kept = _in_memory(sampler.tokenizer) - {turn.text for turn in steps[0][1]}
-    steps.append((season.fill(), season.batch()))
-    (season := begin_season(folder, config, sampler)).restore({}, source / "saved")
-    return SimpleNamespace(steps=[*steps, (season.fill(), season.batch())], seen=seen, kept=kept)
+    steps.append((collector.fill(), collector.batch()))
+    (collector := begin_season(folder, config, sampler)).restore({}, source / "saved")
+    return SimpleNamespace(steps=[*steps, (collector.fill(), collector.batch())], seen=seen, kept=kept)
 
 
 def _play_each(lab, configs, tokenizer):

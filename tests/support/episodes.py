@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import cloudpickle
 
-from tp.inference.sampler import Response, Ticket
+from tp.inference.sampler import Future, Response
 
 SOURCE = '''
 import asyncio, os, random, signal, subprocess, time
@@ -90,7 +90,7 @@ class ScriptedSampler:
 
     def submit(self, work, items):
         """By way of a pickle, as to a rollout pool."""
-        return Ticket(lambda: cloudpickle.loads(cloudpickle.dumps(work))(self, items))
+        return Future(lambda: cloudpickle.loads(cloudpickle.dumps(work))(self, items))
 
     def keep(self, key, opener):
         return self.kept.setdefault(key, opener())

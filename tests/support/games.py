@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from tests.support.jobs import merged, run_method
 from tp.config.schema import Context
-from tp.envs.pool import Pools
+from tp.envs.pool import EnvironmentPools
 from tp.extend.registry import find_recipe
 from tp.models.adapters import Adapter
 from tp.runs.job import Job
@@ -72,7 +72,7 @@ def run_selfplay(folder, config):
 def begin_season(folder, config, sampler, rehearsal=False):
     """With a `ScriptedSampler`, and a trainer that has no weights."""
     from tp.device import world
-    from tp.methods.reinforce.collector import Season
+    from tp.methods.reinforce.collector import Collector
     from tp.methods.reinforce.league import League
 
     config, rank = find_recipe("reinforce").load_schema().model_validate(config), world.rank()
@@ -80,6 +80,6 @@ def begin_season(folder, config, sampler, rehearsal=False):
     sampler.leader, sampler.config = rank, SimpleNamespace(vllm_cfg=SimpleNamespace(tensor_parallel_size=1))
     trainer = SimpleNamespace(adapter=Adapter(4, 8, ("q_proj",)), weights=dict)
     training = SimpleNamespace(sampler=sampler, trainer=trainer, step=1)
-    season = Season(job, Pools(job.context), League(job) if rank == 0 else None, training)
-    season.begin()
-    return season
+    collector = Collector(job, EnvironmentPools(job.context), League(job) if rank == 0 else None, training)
+    collector.begin()
+    return collector

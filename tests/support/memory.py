@@ -7,9 +7,9 @@ import torch
 
 from tests.support.parity import WEIGHTED, mine, start_trainer
 from tp.models.shapes import read_shape
-from tp.plan.census import Census
 from tp.plan.choice import Choice
-from tp.plan.memory import Accountant
+from tp.plan.memory import MemoryModel
+from tp.plan.parameters import ParameterCount
 from tp.plan.workload import Demand, Hardware
 from tp.trainer.batch import Sample
 
@@ -33,10 +33,12 @@ def compare(folder, length=256, rows=8, reference=False, device="cpu", **setting
     policy = trainer._setup.policy.model_copy(update={"max_total_sequence_length": length})
     work = policy.workload(shape, Demand(samples=rows, reference=reference))
     hardware = Hardware(device=device, devices=world.size(), per_node=world.size(), memory=None)
-    books, choice = Accountant(work, hardware, Census(shape, work.adapter)), Choice(**work.pins)
+    memory_model, choice = MemoryModel(work, hardware, ParameterCount(shape, work.adapter)), Choice(**work.pins)
     layout = work.layout(choice, world.size())
-    stage = books.census.stage(layout, parallel_state.get_pipeline_model_parallel_rank())
-    predicted = books.held(choice, layout, stage) | {"passing": sum(books.passing(choice, layout, stage).values())}
+    stage = memory_model.counts.stage(layout, parallel_state.get_pipeline_model_parallel_rank())
+    predicted = memory_model.held(choice, layout, stage) | {
+        "passing": sum(memory_model.passing(choice, layout, stage).values())
+    }
     return {part: (predicted[part], size) for part, size in measured.items()}
 
 

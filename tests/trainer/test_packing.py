@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from tp.device.attention import Tree, block_sparse, tree_by_tree
 from tp.trainer.batch import Sample
-from tp.trainer.packing import assign, bundles, pack
+from tp.trainer.packing import assign, cut_group, pack
 
 CPU = torch.device("cpu")
 TREES = [Tree(300, (140, 1, 70)), Tree(5), Tree(130), Tree(20, (2, 100))]
@@ -32,8 +32,8 @@ def visible(trees, root=0):
 
 
 def test_a_groups_prompt_is_computed_once_and_no_last_token_is():
-    (bundle,) = bundles(group(4, 3, 1, 2), 0, 100, share=True)
-    row = pack([bundle], 1, CPU)
+    (prefix_group,) = cut_group(group(4, 3, 1, 2), 0, 100, share=True)
+    row = pack([prefix_group], 1, CPU)
     assert row.ids.tolist() == [7, 7, 7, 7, 10, 10, 12]
     assert row.positions.tolist() == [0, 1, 2, 3, 4, 5, 4]
     assert row.predictors.tolist() == [3, 4, 5, 3, 3, 6]
@@ -42,7 +42,7 @@ def test_a_groups_prompt_is_computed_once_and_no_last_token_is():
 
 def test_what_all_groups_begin_with_is_computed_once():
     groups = [group(9, 2, 2), [Sample([7] * 8 + [1, 2], [True] * 10)], group(8, 3)]
-    row = pack([bundle for one in groups for bundle in bundles(one, 0, 100, share=True)], 1, CPU)
+    row = pack([prefix_group for one in groups for prefix_group in cut_group(one, 0, 100, share=True)], 1, CPU)
     assert (row.root, row.trees) == (8, [Tree(1, (1, 1)), Tree(1), Tree(2)])
     assert row.ids.tolist() == [7] * 8 + [7, 10, 11, 1, 10, 10]
     assert row.positions.tolist() == [*range(8), 8, 9, 9, 8, 8, 9]
@@ -50,12 +50,12 @@ def test_what_all_groups_begin_with_is_computed_once():
 
 
 def test_a_group_is_cut_at_the_budget_and_a_longer_sample_is_alone():
-    cut = list(bundles(group(10, 6, 6, 50, 6), 0, 20, share=True))
-    assert [(bundle.size, len(bundle.samples)) for bundle in cut] == [(20, 2), (59, 1), (15, 1)]
+    cut = list(cut_group(group(10, 6, 6, 50, 6), 0, 20, share=True))
+    assert [(prefix_group.size, len(prefix_group.samples)) for prefix_group in cut] == [(20, 2), (59, 1), (15, 1)]
 
 
 def test_linear_attention_gets_no_branches():
-    row = pack(list(bundles(group(4, 3, 2), 0, 100, share=False)), 1, CPU)
+    row = pack(list(cut_group(group(4, 3, 2), 0, 100, share=False)), 1, CPU)
     assert row.trees == [Tree(6), Tree(5)]
 
 

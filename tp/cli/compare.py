@@ -8,7 +8,7 @@ from tp.cli.curves import choose, key_option, print_curve
 from tp.cli.job import find
 from tp.cli.terminal import json_option, print_json, print_table
 from tp.runs import compare as comparison
-from tp.runs.compare import Entry
+from tp.runs.compare import ComparedRun
 from tp.runs.metrics import read_metrics
 from tp.runs.store import Sweep
 
@@ -41,7 +41,7 @@ def compare(names: tuple[str, ...], keys: tuple[str, ...], plot: bool, as_json: 
             print_curve(name, rows)
 
 
-def _summary(entry: Entry) -> dict[str, object]:
+def _summary(entry: ComparedRun) -> dict[str, object]:
     return {
         "run": entry.run.id,
         "state": entry.status.state,
@@ -53,7 +53,7 @@ def _summary(entry: Entry) -> dict[str, object]:
     }
 
 
-def _print_ranking(entries: Sequence[Entry], settings: list[str], metrics: list[str]) -> None:
+def _print_ranking(entries: Sequence[ComparedRun], settings: list[str], metrics: list[str]) -> None:
     rows = [
         [
             None if entry.objective is None else place,
@@ -69,7 +69,7 @@ def _print_ranking(entries: Sequence[Entry], settings: list[str], metrics: list[
     print_table(["#", "RUN", "STATE", "STEP", *metrics, *settings, ""], rows)
 
 
-def _print_side_by_side(entries: Sequence[Entry], settings: list[str], metrics: list[str]) -> None:
+def _print_side_by_side(entries: Sequence[ComparedRun], settings: list[str], metrics: list[str]) -> None:
     rows: list[Sequence[object]] = [
         ["state", *(entry.status.state for entry in entries)],
         ["step", *(entry.step for entry in entries)],
@@ -82,7 +82,7 @@ def _print_side_by_side(entries: Sequence[Entry], settings: list[str], metrics: 
         click.echo("Their settings are the same.")
 
 
-def _exact(entry: Entry, key: str) -> object:
+def _exact(entry: ComparedRun, key: str) -> object:
     """A setting is not rounded, or two that differ could look alike."""
     value = entry.config.get(key)
     return repr(value) if isinstance(value, float) else value

@@ -17,7 +17,7 @@ from tp.lab.snapshot import Snapshot
 from tp.launch import control
 from tp.launch.dispatch import Queueing
 from tp.launch.resume import plan_resume
-from tp.launch.submit import Plan
+from tp.launch.submit import Submission
 from tp.runs import cleanup
 from tp.runs.follow import Tail, watch
 from tp.runs.metrics import read_metrics, read_samples, sample_steps
@@ -183,7 +183,7 @@ def stop(names: tuple[str, ...], now: bool, as_json: bool) -> None:
     """Stop runs or sweeps. A running job saves a checkpoint first, and `tp job resume` goes on from it."""
     runs = _members(names)
     active = set(control.stop(runs, now=now))
-    found = control.settle(runs, 60)
+    found = control.await_ends(runs, 60)
     if as_json:
         rows = [report.summary(run, state) for run, state in zip(runs, found, strict=True)]
         print_json(rows[0] if len(rows) == 1 else rows)
@@ -200,7 +200,7 @@ def stop(names: tuple[str, ...], now: bool, as_json: bool) -> None:
 @profile_option("Other hardware; by default the run's last.")
 @click.option("-s", "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a setting from here on.")
 @launching
-def resume(name: str, profile: str | None, settings: tuple[str, ...], queueing: Queueing) -> Plan:
+def resume(name: str, profile: str | None, settings: tuple[str, ...], queueing: Queueing) -> Submission:
     """Go on with a run from its last checkpoint, or with the unfinished runs of a sweep."""
     found = find(name)
     if settings:
@@ -223,7 +223,7 @@ def clean(names: tuple[str, ...], states: tuple[str, ...], checkpoints: bool, dr
     """
     from rich.filesize import decimal
 
-    doomed = cleanup.find_litter(store(), _members(names) if names else None, states, only_checkpoints=checkpoints)
+    doomed = cleanup.find_deletable(store(), _members(names) if names else None, states, only_checkpoints=checkpoints)
     if not doomed:
         click.echo("Nothing to delete.")
         return

@@ -62,7 +62,7 @@ def interrupt(run: Run) -> Status | None:
         return None
     click.echo("\nSaving and stopping; Ctrl-C again does not wait for the save.", err=True)
     control.stop([run])
-    return control.settle([run], run.launch.warning + 30)[0]
+    return control.await_ends([run], run.launch.warning + 30)[0]
 
 
 def require_completed(run: Run, status: Status) -> None:

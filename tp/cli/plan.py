@@ -96,7 +96,7 @@ def _count(parameters: int) -> str:
 
 def _devices(plan: Plan) -> Iterator[str]:
     """Megatron counts through TP first, then DP, then PP."""
-    layout, choice, hardware = plan.best.layout, plan.best.choice, plan.books.hardware
+    layout, choice, hardware = plan.best.layout, plan.best.choice, plan.memory_model.hardware
     per_stage, total = layout.tp * layout.dp, hardware.devices + hardware.samplers
     trainers, engines, nodes = (
         range(hardware.devices),
@@ -107,7 +107,7 @@ def _devices(plan: Plan) -> Iterator[str]:
     rows |= {"TP shard": lambda rank: rank % layout.tp} if layout.tp > 1 else {}
     rows |= {"EP shard": lambda rank: rank % layout.ep} if layout.ep > 1 else {}
     marks = {name: {rank: of(rank) for rank in trainers} for name, of in rows.items()}
-    if plan.books.work.new_tokens:
+    if plan.memory_model.work.new_tokens:
         marks["vLLM engine"] = {rank: number // choice.vllm_tp for number, rank in enumerate(engines)}
     width = len(str(total - 1)) + 2
     for node in range(nodes) if nodes <= _NODES_SHOWN else (0, 1, -1, nodes - 1):
@@ -121,7 +121,7 @@ def _devices(plan: Plan) -> Iterator[str]:
             if any(rank in of for rank in ranks):
                 yield f"  {name:<13}" + "".join(f"{of.get(rank, '·'):>{width}}" for rank in ranks)
     if layout.pp > 1:
-        yield f"Layers on each stage: {', '.join(map(str, layout.stage_layers(plan.books.work.shape.layers)))}"
+        yield f"Layers on each stage: {', '.join(map(str, layout.stage_layers(plan.memory_model.work.shape.layers)))}"
 
 
 def _memory(summary: dict[str, Any]) -> Iterator[str]:

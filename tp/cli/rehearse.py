@@ -16,7 +16,7 @@ from tp.launch.dispatch import use_caches
 from tp.launch.fit import confirmed, fit, resolve_for
 from tp.plan.choice import Choice
 from tp.rehearse import watch
-from tp.rehearse.report import Entry
+from tp.rehearse.report import ReportLine
 
 _MARKS = {"passed": ("✓", "green"), "warning": ("!", "yellow"), "skipped": ("-", None)}
 
@@ -42,7 +42,7 @@ def cast(experiment: Experiment, spec: str | None, overrides: tuple[str, ...]) -
 
 
 def perform(resolved: Resolved, planned: Choice, *, as_json: bool = False, err: bool = False) -> None:
-    entries: list[Entry] = []
+    entries: list[ReportLine] = []
     with closing(watch.rehearse(resolved, planned)) as report:
         for entry in report:
             entries.append(entry)
@@ -60,12 +60,12 @@ def perform(resolved: Resolved, planned: Choice, *, as_json: bool = False, err: 
         )
 
 
-def _record(entry: Entry) -> dict[str, Any]:
+def _record(entry: ReportLine) -> dict[str, Any]:
     sample = {"sample": [{"text": text, "trained": trained} for text, trained in entry.sample]} if entry.sample else {}
     return entry.model_dump(include={"check", "status", "detail", "figures"}) | sample
 
 
-def _print(entry: Entry, err: bool) -> None:
+def _print(entry: ReportLine, err: bool) -> None:
     mark, colour = _MARKS[entry.status]
     click.echo(f"{click.style(mark, fg=colour)} {entry.check:<12}{plain(entry.detail)}", err=err)
     if entry.sample:

@@ -19,7 +19,7 @@ from tp.lab.lab import Lab
 from tp.launch.dispatch import Queueing
 from tp.results.planning import plan_task
 from tp.results.settings import FLAGS
-from tp.results.tasks import Address, Benchmarks, Evaluation, Export, Serving, Subject, Task
+from tp.results.tasks import Address, Benchmarks, Evaluation, Export, ResultTask, Serving, Subject
 from tp.runs.follow import watch
 from tp.runs.run import Run
 from tp.runs.store import RunStore
@@ -32,7 +32,7 @@ def _profile(text: str, *, required: bool) -> Any:
     return click.option("--profile", required=required, shell_complete=completion.profiles, help=text)
 
 
-def _start(task: Task, profile: str, queueing: Queueing, dry_run: bool, as_json: bool, wait: bool) -> Run | None:
+def _start(task: ResultTask, profile: str, queueing: Queueing, dry_run: bool, as_json: bool, wait: bool) -> Run | None:
     plan = plan_task(Lab.of_runs(), task, profile, queueing)
     if dry_run:
         print_plan(plan, as_json)
@@ -114,7 +114,7 @@ def evaluate(
     flags = {flag: value for flag in FLAGS if (value := rest.pop(flag.replace("-", "_"))) is not None}
     if "data" in flags:
         flags["data"] = os.path.abspath(os.path.expanduser(flags["data"]))
-    task: Task
+    task: ResultTask
     if tasks is not None:
         if rewards or sets or flags.keys() - {"limit"}:
             raise InputError("a task brings its own data, scoring and sampling; keep only --limit and --max-length")

@@ -14,7 +14,7 @@ from tp.errors import InputError
 from tp.lab.lab import Experiment
 from tp.launch import grid
 from tp.launch.dispatch import Queueing
-from tp.launch.submit import Plan, Started, plan_run, plan_sweep
+from tp.launch.submit import Started, Submission, plan_run, plan_sweep
 from tp.runs.records import EarlyStop
 
 _init_from = click.option(
@@ -43,7 +43,7 @@ def queueing_options(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def launching(command: Callable[..., Plan]) -> Callable[..., None]:
+def launching(command: Callable[..., Submission]) -> Callable[..., None]:
     """For a command that takes ``queueing`` and returns its plan."""
 
     @click.option("--wait", is_flag=True, help="Show progress until the end, and exit with 1 unless it completes.")
@@ -67,7 +67,7 @@ def launching(command: Callable[..., Plan]) -> Callable[..., None]:
     return wrapper
 
 
-def print_plan(plan: Plan, as_json: bool) -> None:
+def print_plan(plan: Submission, as_json: bool) -> None:
     if as_json:
         print_json({"script": plan.script} | ({"variants": plan.variants} if plan.variants else {}))
         return
@@ -117,7 +117,7 @@ def submit(
     trace: bool,
     then: tuple[str, ...],
     queueing: Queueing,
-) -> Plan:
+) -> Submission:
     """Check an experiment, and run it."""
     profile = required_profile(profile, experiment)
     plan = plan_run(experiment, profile, overrides, replace(queueing, trace=trace), init_from, validate=not no_validate)
@@ -162,7 +162,7 @@ def sweep(
     keep_one_in: int | None,
     init_from: str | None,
     queueing: Queueing,
-) -> Plan:
+) -> Submission:
     """Check every variant of an experiment, and run them as one Slurm array."""
     if seed is not None and draws is None:
         raise InputError("--seed is for the draws of --random; a run's own seed is a setting, such as -s grpo.seed=1")

@@ -15,7 +15,7 @@ _LONGEST = 4 * 3600
 
 
 @dataclass(frozen=True)
-class Hardware:
+class NodeKind:
     partition: str
     default: bool
     limit: int | None
@@ -43,7 +43,7 @@ def starter_profiles(sinfo: str) -> dict[str, str]:
     return profiles
 
 
-def _hardware(line: str) -> list[Hardware]:
+def _hardware(line: str) -> list[NodeKind]:
     fields = line.strip().split("|")
     if len(fields) != 7 or fields[2] != "up":
         return []
@@ -55,10 +55,10 @@ def _hardware(line: str) -> list[Hardware]:
         gpus[name] += int(count)
     shape = (int(cpus.rstrip("+")), int(memory.rstrip("+")))
     where = (partition.rstrip("*"), partition.endswith("*"), slurm.seconds(limit))
-    return [Hardware(*where, name, count, *shape) for name, count in (+gpus or {None: 0}).items()]
+    return [NodeKind(*where, name, count, *shape) for name, count in (+gpus or {None: 0}).items()]
 
 
-def _gpu_keys(kind: Hardware, nodes: int) -> dict[str, object]:
+def _gpu_keys(kind: NodeKind, nodes: int) -> dict[str, object]:
     words = re.split(r"[^a-z0-9]+", (kind.gpu or "").lower())
     stated = re.search(r"(\d+)gb", " ".join(words))
     return {
@@ -71,7 +71,7 @@ def _gpu_keys(kind: Hardware, nodes: int) -> dict[str, object]:
     }
 
 
-def _cpu_keys(kind: Hardware) -> dict[str, object]:
+def _cpu_keys(kind: NodeKind) -> dict[str, object]:
     cores = min(kind.cpus, 4)
     return {
         "description": f"CPU ranks in {kind.partition}",
@@ -88,7 +88,7 @@ def _share(memory_mib: int, ranks: int) -> str | None:
     return f"{share // 1024}G" if share >= 1024 else None
 
 
-def _add(profiles: dict[str, str], stem: str, kind: Hardware, keys: dict[str, object]) -> None:
+def _add(profiles: dict[str, str], stem: str, kind: NodeKind, keys: dict[str, object]) -> None:
     names = (stem, f"{stem}-{kind.partition}", f"{stem}-{kind.partition}-{kind.gpus or kind.cpus}")
     clean = (re.sub(r"[^\w.-]+", "-", name).strip("-.").lower() for name in names)
     if name := next((name for name in clean if name not in profiles), None):

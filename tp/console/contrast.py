@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tp.console.index import Row
+from tp.console.index import RunRow
 from tp.console.wording import setting_text
-from tp.runs.compare import Entry, ranked
+from tp.runs.compare import ComparedRun, ranked
 
 
-def differences(rows: Sequence[Row]) -> dict[str, list[str | None]]:
+def differences(rows: Sequence[RunRow]) -> dict[str, list[str | None]]:
     """The keys whose values differ, with None where a run has no such key. Those that all runs have come first."""
     sound = [row for row in rows if row.record]
     keys = dict.fromkeys(key for row in sound for key in row.config)
@@ -27,7 +27,7 @@ class Ranking:
     """The runs of one sweep, none of them damaged."""
 
     id: str
-    rows: Sequence[Row]
+    rows: Sequence[RunRow]
 
     @property
     def objective(self) -> str:
@@ -50,10 +50,12 @@ class Ranking:
         return list(dict.fromkeys(key for row in self.rows for key in row.run.record.varied))
 
     @cached_property
-    def places(self) -> list[tuple[Row, float | None]]:
+    def places(self) -> list[tuple[RunRow, float | None]]:
         """Each run with its objective, the best first, as `tp compare` has them."""
         rows = {row.run: row for row in sorted(self.rows, key=lambda row: row.id)}
-        entries = [Entry(run, row.status, row.progress.step, {}, row.progress.latest) for run, row in rows.items()]
+        entries = [
+            ComparedRun(run, row.status, row.progress.step, {}, row.progress.latest) for run, row in rows.items()
+        ]
         return [(rows[entry.run], entry.objective) for entry in ranked(entries)]
 
     def scatter(self) -> dict[str, Any]:
@@ -65,9 +67,9 @@ class Ranking:
         }
 
 
-def sweeps(rows: Sequence[Row]) -> dict[str, Ranking]:
+def sweeps(rows: Sequence[RunRow]) -> dict[str, Ranking]:
     """The newest first."""
-    members: dict[str, list[Row]] = {}
+    members: dict[str, list[RunRow]] = {}
     for row in rows:
         if row.record and row.record.sweep:
             members.setdefault(row.record.sweep, []).append(row)

@@ -12,7 +12,7 @@ import orjson
 from numpy.typing import NDArray
 
 from tp.console.files import Stamp, own, stamp
-from tp.console.index import Row
+from tp.console.index import RunRow
 from tp.runs.follow import Tail
 from tp.runs.metrics import EvaluationRecord
 from tp.runs.run import Run
@@ -123,7 +123,7 @@ class Curves:
         return np.frombuffer(self._tables[keys]).reshape(-1, len(keys) + 1)
 
 
-def metrics_of(row: Row) -> Curves:
+def metrics_of(row: RunRow) -> Curves:
     with _OPENING:
         curves = _metrics(own(row.run, row.run.dir / "metrics.jsonl"))
     curves.evaluations = row.evaluations

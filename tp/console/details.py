@@ -7,7 +7,7 @@ from typing import Any
 
 from tp.console.curves import metrics_of
 from tp.console.files import own, read
-from tp.console.index import Row
+from tp.console.index import RunRow
 from tp.console.wording import log_text
 from tp.runs.checkpoints import Checkpoint, Checkpoints
 from tp.runs.records import Attempt, Failure
@@ -26,7 +26,7 @@ class Phase:
     share: float
 
 
-def phases(row: Row) -> list[Phase]:
+def phases(row: RunRow) -> list[Phase]:
     """From the metrics ``perf/NAME_s``, the longest first. What a step spends in none of them is ``other``."""
     curves = metrics_of(row)
     timed = [name for name in curves.names() if name.startswith("perf/") and name.endswith("_s")]
@@ -45,7 +45,7 @@ def attempts(run: Run) -> tuple[Attempt, ...]:
     return read(run, run.dir / "history.json", _attempts)
 
 
-def failure(row: Row) -> Failure | None:
+def failure(row: RunRow) -> Failure | None:
     if row.state != "failed" or not (made := attempts(row.run)):
         return None
     return read(row.run, row.run.attempt(len(made) - 1).dir, _failure)
@@ -63,7 +63,7 @@ def script(run: Run) -> str:
     return read(run, run.dir / "job.sbatch", _tail)
 
 
-def settings(row: Row) -> list[tuple[str, Any, str | None]]:
+def settings(row: RunRow) -> list[tuple[str, Any, str | None]]:
     """Each key with its value and its origin. A list that was set as a whole has one origin for all its keys."""
 
     def origin(key: str) -> str | None:

@@ -23,7 +23,7 @@ _SLURM_PERIOD, _SLURM_GAP, _SLURM_PATIENCE = 15.0, 2.0, 1.0
 
 
 @dataclass(frozen=True)
-class Row:
+class RunRow:
     """It is replaced, never changed, so identity tells whether there is news."""
 
     run: Run
@@ -53,7 +53,7 @@ class Row:
 
 @dataclass
 class _Watch:
-    row: Row
+    row: RunRow
     folder: Stamp | None
     files: dict[str, Stamp | None]
     guessed: bool
@@ -68,7 +68,7 @@ class RunIndex:
         self._looked = self._asked = -float("inf")
         self._question: Thread | None = None
 
-    def rows(self, *, thorough: bool = False) -> list[Row]:
+    def rows(self, *, thorough: bool = False) -> list[RunRow]:
         """Records are replaced by rename, so between thorough looks one stat of its folder covers an ended run."""
         with self._lock:
             if thorough := thorough or time.monotonic() > self._looked + _THOROUGH_PERIOD:
@@ -79,7 +79,7 @@ class RunIndex:
         with self._lock:
             return [watch.row for watch in self._watches.values()]
 
-    def row(self, name: str) -> Row | None:
+    def row(self, name: str) -> RunRow | None:
         """Only a name that the folder lists is looked up, so none can lead elsewhere."""
         if name not in self._watches:
             self.rows()
@@ -124,7 +124,7 @@ class RunIndex:
                     own(run, run.dir / file)
             row, guessed = _read(run, old if old and old.row.record else None, changed)
         except (InputError, OSError) as error:
-            row, guessed = Row(run, Status("failed", str(error), damaged=True)), False
+            row, guessed = RunRow(run, Status("failed", str(error), damaged=True)), False
         return _Watch(row, settled, files, guessed)
 
     def _consult_slurm(self) -> None:
@@ -152,7 +152,7 @@ class RunIndex:
                         watch.row = replace(watch.row, status=answer)
 
 
-def _read(run: Run, old: _Watch | None, changed: set[str]) -> tuple[Row, bool]:
+def _read(run: Run, old: _Watch | None, changed: set[str]) -> tuple[RunRow, bool]:
     if old and not changed & {"run.json", "history.json"}:
         row, guessed = old.row, old.guessed
     else:
@@ -160,7 +160,7 @@ def _read(run: Run, old: _Watch | None, changed: set[str]) -> tuple[Row, bool]:
         if status and status.damaged:
             raise InputError(status.reason)
         guessed, status = status is None, status or _guess(run)
-        row = replace(old.row if old else Row(run, status), run=run, status=status, record=run.record)
+        row = replace(old.row if old else RunRow(run, status), run=run, status=status, record=run.record)
     if not old or "config.json" in changed:
         config = run.config()
         row = replace(row, config=flatten(config.values), origins=config.origins)

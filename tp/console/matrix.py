@@ -10,7 +10,7 @@ from dash import Dash
 from dash_ag_grid import AgGrid
 from flask import Flask
 
-from tp.console.index import Row, RunIndex
+from tp.console.index import RunIndex, RunRow
 from tp.console.wording import setting_text, unicode
 
 
@@ -42,7 +42,7 @@ def mount_grid(server: Flask) -> Dash:
 
 
 class _Encoded(NamedTuple):
-    row: Row | None
+    row: RunRow | None
     """None once the run has been deleted."""
     version: int
     json: bytes
@@ -74,7 +74,7 @@ class Matrix:
                 }
             )
 
-    def _update(self, rows: Iterable[Row]) -> None:
+    def _update(self, rows: Iterable[RunRow]) -> None:
         self._version += 1
         width, present = len(self._columns), {row.id: row for row in rows}
         for name in present.keys() | self._rows.keys():
@@ -84,7 +84,7 @@ class Matrix:
         if len(self._columns) > width:
             self._widened = self._version
 
-    def _describe(self, row: Row) -> dict[str, Any]:
+    def _describe(self, row: RunRow) -> dict[str, Any]:
         named: dict[str, Any] = {f"metric:{name}": value for name, value in row.latest.items()}
         named |= {f"config:{key}": _cell(value) for key, value in row.config.items() if key != "project"}
         placed = {self._columns.setdefault(name, len(self._columns)): value for name, value in named.items()}

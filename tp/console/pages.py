@@ -9,7 +9,7 @@ from flask import Flask, Response, abort, render_template, request
 
 from tp.console import contrast, details, samples
 from tp.console.curves import hardware_of, metrics_of
-from tp.console.index import Row, RunIndex
+from tp.console.index import RunIndex, RunRow
 from tp.console.matrix import Matrix
 from tp.console.wording import metric_order, unicode
 from tp.errors import InputError
@@ -115,10 +115,10 @@ class Pages:
     def sweep_json(self, name: str) -> Response:
         return _json(self._sweep(name).scatter())
 
-    def _row(self, name: str) -> Row:
+    def _row(self, name: str) -> RunRow:
         return self.index.row(name) or abort(404, f"There is no run {name}. It may have been deleted.")
 
-    def _compared(self) -> list[Row]:
+    def _compared(self) -> list[RunRow]:
         names = list(dict.fromkeys(request.args.getlist("run")))
         if len(names) not in _COMPARED:
             abort(400, "Compare takes 2 to 4 runs. Tick them among the runs, and press Compare.")

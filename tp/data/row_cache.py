@@ -23,7 +23,7 @@ _OFFSET = struct.Struct("<Q")
 _ENCODE = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
 
-class Spool:
+class RowCache:
     def __init__(self, source: Source) -> None:
         path = Path(tempfile.gettempdir(), f"tp-rows-{os.getuid()}-{sha256(source.identity().encode()).hexdigest()}")
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

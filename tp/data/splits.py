@@ -14,7 +14,7 @@ from tp.config.schema import Context
 from tp.data.config import DataConfig
 from tp.data.example import Example
 from tp.data.order import draw, row_at
-from tp.data.row_cache import Spool
+from tp.data.row_cache import RowCache
 from tp.data.source import Source
 from tp.data.source_config import SourceConfig, held_out
 
@@ -52,9 +52,9 @@ def open_data(config: DataConfig, context: Context, *, seed: int) -> Splits:
     notes: list[str] = []
 
     def load(source: SourceConfig) -> Rows:
-        spool = Spool(Source(source, context, config.need))
-        notes.extend(spool.notes)
-        return Rows(spool.rows, spool.read, spool.fingerprint)
+        cache = RowCache(Source(source, context, config.need))
+        notes.extend(cache.notes)
+        return Rows(cache.rows, cache.read, cache.fingerprint)
 
     train, validation, sources = [], [], config.sources("train")
     provided = config.validation or any(source.split_validation_size for source in sources.values())

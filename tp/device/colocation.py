@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 
-class Turns:
+class Colocation:
     def __init__(self) -> None:
         self._holder: object = None
         self._release: Callable[[], None] = lambda: None

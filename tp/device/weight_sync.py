@@ -19,11 +19,11 @@ from tp.plan.memory import BUCKET
 _ALIGNMENT = 16
 
 
-class Gone(JobError):
+class PeerGone(JobError):
     """The rank at the other end has exited."""
 
 
-class Link:
+class WeightSyncGroup:
     """All of the job's ranks make one, at the same time. Its calls may come from several threads."""
 
     def __init__(self, rank: int, trainers: int, samplers: int, device: torch.device) -> None:
@@ -46,14 +46,14 @@ class Link:
             for work in [self._mail.send([part], to, tag) for to, part in parts]:
                 work.wait()
         except RuntimeError:
-            raise Gone(f"lost the connection to one of the ranks {sorted(letters)}; see the log") from None
+            raise PeerGone(f"lost the connection to one of the ranks {sorted(letters)}; see the log") from None
 
     def receive(self, sender: int, tag: int) -> Any:
         try:
             self._mail.recv([size := torch.empty(1, dtype=torch.long)], sender, tag).wait()
             self._mail.recv([data := torch.empty(int(size), dtype=torch.uint8)], sender, tag).wait()
         except RuntimeError:
-            raise Gone(f"lost the connection to rank {sender}; see the log") from None
+            raise PeerGone(f"lost the connection to rank {sender}; see the log") from None
         return pickle.loads(data.numpy().data)
 
     def broadcast(self, weights: Iterable[tuple[str, Tensor]]) -> None:

@@ -21,7 +21,7 @@ Answer = Observation | Outcome | str
 """What an environment returned, or how it failed."""
 
 
-class Pool:
+class EnvironmentPool:
     def __init__(self, name: str, factory: str, options: dict[str, Any], timeout_seconds: float) -> None:
         self._name, self._timeout = name, timeout_seconds
         self._connections: dict[int, Connection] = {}
@@ -102,28 +102,30 @@ class Pool:
             raise JobError(f"the process that starts the episodes of {self._name} died; check the memory") from None
 
 
-class Pools:
+class EnvironmentPools:
     """A pool for each environment, opened when it is first needed. A pickled copy starts with none."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._open: dict[str, Pool] = {}
+        self._open: dict[str, EnvironmentPool] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pools, (self._context,)
+        return EnvironmentPools, (self._context,)
 
     @property
     def busy(self) -> bool:
         return any(pool.busy for pool in self._open.values())
 
-    def open(self, config: EnvironmentConfig) -> Pool:
+    def open(self, config: EnvironmentConfig) -> EnvironmentPool:
         if (key := repr((config.name, config.options, config.step_timeout_seconds))) not in self._open:
             environment, options = config.load(self._context)
-            self._open[key] = Pool(environment.name, environment.factory, options, config.step_timeout_seconds)
+            self._open[key] = EnvironmentPool(
+                environment.name, environment.factory, options, config.step_timeout_seconds
+            )
         return self._open[key]
 
     def poll(self, seconds: float) -> dict[int, Answer]:
-        """As `Pool.poll`. No two episodes may have the same key."""
+        """As `EnvironmentPool.poll`. No two episodes may have the same key."""
         busy = [pool for pool in self._open.values() if pool.busy]
         if not busy:
             time.sleep(seconds)

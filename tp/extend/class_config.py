@@ -28,7 +28,7 @@ _Fields = dict[str, Any]
 """The annotation and the default of each parameter."""
 
 
-class Component(Section, extra="allow"):
+class ClassConfig(Section, extra="allow"):
     """A subclass says what kind of class it names, and may declare keys that every class of that kind shares.
 
     A constructor gets such a key, and those in `given`, only if it has a parameter of that name.

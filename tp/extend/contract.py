@@ -15,7 +15,7 @@ from tp.config.keys import declared
 from tp.config.schema import Section
 from tp.errors import InputError
 from tp.extend import registry
-from tp.extend.energon import Component
+from tp.extend.energon import EnergonComponent
 from tp.extend.environment import Action, Environment, Observation, Outcome, Task
 from tp.extend.recipe import Recipe
 from tp.extend.reward import Completion, Reward
@@ -77,7 +77,7 @@ def _check(item: Any, given: Mapping[str, Any], extra: Mapping[str, Any]) -> Ite
     if isinstance(item, Recipe):
         yield from _check_keys(item.load_schema())
         yield from _check_recipe(item)
-    elif isinstance(item, Component):
+    elif isinstance(item, EnergonComponent):
         resolve_name(item.function)
         yield from _check_keys(resolve_name(item.options) if item.options else Section)
     elif isinstance(item, Reward | Environment):

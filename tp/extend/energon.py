@@ -24,7 +24,7 @@ class Encoded:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Component:
+class EnergonComponent:
     """Code is named by import path (``package.module:name``), so that listing a component loads none of it."""
 
     name: str
@@ -36,14 +36,14 @@ class Component:
     """The values of ``model_family`` that it supports; None is all."""
 
 
-class Cooker(Component):
+class Cooker(EnergonComponent):
     """``function`` takes a sample's files, as bytes by their extension, and returns a `Conversation`.
 
     It gets each option as a keyword argument. `tp validate` calls it on a few samples, so it must not import torch.
     """
 
 
-class TaskEncoder(Component):
+class TaskEncoder(EnergonComponent):
     """``function`` is a subclass of `GenericSFT`, which overrides ``encode``, ``pack`` or both.
 
     It is constructed with the model's `Processor`, and each option as a keyword argument.

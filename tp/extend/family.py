@@ -77,7 +77,7 @@ class ModelShape:
 
 
 @dataclass(frozen=True)
-class Source:
+class HFTensor:
     """A Hugging Face tensor. Its ``shape`` is read as rows, and columns for all other axes."""
 
     name: str
@@ -101,7 +101,7 @@ class Weight:
     """
 
     megatron: str
-    sources: tuple[Source, ...]
+    sources: tuple[HFTensor, ...]
     split: Literal["whole", "rows", "columns", "qkv", "vocabulary", "experts"] = "whole"
     layer: int | None = None
 

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from tp.device import vllm as platform
 from tp.device import world
-from tp.device.colocation import Turns
+from tp.device.colocation import Colocation
 from tp.errors import JobError
 from tp.extend.family import ModelShape
 from tp.inference.config import GenerationConfig
 from tp.models.adapters import Adapter, adaptable
-from tp.plan.choice import settle
+from tp.plan.choice import resolve_auto
 from tp.trainer.stored import write_adapter
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what vLLM's kernels come in
@@ -26,7 +26,7 @@ Weights = Literal["policy", "base"] | Path
 """Under LoRA, a request may take the model with no adapter, or with the one in a peft folder that never changes."""
 
 
-class Policy(Protocol):
+class WeightSource(Protocol):
     """Where weights come from."""
 
     @property
@@ -50,8 +50,8 @@ class EngineSetup:
 class Engine:
     """Start it before the trainer: vLLM insists on finding its whole share of a GPU free."""
 
-    def __init__(self, setup: EngineSetup, turns: Turns) -> None:
-        self._setup, self._turns, settings = setup, turns, settle(setup.generation.vllm_cfg)
+    def __init__(self, setup: EngineSetup, colocation: Colocation) -> None:
+        self._setup, self._colocation, settings = setup, colocation, resolve_auto(setup.generation.vllm_cfg)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         ranks, share = settings.tensor_parallel_size, settings.gpu_memory_utilization
         options = platform.engine_options(
@@ -67,7 +67,7 @@ class Engine:
                 options["lora_target_modules"] = list(adaptable(setup.shape))
         from vllm import LLM
 
-        turns.take(self, self._sleep)
+        colocation.take(self, self._sleep)
         self._llm = LLM(
             str(setup.model),
             tokenizer=str(setup.tokenizer or setup.model),
@@ -88,9 +88,9 @@ class Engine:
         self._version: int | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="tp-adapter-")
 
-    def ready(self, policy: Policy) -> None:
+    def ready(self, policy: WeightSource) -> None:
         """Wakes the engine with the policy's current weights and an empty prefix cache."""
-        woke = self._turns.take(self, self._sleep)
+        woke = self._colocation.take(self, self._sleep)
         if woke:
             self._llm.wake_up(tags=["weights"])
         adapter = self._setup.adapter
@@ -123,7 +123,7 @@ class Engine:
             self._llm.sleep(level=2)
             self._version = None
 
-    def _swap_adapter(self, policy: Policy, adapter: Adapter) -> None:
+    def _swap_adapter(self, policy: WeightSource, adapter: Adapter) -> None:
         if old := self._loras["policy"]:
             self.core.remove_lora(old.lora_int_id)
         folder = Path(self._scratch.name)

@@ -1,6 +1,6 @@
 """The trainer's side of a separate rollout pool. pool_rank.py is the other.
 
-The first rank gives the orders. Items and results pass straight between the ranks that have them and the engines.
+The first rank sends the commands. Items and results pass straight between the ranks that have them and the engines.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,13 +16,13 @@ from tp.data.config import TokenizerConfig
 from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.device.clock import Clock
-from tp.device.weight_sync import Link
-from tp.inference.engine import EngineSetup, Policy
-from tp.inference.sampler import Handle, Sampler, Ticket
+from tp.device.weight_sync import WeightSyncGroup
+from tp.inference.engine import EngineSetup, WeightSource
+from tp.inference.sampler import Future, LocalSampler, Sampler
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
-ORDERS, ITEMS, READY = range(3)
+COMMANDS, ITEMS, READY = range(3)
 """Tags of letters. Results have their work's own."""
 
 
@@ -57,22 +57,33 @@ class Done:
     peak_bytes: int
 
 
-def start_pool(link: Link, start: Start) -> None:
+def start_pool(sync_group: WeightSyncGroup, start: Start) -> None:
     """The engines start while the trainer does."""
     if world.rank() == 0:
-        link.send(dict.fromkeys(range(link.trainers, link.trainers + link.samplers), start), ORDERS)
+        sync_group.send(
+            dict.fromkeys(range(sync_group.trainers, sync_group.trainers + sync_group.samplers), start), COMMANDS
+        )
 
 
-class PoolSampler(Handle):
+class PoolSampler(Sampler):
     overlaps = True
 
-    def __init__(self, policy: Policy, tokenizer: ChatTokenizer, setup: EngineSetup, clock: Clock, link: Link) -> None:
+    def __init__(
+        self,
+        policy: WeightSource,
+        tokenizer: ChatTokenizer,
+        setup: EngineSetup,
+        clock: Clock,
+        sync_group: WeightSyncGroup,
+    ) -> None:
         super().__init__(policy, tokenizer, setup.generation, setup.length, clock)
-        self._link, self._adapted, self._tags = link, setup.adapter is not None, count(READY + 1)
-        self._engines = range(link.trainers, link.trainers + link.samplers, self.config.vllm_cfg.tensor_parallel_size)
+        self._sync_group, self._adapted, self._tags = sync_group, setup.adapter is not None, count(READY + 1)
+        self._engines = range(
+            sync_group.trainers, sync_group.trainers + sync_group.samplers, self.config.vllm_cfg.tensor_parallel_size
+        )
         self._pushed: int | None = None
 
-    def submit(self, work: Callable[[Sampler, Sequence[_T]], list[_R]], items: Sequence[_T]) -> Ticket[_R]:
+    def submit(self, work: Callable[[LocalSampler, Sequence[_T]], list[_R]], items: Sequence[_T]) -> Future[_R]:
         if self._pushed != self.policy.updates:
             with self.clock.phase("weights"):
                 self._push()
@@ -83,9 +94,11 @@ class PoolSampler(Handle):
                 for rank, engine, _ in routes:
                     senders.setdefault(engine, []).append(rank)
                 pickled = cloudpickle.dumps(work)
-                self._link.send({engine: Work(tag, pickled, ranks) for engine, ranks in senders.items()}, ORDERS)
+                self._sync_group.send(
+                    {engine: Work(tag, pickled, ranks) for engine, ranks in senders.items()}, COMMANDS
+                )
             mine = {engine: cloudpickle.dumps(items[part]) for rank, engine, part in routes if rank == world.rank()}
-            self._link.send(mine, ITEMS)
+            self._sync_group.send(mine, ITEMS)
 
         def result() -> list[_R]:
             with self.clock.phase("sample"):
@@ -96,7 +109,7 @@ class PoolSampler(Handle):
                 self.clock.note_memory(done.peak_bytes)
             return [one for done in letters for one in done.results]
 
-        return Ticket(result)
+        return Future(result)
 
     def _routes(self, counts: list[int]) -> Iterator[tuple[int, int, slice]]:
         """Which of a rank's items go to which engine. Neighbours stay together, since they share their prompt."""
@@ -111,19 +124,19 @@ class PoolSampler(Handle):
         """An engine that is at work takes it between two of its steps."""
         push = Push(self.policy.updates, base=self._pushed is None or not self._adapted)
         if world.rank() == 0:
-            self._link.send(dict.fromkeys(self._engines, push), ORDERS)
+            self._sync_group.send(dict.fromkeys(self._engines, push), COMMANDS)
             self._await(self._engines, READY)
         world.await_others(self.clock.beat)  # here, and not in an NCCL call that would time out
         if self._adapted:
-            self._link.broadcast(self.policy.weights())
+            self._sync_group.broadcast(self.policy.weights())
         if push.base:
-            self._link.broadcast(self.policy.weights(base=True))
+            self._sync_group.broadcast(self.policy.weights(base=True))
         self._pushed = push.updates
 
     def _await(self, engines: Sequence[int], tag: int) -> list[Any]:
         """A letter from each. This rank shows signs of life meanwhile; if an engine hangs, its own ranks do not."""
         with ThreadPoolExecutor(1) as executor:
-            letters = executor.submit(lambda: [self._link.receive(engine, tag) for engine in engines])
+            letters = executor.submit(lambda: [self._sync_group.receive(engine, tag) for engine in engines])
             while not wait([letters], timeout=1).done:
                 self.clock.beat()
         return letters.result()

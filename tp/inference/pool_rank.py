@@ -16,19 +16,19 @@ from torch import Tensor
 from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.device.clock import Clock
-from tp.device.colocation import Turns
-from tp.device.weight_sync import Gone, Link
+from tp.device.colocation import Colocation
+from tp.device.weight_sync import PeerGone, WeightSyncGroup
 from tp.inference.engine import Engine
-from tp.inference.pool import ITEMS, ORDERS, READY, Done, Push, Start, Work
-from tp.inference.sampler import Sampler
+from tp.inference.pool import COMMANDS, ITEMS, READY, Done, Push, Start, Work
+from tp.inference.sampler import LocalSampler
 from tp.runs.job import Job
 
 
 def run(job: Job) -> None:
     """A trainer that fails reports that itself, so its exit is never this rank's error."""
-    with suppress(Gone):
-        link = Link(job.rank, job.world_size, job.samplers, world.device(job.device))
-        with closing(_Rank(job, link)) as rank:
+    with suppress(PeerGone):
+        sync_group = WeightSyncGroup(job.rank, job.world_size, job.samplers, world.device(job.device))
+        with closing(_Rank(job, sync_group)) as rank:
             rank.serve()
 
 
@@ -36,29 +36,29 @@ def run(job: Job) -> None:
 class _Received:
     """The trainer's weights, as an engine's `Policy`."""
 
-    link: Link
+    sync_group: WeightSyncGroup
     updates: int = 0
     adapter: tuple[tuple[str, Tensor], ...] = ()
 
     def weights(self, base: bool = False) -> Iterator[tuple[str, Tensor]]:
-        return self.link.weights() if base else iter(self.adapter)
+        return self.sync_group.weights() if base else iter(self.adapter)
 
 
 class _Rank:
-    def __init__(self, job: Job, link: Link) -> None:
-        start: Start = link.receive(0, ORDERS)
-        self._link, self._policy, self._clock = link, _Received(link), Clock(job.beat)
+    def __init__(self, job: Job, sync_group: WeightSyncGroup) -> None:
+        start: Start = sync_group.receive(0, COMMANDS)
+        self._sync_group, self._policy, self._clock = sync_group, _Received(sync_group), Clock(job.beat)
         self._size, self._adapted = start.setup.generation.vllm_cfg.tensor_parallel_size, bool(start.setup.adapter)
         self._inbox: SimpleQueue[Push | tuple[Work, list[bytes]] | Exception] = SimpleQueue()
         self._backlog: deque[tuple[Work, list[bytes]]] = deque()
-        engine, rank = divmod(job.rank - link.trainers, self._size)
+        engine, rank = divmod(job.rank - sync_group.trainers, self._size)
         if rank == 0:
             Thread(target=self._listen, daemon=True).start()
         job.beat()
-        own = world.Own(dist.PrefixStore(f"tp/engine/{engine}", link.store), rank, self._size)
+        own = world.Own(dist.PrefixStore(f"tp/engine/{engine}", sync_group.store), rank, self._size)
         setup = replace(start.setup, device=world.start(job.device, own))
         parts = (self._policy, ChatTokenizer(*start.tokenizer), setup.generation, setup.length, self._clock)
-        self._sampler = Sampler(*parts, Engine(setup, Turns()), between_steps=self._take_orders)
+        self._sampler = LocalSampler(*parts, Engine(setup, Colocation()), between_steps=self._take_commands)
 
     def close(self) -> None:
         self._sampler.engine.close()
@@ -66,7 +66,7 @@ class _Rank:
     def serve(self) -> None:
         while True:
             self._clock.beat()
-            self._take_orders(patience=0 if self._backlog else 1)
+            self._take_commands(patience=0 if self._backlog else 1)
             if self._backlog:
                 self._perform(*self._backlog.popleft())
 
@@ -74,34 +74,34 @@ class _Rank:
         """Takes letters as they come, so that the trainer never waits to hand one over."""
         try:
             while True:
-                order = self._link.receive(0, ORDERS)
-                if isinstance(order, Work):
-                    order = order, [self._link.receive(sender, ITEMS) for sender in order.senders]
-                self._inbox.put(order)
+                command = self._sync_group.receive(0, COMMANDS)
+                if isinstance(command, Work):
+                    command = command, [self._sync_group.receive(sender, ITEMS) for sender in command.senders]
+                self._inbox.put(command)
         except Exception as error:
             self._inbox.put(error)
 
-    def _take_orders(self, patience: float = 0) -> None:
+    def _take_commands(self, patience: float = 0) -> None:
         """Weights go in at once, and work waits its turn."""
-        order: Any = None
+        command: Any = None
         if world.rank() == 0:
             with suppress(Empty):
-                order = self._inbox.get(timeout=patience)
-        order = world.from_first(order, self._size)
-        if isinstance(order, Exception):
-            raise order
-        if isinstance(order, Push):
-            self._receive(order)
-        elif order:
-            self._backlog.append(order)
+                command = self._inbox.get(timeout=patience)
+        command = world.from_first(command, self._size)
+        if isinstance(command, Exception):
+            raise command
+        if isinstance(command, Push):
+            self._receive(command)
+        elif command:
+            self._backlog.append(command)
 
     def _receive(self, push: Push) -> None:
         """A new adapter waits for the next work, so that an episode keeps the one that it began with."""
         if world.rank() == 0:
-            self._link.send({0: None}, READY)
+            self._sync_group.send({0: None}, READY)
         self._policy.updates = push.updates
         if self._adapted:
-            self._policy.adapter = tuple(self._link.weights())
+            self._policy.adapter = tuple(self._sync_group.weights())
         if push.base:
             self._sampler.engine.ready(self._policy)
 
@@ -118,6 +118,6 @@ class _Rank:
 
     def _deliver(self, letters: dict[int, Done], tag: int) -> None:
         try:
-            self._link.send(letters, tag)
+            self._sync_group.send(letters, tag)
         except Exception as error:
             self._inbox.put(error)

@@ -1,4 +1,4 @@
-"""The handle that a method samples through. Every rank makes the same calls, each with the prompts that it has."""
+"""What a method samples through. Every rank makes the same calls, each with the prompts that it has."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.device.clock import Clock
 from tp.inference.config import GenerationConfig
-from tp.inference.engine import Engine, Policy, Weights, peers
+from tp.inference.engine import Engine, Weights, WeightSource, peers
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -39,7 +39,7 @@ class Response:
 
 
 @dataclass(frozen=True)
-class Orders:
+class BatchUpdate:
     """What changes in an engine's batch before its next step. A key may be used again once its request has ended."""
 
     adds: dict[int, Request] = field(default_factory=dict)
@@ -47,17 +47,17 @@ class Orders:
 
 
 @dataclass(frozen=True)
-class Ticket(Generic[_R]):
+class Future(Generic[_R]):
     """Work that was submitted. Every rank calls ``result`` once, in the same order, and waits there for its share."""
 
     result: Callable[[], list[_R]]
 
 
 @dataclass(frozen=True)
-class Handle:
+class Sampler:
     """What a method may use, whether vLLM runs in its own ranks or in a separate pool."""
 
-    policy: Policy
+    policy: WeightSource
     tokenizer: ChatTokenizer
     config: GenerationConfig
     length: int
@@ -66,7 +66,7 @@ class Handle:
     overlaps = False
     """Whether submitted work goes on while the trainer works."""
 
-    def submit(self, work: "Callable[[Sampler, Sequence[_T]], list[_R]]", items: Sequence[_T]) -> Ticket[_R]:
+    def submit(self, work: "Callable[[LocalSampler, Sequence[_T]], list[_R]]", items: Sequence[_T]) -> Future[_R]:
         """Runs ``work`` where the engines are, with weights that are no older than the trainer's are now.
 
         It gives a result for each item. It may be pickled, and may get other ranks' items as well as this one's.
@@ -75,7 +75,7 @@ class Handle:
 
     def generate(self, requests: Sequence[Request], *, validation: bool = False) -> list[Response]:
         """One response for each request, from the trainer's current weights."""
-        return self.submit(partial(Sampler.generate, validation=validation), requests).result()
+        return self.submit(partial(LocalSampler.generate, validation=validation), requests).result()
 
     def prompt(self, example: Example) -> list[int] | None:
         """A row's ids, or None where they leave no room for a response."""
@@ -89,7 +89,7 @@ class Handle:
 
 
 @dataclass(frozen=True)
-class Sampler(Handle):
+class LocalSampler(Sampler):
     """On a rank that has an engine."""
 
     engine: Engine
@@ -97,9 +97,9 @@ class Sampler(Handle):
     """Every rank of an engine calls it before each step. In a pool, new weights come in there."""
     _kept: dict[Hashable, Any] = field(default_factory=dict)
 
-    def submit(self, work: "Callable[[Sampler, Sequence[_T]], list[_R]]", items: Sequence[_T]) -> Ticket[_R]:
+    def submit(self, work: "Callable[[LocalSampler, Sequence[_T]], list[_R]]", items: Sequence[_T]) -> Future[_R]:
         results = work(self, items)
-        return Ticket(lambda: results)
+        return Future(lambda: results)
 
     def keep(self, key: Hashable, opener: Callable[[], _T]) -> _T:
         """For what submitted work needs again and cannot carry, such as processes. They must end with this rank."""
@@ -130,8 +130,10 @@ class Sampler(Handle):
         """The rank that decides for this rank's engine."""
         return peers(self.config.vllm_cfg.tensor_parallel_size)[0]
 
-    def serve(self, advance: Callable[[Mapping[int, Response]], Orders | None], *, validation: bool = False) -> None:
-        """Keeps a batch going. Before each step, ``advance`` gets what has finished and gives orders, or None to end.
+    def serve(
+        self, advance: Callable[[Mapping[int, Response]], BatchUpdate | None], *, validation: bool = False
+    ) -> None:
+        """Before each step, ``advance`` gets what has finished. It gives a `BatchUpdate`, or None to end.
 
         Only the leader calls it, and the engine's other ranks follow. So they schedule alike, whatever it waits for.
         """
@@ -140,12 +142,12 @@ class Sampler(Handle):
         with self.clock.phase("sample"):
             core, leads, size = self.engine.core, world.rank() == self.leader, self.config.vllm_cfg.tensor_parallel_size
             finished: dict[int, Response] = {}
-            while orders := world.from_first(advance(finished) if leads else None, size):
+            while update := world.from_first(advance(finished) if leads else None, size):
                 self.clock.beat()
                 self.between_steps()
-                if orders.aborts:
-                    core.abort_request([str(key) for key in orders.aborts])
-                for key, request in orders.adds.items():
+                if update.aborts:
+                    core.abort_request([str(key) for key in update.aborts])
+                for key, request in update.adds.items():
                     self._add(str(key), request, validation)
                 outputs = core.step() if core.has_unfinished_requests() else []
                 finished = {int(o.request_id): self._response(o.outputs[0]) for o in outputs if leads and o.finished}

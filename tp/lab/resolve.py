@@ -27,7 +27,7 @@ from tp.lab.snapshot import Snapshot
 _COUNTS = ("num_nodes", "gpus_per_node")
 
 
-class Hardware(Protocol):
+class ProfileView(Protocol):
     """What the resolver needs of a profile."""
 
     @property
@@ -67,7 +67,7 @@ class _StoredProfile:
 @dataclass(frozen=True)
 class Resolved:
     experiment: Experiment
-    profile: Hardware | None
+    profile: ProfileView | None
     overrides: tuple[str, ...]
     context: Context
     origins: Node
@@ -120,7 +120,7 @@ class Resolved:
 
 def resolve(
     experiment: Experiment,
-    profile: Hardware | None = None,
+    profile: ProfileView | None = None,
     overrides: Sequence[str] = (),
     validate: bool = True,
     checks: bool = True,
@@ -169,7 +169,7 @@ def kept_defaults(experiment: Experiment) -> list[Change]:
 
 def _resolve(
     experiment: Experiment,
-    profile: Hardware | None,
+    profile: ProfileView | None,
     overrides: Sequence[str],
     strict: bool = True,
     checks: bool = True,
@@ -209,7 +209,7 @@ def _resolve(
     return Resolved(experiment, profile, tuple(overrides), context, node, warnings, validated)
 
 
-def _samplers(config: Any, profile: Hardware, recipe: Recipe) -> int:
+def _samplers(config: Any, profile: ProfileView, recipe: Recipe) -> int:
     """The rollout pool that the profile names or, failing that, all that the config does not give the trainer."""
     with suppress(NotKnownYet):
         policy = config.policy if "policy" in type(config).model_fields else vars(config).get("policy")
@@ -220,7 +220,7 @@ def _samplers(config: Any, profile: Hardware, recipe: Recipe) -> int:
     return profile.samplers
 
 
-def _profile_layers(profile: Hardware, schema: type[Section]) -> list[Node]:
+def _profile_layers(profile: ProfileView, schema: type[Section]) -> list[Node]:
     given = profile.config if isinstance(profile.config, list | tuple) else [profile.config]
     layers = [Node.of(layer, Place(f"profile {profile.name}")) for layer in given]
     return [_for_method(layer, schema) for layer in layers if isinstance(layer.value, dict)]
@@ -249,7 +249,7 @@ def _knows(schema: type[Section], name: str) -> bool:
     return any(f"{known}.".startswith(f"{name}.") or name.startswith(f"{known}.") for known in names)
 
 
-def _with_counts(node: Node, profile: Hardware | None) -> tuple[Node, list[Problem]]:
+def _with_counts(node: Node, profile: ProfileView | None) -> tuple[Node, list[Problem]]:
     """Node and GPU counts come from the profile, whatever the layers say."""
     problems = []
     counts = (profile.nodes, profile.devices_per_node) if profile else (None, None)

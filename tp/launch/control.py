@@ -31,7 +31,7 @@ def stop(runs: Sequence[Run], *, now: bool = False) -> list[Run]:
     return active
 
 
-def settle(runs: Sequence[Run], seconds: float) -> list[Status]:
+def await_ends(runs: Sequence[Run], seconds: float) -> list[Status]:
     """Their statuses, once all have ended or the time is up."""
     deadline, pause = time.monotonic() + seconds, 0.2
     while any(found.active for found in statuses(runs)) and time.monotonic() < deadline:

@@ -58,14 +58,14 @@ class Fit:
         with suppress(AttributeError):  # NotKnownYet is one
             saving = self.resolved.config.checkpointing
             if self.plan and saving.enabled:
-                saves = -(-self.plan.books.work.demand.steps // saving.save_period)
+                saves = -(-self.plan.memory_model.work.demand.steps // saving.save_period)
                 return checkpoint_bytes(self.plan) * min(
                     saves, 10 if saving.keep_top_k is None else saving.keep_top_k + 2
                 )
         return 0
 
     def _shortfall(self, found: Plan) -> str:
-        hardware, best, name = found.books.hardware, found.best, self.resolved.config.policy.model_name
+        hardware, best, name = found.memory_model.hardware, found.best, self.resolved.config.policy.model_name
         need = f"{name} needs about {best.peak / GIB:,.0f} GiB on each {'GPU' if hardware.gpu else 'rank'}"
         have = f"{(hardware.memory or 0) / GIB:.0f} GiB"
         if not hardware.gpu:
@@ -74,7 +74,7 @@ class Fit:
         return f"{best.obstacle or problem}; {self._remedy(found)}"
 
     def _remedy(self, found: Plan) -> str:
-        work, hardware, name = found.books.work, found.books.hardware, self.profile.name
+        work, hardware, name = found.memory_model.work, found.memory_model.hardware, self.profile.name
         node = hardware.per_node if self.profile.local else self.profile.site.devices_per_node
         fixes = []
         each = " for the trainer, and as many for rollouts" * bool(hardware.samplers)
@@ -88,7 +88,7 @@ class Fit:
         return ", or ".join(fixes) or "no number of GPUs is enough; lower policy.max_total_sequence_length"
 
     def _waste(self, found: Plan) -> Iterator[str]:
-        work, choice, layout = found.books.work, found.best.choice, found.best.layout
+        work, choice, layout = found.memory_model.work, found.best.choice, found.best.layout
         node = self.profile.devices_per_node
         for field in ("tp", "vllm_tp"):
             if self.profile.nodes > 1 and node % (size := getattr(choice, field)):

@@ -10,7 +10,7 @@ from tp.lab.resolve import Resolved
 from tp.lab.snapshot import Snapshot
 from tp.launch.dispatch import Dispatch, Queueing, submitted
 from tp.launch.fit import fit, resolve_for
-from tp.launch.submit import Plan, Started, fetch_all, resolve_all, warnings_of, write_config
+from tp.launch.submit import Started, Submission, fetch_all, resolve_all, warnings_of, write_config
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.run import Run
 from tp.runs.status import status, statuses
@@ -19,7 +19,7 @@ from tp.runs.store import Sweep
 
 def plan_resume(
     lab: Lab, found: Run | Sweep, profile: str | None, overrides: Sequence[str], queueing: Queueing
-) -> Plan:
+) -> Submission:
     """``overrides`` go on top of the run's own. The earlier --time, --partition and --account go with its profile."""
     runs = _unfinished(found) if isinstance(found, Sweep) else [_resumable(found, bool(overrides))]
     last = max((run.launch for run in runs), key=lambda launch: launch.time)
@@ -42,7 +42,7 @@ def plan_resume(
 
     is_sweep = isinstance(found, Sweep)
     script = dispatch.array_script(found.dir, len(runs)) if is_sweep else dispatch.script(found.id, found.dir)
-    return Plan(script=script, start=start, warnings=warnings_of(every))
+    return Submission(script=script, start=start, warnings=warnings_of(every))
 
 
 def _resumable(run: Run, changed: bool) -> Run:

@@ -1,4 +1,4 @@
-"""From an experiment to submitted runs. Planning checks everything and creates nothing; `Plan.start` acts."""
+"""From an experiment to submitted runs. Planning checks everything and creates nothing; `Submission.start` acts."""
 
 import errno
 import json
@@ -36,7 +36,7 @@ class Started:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Submission:
     script: str
     """As it would be submitted now."""
     start: Callable[[bool], Started]
@@ -54,7 +54,7 @@ def plan_run(
     *,
     validate: bool = True,
     lab: Lab | None = None,
-) -> Plan:
+) -> Submission:
     """``lab`` has the profiles and gets the run, where that is not the experiment's own."""
     lab = lab or experiment.lab
     dispatch = queueing.dispatch(lab, find_profile(profile, lab.root), None, experiment.recipe)
@@ -80,7 +80,9 @@ def plan_run(
 
     folder = dispatch.store.propose(experiment.name)
     script, disk = dispatch.script(folder.name, folder), disk_warnings([resolved], dispatch.profile, folder.parent)
-    return Plan(script=script, start=start, warnings=resolved.warnings + disk + _torch_warnings(resolved, dispatch))
+    return Submission(
+        script=script, start=start, warnings=resolved.warnings + disk + _torch_warnings(resolved, dispatch)
+    )
 
 
 def _torch_warnings(resolved: Resolved, dispatch: Dispatch) -> list[str]:
@@ -105,7 +107,7 @@ def plan_sweep(
     variants: Sequence[Mapping[str, str]],
     max_parallel: int | None = None,
     early_stop: EarlyStop | None = None,
-) -> Plan:
+) -> Submission:
     dispatch = queueing.dispatch(
         experiment.lab, find_profile(profile, experiment.lab.root), max_parallel, experiment.recipe
     )
@@ -144,7 +146,7 @@ def plan_sweep(
         return Started(runs, home.name, taken.notices)
 
     script = dispatch.array_script(dispatch.store.propose(experiment.name, sweep=True), len(every))
-    return Plan(script=script, start=start, warnings=warnings, variants=variants)
+    return Submission(script=script, start=start, warnings=warnings, variants=variants)
 
 
 def _require_rungs(resolved: Resolved) -> None:
@@ -156,7 +158,7 @@ def _require_rungs(resolved: Resolved) -> None:
             raise InputError(f"--early-stop compares runs by {objective}, and {name} is 0; set it to a number of steps")
 
 
-def plan_selftest(lab: Lab, profile: str, flags: dict[str, str]) -> Plan:
+def plan_selftest(lab: Lab, profile: str, flags: dict[str, str]) -> Submission:
     """`tp doctor`'s job, which has neither an experiment nor a config."""
     hardware = find_profile(profile, lab.root)
     dispatch = Queueing(flags=flags if hardware.local else {"time": "20m"} | flags).dispatch(lab, hardware)
@@ -172,7 +174,7 @@ def plan_selftest(lab: Lab, profile: str, flags: dict[str, str]) -> Plan:
             dispatch.one(run, attached=attached)
         return Started([run])
 
-    return Plan(script=dispatch.script("doctor", dispatch.store.propose("doctor")), start=start)
+    return Submission(script=dispatch.script("doctor", dispatch.store.propose("doctor")), start=start)
 
 
 def resolve_all(

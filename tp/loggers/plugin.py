@@ -10,14 +10,14 @@ def tp_loggers() -> list[Logger]:
         Logger(
             name="wandb",
             summary="Weights & Biases",
-            writer="tp.loggers.wandb:Writer",
+            writer="tp.loggers.wandb:WandbWriter",
             options="tp.loggers.options:WandbOptions",
             requires="wandb",
         ),
         Logger(
             name="tensorboard",
             summary="TensorBoard's event files",
-            writer="tp.loggers.tensorboard:Writer",
+            writer="tp.loggers.tensorboard:TensorboardWriter",
             options="tp.loggers.options:TensorboardOptions",
             requires="tensorboard",
         ),

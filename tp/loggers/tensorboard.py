@@ -12,7 +12,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from tp.extend.logger import LoggedRun
 
 
-class Writer:
+class TensorboardWriter:
     """TensorBoard shows the files of one folder as one run."""
 
     def __init__(self, run: LoggedRun, *, log_dir: str | None) -> None:

@@ -10,7 +10,7 @@ import wandb
 from tp.extend.logger import LoggedRun
 
 
-class Writer:
+class WandbWriter:
     def __init__(
         self,
         run: LoggedRun,

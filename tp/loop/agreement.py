@@ -90,7 +90,7 @@ class Agreement:
         seen: list[tuple[Batch, Tensor]] = []
 
         def watched(batch: Batch) -> tuple[Tensor, Mapping[str, Tensor]]:
-            if self._trainer.reports:
+            if self._trainer.is_reporting_rank:
                 ours = batch["old"] if "old" in batch else batch.logprobs.detach()
                 seen.append((replace(batch, logprobs=ours), batch.sum((ours - batch["sampled"]).abs())))
             return loss.function(batch)

@@ -11,13 +11,13 @@ from tp.errors import InputError
 from tp.extend.family import ModelShape
 from tp.inference.config import GenerationConfig
 from tp.models.shapes import check_sampling, known_shape
-from tp.plan.choice import settle
+from tp.plan.choice import resolve_auto
 from tp.plan.workload import Demand, Workload
 from tp.trainer.config import PolicyConfig
 
 
 class LoopConfig(Section):
-    """The length and rhythm of a run. A method's own section (``grpo``, ``sft``) extends it."""
+    """The length of a run, and when it validates. A method's own section (``grpo``, ``sft``) extends it."""
 
     max_num_steps: int = setting(1_000_000, "The run ends after this many steps.", ge=1, often=True)
     max_num_epochs: int = setting(1, "The run ends after this many passes over the data.", ge=1, often=True)
@@ -36,7 +36,9 @@ class LoopConfig(Section):
 class CheckpointingConfig(Section):
     enabled: bool = setting(True, "Without checkpoints a run leaves no weights, and restarts from step 1.")
     save_period: int = setting(10, "Steps between checkpoints. The last step is always saved.", ge=1)
-    in_background: bool = setting(True, "Train on while a copy in host memory is written. A last step's never is.")
+    in_background: bool = setting(
+        True, "Keep training while a checkpoint is written from host memory. The run waits for its last checkpoint."
+    )
     keep_top_k: int | None = setting(3, "Best checkpoints to keep besides the latest; null keeps all.", ge=0)
     metric_name: str | None = setting("val/loss", "The metric that ranks checkpoints; null ranks by step.")
     higher_is_better: bool = setting(False, "Whether a larger value of that metric is better.")
@@ -78,7 +80,10 @@ class SampledPolicyConfig(PolicyConfig):
 
     def check(self, context: Context) -> Iterable[Finding]:
         yield from super().check(context)
-        size, key = settle(self.generation.vllm_cfg).tensor_parallel_size, "generation.vllm_cfg.tensor_parallel_size"
+        size, key = (
+            resolve_auto(self.generation.vllm_cfg).tensor_parallel_size,
+            "generation.vllm_cfg.tensor_parallel_size",
+        )
         if (devices := context.samplers or context.devices) is not None and devices % size:
             whose = "rollout pool's" if context.samplers else "profile's"
             yield Finding(key, f"{size} does not divide the {whose} {devices} devices; lower it")

@@ -15,7 +15,7 @@ from tp.errors import InputError
 _T = TypeVar("_T")
 
 
-class Stream(Protocol[_T]):
+class DataStream(Protocol[_T]):
     """What a run needs of its data. Every rank makes the same calls."""
 
     @property
@@ -37,7 +37,7 @@ class Stream(Protocol[_T]):
 
 
 @dataclass(frozen=True)
-class Row(Generic[_T]):
+class EncodedRow(Generic[_T]):
     number: int
     """Its place in the whole run, the same on any number of ranks. Derive random draws from it."""
     example: Example
@@ -46,7 +46,7 @@ class Row(Generic[_T]):
 
 
 @dataclass
-class Feed(Generic[_T]):
+class DataLoader(Generic[_T]):
     rows: Rows
     encode: Callable[[Example], _T | None]
     """Gives None for a row that is too long. That row is dropped, and counted."""
@@ -63,7 +63,7 @@ class Feed(Generic[_T]):
     def steps(self, size: int) -> int:
         return -(-self.epochs * len(self.rows) // size)
 
-    def take(self, count: int) -> list[Row[_T]] | None:
+    def take(self, count: int) -> list[EncodedRow[_T]] | None:
         mine, taken = [], 0
         while taken < count and not self.exhausted:
             numbers = range(self.position, min(self.position + count - taken, self.epochs * len(self.rows)))
@@ -99,18 +99,18 @@ class Feed(Generic[_T]):
                 )
         self.position, self.dropped = saved["position"], saved["dropped"]
 
-    def _read(self, number: int) -> Row[_T] | None:
+    def _read(self, number: int) -> EncodedRow[_T] | None:
         epoch, index = divmod(number, len(self.rows))
         example = self.rows[index if self.seed is None else row_at(index, len(self.rows), seed=self.seed, epoch=epoch)]
         tokens = self.encode(example)
-        return None if tokens is None else Row(number, example, tokens)
+        return None if tokens is None else EncodedRow(number, example, tokens)
 
 
-class Ahead(Generic[_T]):
+class Prefetcher(Generic[_T]):
     """Reads some batches early. Its state is that before them, so a resumed run reads them again."""
 
-    def __init__(self, feed: Stream[_T], depth: int) -> None:
-        self._feed, self._depth = feed, depth
+    def __init__(self, loader: DataStream[_T], depth: int) -> None:
+        self._loader, self._depth = loader, depth
         self._early: deque[tuple[Any, list[_T]]] = deque()
 
     @property
@@ -119,24 +119,24 @@ class Ahead(Generic[_T]):
 
     @property
     def dropped(self) -> int:
-        return self._feed.dropped
+        return self._loader.dropped
 
     def steps(self, size: int) -> int:
-        return self._feed.steps(size)
+        return self._loader.steps(size)
 
     def take(self, count: int) -> list[_T] | None:
         while len(self._early) <= self._depth:
-            before = self._feed.state()
-            if (rows := self._feed.take(count)) is None:
+            before = self._loader.state()
+            if (rows := self._loader.take(count)) is None:
                 break
             self._early.append((before, rows))
         return self._early.popleft()[1] if self._early else None
 
     def state(self) -> Any:
-        return self._early[0][0] if self._early else self._feed.state()
+        return self._early[0][0] if self._early else self._loader.state()
 
     def save(self, state: Any, checkpoint: Path) -> Mapping[str, Any]:
-        return self._feed.save(state, checkpoint)
+        return self._loader.save(state, checkpoint)
 
     def restore(self, saved: Mapping[str, Any], checkpoint: Path) -> None:
-        self._feed.restore(saved, checkpoint)
+        self._loader.restore(saved, checkpoint)

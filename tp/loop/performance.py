@@ -15,7 +15,7 @@ _TRACED = range(2, 5)
 
 
 @dataclass
-class Pace:
+class PerformanceMetrics:
     job: Job
     clock: Clock
     predicted_gib: float

@@ -7,7 +7,7 @@ import torch
 from tp.device import world
 from tp.errors import InputError
 from tp.extend.family import ModelShape
-from tp.plan.choice import settle
+from tp.plan.choice import resolve_auto
 from tp.plan.search import plan
 from tp.plan.workload import GIB, Demand, Hardware
 from tp.trainer.config import PolicyConfig
@@ -28,4 +28,4 @@ def place(
     if (found := plan(policy.workload(shape, demand), hardware)) is None:
         faults = [f"policy.megatron_cfg.{key}: {why}" for key, why in policy.megatron_cfg.faults(shape, world.size())]
         raise InputError("\n".join(faults) or "no layout suits the parallel sizes that are set; set them to auto")
-    return settle(policy, found.best.choice), found.best.peak / GIB
+    return resolve_auto(policy, found.best.choice), found.best.peak / GIB

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint import CheckpointException
 from tp.device import world
 from tp.errors import InputError, JobError
 from tp.loop.config import CheckpointingConfig
-from tp.loop.data_loader import Stream
+from tp.loop.data_loader import DataStream
 from tp.runs.checkpoints import Checkpoint, Checkpoints
 from tp.runs.log import say
 from tp.runs.time_limit import TimeLimit
@@ -26,7 +26,7 @@ class Saver:
     checkpoints: Checkpoints
     config: CheckpointingConfig
     trainer: Trainer
-    feed: Stream[Any]
+    loader: DataStream[Any]
     seed: int
     state: dict[str, Any]
     """The method's own."""
@@ -42,7 +42,7 @@ class Saver:
         saved, adapter = latest.state["trainer"], self.trainer.adapter
         if saved["adapter"] != (adapter and asdict(adapter) | {"modules": list(adapter.modules)}):
             raise InputError("policy.lora_cfg has changed since the checkpoint; restore it, or use --init-from")
-        self.feed.restore(latest.state["data"], latest.path)
+        self.loader.restore(latest.state["data"], latest.path)
         self.trainer.restore(latest.path / TENSORS, saved)
         self.state.update(latest.state["method"])
         return latest
@@ -61,7 +61,7 @@ class Saver:
         ranking = {"metric": self.config.metric_name, "higher_is_better": self.config.higher_is_better}
         with self._explained(step):
             _on_first_rank(lambda: tensors.mkdir(parents=True))
-            data, write = self.feed.save(position, tensors.parent), self.trainer.stage(tensors, copy=background)
+            data, write = self.loader.save(position, tensors.parent), self.trainer.stage(tensors, copy=background)
         state: dict[str, Any] = {"trainer": self.trainer.state(), "data": data, "method": self.state}
         state |= {"validation_due": True} if validation_due else {}
         state, metrics = deepcopy(state | {"seed": self.seed, "ranking": ranking}), dict(metrics)

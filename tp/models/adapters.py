@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from tp.extend.family import ModelShape, Source, Weight
+from tp.extend.family import HFTensor, ModelShape, Weight
 from tp.models.shards import sample_map
 
 MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -19,16 +19,16 @@ class Adapter:
     def scale(self) -> float:
         return self.alpha / self.rank
 
-    def targets(self, weight: Weight) -> list[Source]:
+    def targets(self, weight: Weight) -> list[HFTensor]:
         return _matching(weight, self.modules)
 
     def weights(self, base: Weight) -> Iterator[Weight]:
         """A and B for one of the model's weights. B has a row for each of the base's, and leaves out some."""
         if not (targets := self.targets(base)):
             return
-        down = tuple(Source(peft_name(source.name, "A"), (self.rank, source.shape[1])) for source in targets)
+        down = tuple(HFTensor(peft_name(source.name, "A"), (self.rank, source.shape[1])) for source in targets)
         up = tuple(
-            Source(peft_name(source.name, "B") if source in targets else "", (source.shape[0], self.rank))
+            HFTensor(peft_name(source.name, "B") if source in targets else "", (source.shape[0], self.rank))
             for source in base.sources
         )
         module, by_columns = base.megatron.removesuffix("weight"), base.split == "columns"
@@ -46,6 +46,6 @@ def adaptable(model: ModelShape) -> tuple[str, ...]:
     return tuple(module for module in MODULES if any(_matching(weight, [module]) for weight in weights))
 
 
-def _matching(weight: Weight, modules: Collection[str]) -> list[Source]:
+def _matching(weight: Weight, modules: Collection[str]) -> list[HFTensor]:
     endings = tuple(f".{module}.weight" for module in modules)
     return [] if weight.split == "experts" else [one for one in weight.sources if one.name.endswith(endings)]

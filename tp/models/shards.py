@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 
-from tp.extend.family import ModelShape, Source, Weight
+from tp.extend.family import HFTensor, ModelShape, Weight
 from tp.extend.registry import components
 from tp.models.layout import Layout
 
@@ -16,7 +16,7 @@ from tp.models.layout import Layout
 class Piece:
     """A rectangle of a source, and where it starts in the rank's parameter when that is laid flat."""
 
-    source: Source
+    source: HFTensor
     rows: range
     columns: range
     start: int
@@ -41,7 +41,7 @@ class Piece:
             at += len(rows) * len(columns)
 
 
-def matrix(source: Source) -> tuple[int, int]:
+def matrix(source: HFTensor) -> tuple[int, int]:
     return source.shape[0], prod(source.shape[1:])
 
 

@@ -28,7 +28,7 @@ _OUTCOME = "outcome"
 _POLL, _FIRST_RETRY = 0.5, 30.0
 
 
-class Forwarders:
+class LoggerProcesses:
     """The supervisor's side."""
 
     def __init__(self, run: Run, attempt: int) -> None:

@@ -36,7 +36,7 @@ class Ending:
         return self.terminated or (self.allocation is not None and self.allocation.state != "RUNNING")
 
 
-def verdict(run: Run, folder: AttemptFolder, ending: Ending) -> tuple[Outcome, str]:
+def outcome_of(run: Run, folder: AttemptFolder, ending: Ending) -> tuple[Outcome, str]:
     failure = folder.first_failure()
     if ending.code == 0 and not (failure or ending.killed or folder.has("interrupted")):
         return "completed", ""

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from tp.device import world
 from tp.device.clock import Clock
-from tp.device.colocation import Turns
+from tp.device.colocation import Colocation
 from tp.errors import JobError
 from tp.inference.config import GenerationConfig, VllmConfig
 from tp.inference.engine import Engine, EngineSetup
@@ -67,16 +67,18 @@ def _tiny_model(folder: Path) -> Path:
 
 
 def _engines(folder: Path, device: torch.device, clock: Clock) -> dict[str, float]:
-    shape, turns, dtype = read_shape(folder), Turns(), world.precision("auto", device)
+    shape, colocation, dtype = read_shape(folder), Colocation(), world.precision("auto", device)
     ranks = 2 if world.size() % 2 == 0 else 1  # above 1, vLLM also starts its all-reduce
     generation = GenerationConfig(vllm_cfg=VllmConfig(tensor_parallel_size=ranks))
     setup = EngineSetup(
         model=folder, tokenizer=None, shape=shape, generation=generation, length=128, device=device, dtype=dtype
     )
-    engine = Engine(setup, turns)
+    engine = Engine(setup, colocation)
     policy = PolicyConfig.model_validate({"model_name": str(folder), "optimizer": {"kwargs": {"lr": 2e-3}}})
     weights = Safetensors(folder)
-    trainer = Trainer(Setup(policy=policy, shape=shape, weights=weights, device=device, turns=turns, clock=clock))
+    trainer = Trainer(
+        Setup(policy=policy, shape=shape, weights=weights, device=device, colocation=colocation, clock=clock)
+    )
 
     def sample() -> list[Sample]:
         from vllm import SamplingParams

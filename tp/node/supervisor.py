@@ -18,8 +18,8 @@ from tp.cluster import slurm
 from tp.cluster.durations import warning_lead
 from tp.cluster.slurm import Allocation, SlurmError
 from tp.errors import InputError, JobError
-from tp.node.logger_process import Forwarders
-from tp.node.outcome import Ending, verdict
+from tp.node.logger_process import LoggerProcesses
+from tp.node.outcome import Ending, outcome_of
 from tp.process import children
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.init_from import adopt_weights
@@ -56,7 +56,7 @@ class Supervisor:
         )
         self._signals: set[int] = set()
         self._halt_at = self._kill_at = self._limit_at = self._refresh_at = math.inf
-        self._loggers = Forwarders(run, len(self._earlier))
+        self._loggers = LoggerProcesses(run, len(self._earlier))
         for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda number, _: self._signals.add(number))
 
@@ -95,7 +95,7 @@ class Supervisor:
             self._end(ranks)
         code = max(abs(rank.returncode or 0) for rank in ranks)
         ending = Ending(code=code, killed=killed, terminated=self._terminated, allocation=self._allocation())
-        outcome, reason = verdict(self._run, self._folder, ending)
+        outcome, reason = outcome_of(self._run, self._folder, ending)
         if outcome == "requeued":
             self._check_progress([*self._earlier, self._attempt])
             self._record(outcome, reason)  # first, since Slurm ends a job that it requeues

@@ -18,7 +18,7 @@ from tp.errors import InputError, Interrupted, JobError
 from tp.lab.resolve import resolve_on_node
 from tp.node.placement import Placement
 from tp.node.step_lines import print_step
-from tp.plan.choice import Choice, settle
+from tp.plan.choice import Choice, resolve_auto
 from tp.process import gc_tuning
 from tp.runs.halving import Halving
 from tp.runs.init_from import initial_weights
@@ -70,7 +70,7 @@ def _prepare(run: Run, attempt: AttemptFolder, place: Placement) -> tuple[Callab
         resolved.experiment.lock.check_framework(resolved.recipe)
         entry, config, context = resolved.recipe.run, resolved.config, resolved.context
         if run.launch.plan:
-            config = settle(config, Choice(**run.launch.plan["choice"]))
+            config = resolve_auto(config, Choice(**run.launch.plan["choice"]))
         os.environ.update({name: value for name, value in resolved.env.items() if name not in run.launch.exported})
     trainers = place.world_size - context.samplers
     os.environ["WORLD_SIZE"] = str(trainers)

@@ -11,7 +11,7 @@ from tp.config.schema import Section
 _S = TypeVar("_S", bound=Section)
 AUTO = "auto"
 
-if TYPE_CHECKING:  # whatever computes with these reads them from a settled section
+if TYPE_CHECKING:  # whatever computes with these reads them from a section with no auto left
     AutoCount = int
     AutoShare = float
     AutoFlag = bool
@@ -53,12 +53,12 @@ class Choice:
 _PLAIN = Choice()
 
 
-def settle(section: _S, choice: Choice = _PLAIN) -> _S:
+def resolve_auto(section: _S, choice: Choice = _PLAIN) -> _S:
     """A copy in which the choice stands wherever ``auto`` stood, at any depth."""
     changes: dict[str, Any] = {}
     for name, value in vars(section).items():
         if isinstance(value, Section):
-            changes[name] = settle(value, choice)
+            changes[name] = resolve_auto(value, choice)
         elif name in _FIELDS and value == AUTO:
             changes[name] = getattr(choice, _FIELDS[name])
     return section.model_copy(update=changes)

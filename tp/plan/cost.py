@@ -4,9 +4,9 @@ from math import ceil, log2
 
 from tp.models.layout import Layout
 from tp.plan.activations import crowding
-from tp.plan.census import Stage
 from tp.plan.choice import Choice
-from tp.plan.memory import Accountant
+from tp.plan.memory import MemoryModel
+from tp.plan.parameters import Stage
 
 _FLOPS = 400e12
 _HBM, _NVLINK, _NETWORK, _HOST = 3e12, 250e9, 40e9, 10e9  # bytes a second, for each GPU
@@ -16,30 +16,30 @@ _FILLED = 0.5  # of the longest length, for the usual sequence
 _DOUBT = 1.04  # for each doubling of a parallel size: with so rough a model, the simpler layout should win a near tie
 
 
-def training_seconds(books: Accountant, choice: Choice, layout: Layout, stages: list[Stage]) -> float:
-    work, census, model = books.work, books.census, books.work.shape
+def training_seconds(memory_model: MemoryModel, choice: Choice, layout: Layout, stages: list[Stage]) -> float:
+    work, counts, model = memory_model.work, memory_model.counts, memory_model.work.shape
     sequence = work.demand.together * work.length * _FILLED
     total = ceil(work.demand.samples / work.demand.together / layout.dp) * sequence
-    batches = max(1, min(max(ceil(total / books.tokens(choice, layout)), layout.pp), round(total / sequence)))
+    batches = max(1, min(max(ceil(total / memory_model.tokens(choice, layout)), layout.pp), round(total / sequence)))
     table = model.vocab * model.hidden
     experts = model.experts
-    unused = census.experts * (1 - experts.active / experts.count * crowding(experts, layout.ep)) if experts else 0
-    active = (census.parameters - unused - table * (2 - model.tied)) / model.layers
+    unused = counts.experts * (1 - experts.active / experts.count * crowding(experts, layout.ep)) if experts else 0
+    active = (counts.parameters - unused - table * (2 - model.tied)) / model.layers
     active += model.heads * model.head_dim * work.length * _FILLED
-    traffic = 4 * model.hidden * (layout.tp - 1) / layout.tp / _link(books, layout.tp)
+    traffic = 4 * model.hidden * (layout.tp - 1) / layout.tp / _link(memory_model, layout.tp)
     if experts:
         routed = experts.active * crowding(experts, layout.ep) * model.hidden / layout.tp
-        traffic += 2 * routed * (layout.ep - 1) / layout.ep / _link(books, layout.ep)
+        traffic += 2 * routed * (layout.ep - 1) / layout.ep / _link(memory_model, layout.ep)
     passes = 2 + choice.recompute + (not work.adapter) + work.demand.reference
-    layer = passes * 2 * active / layout.tp / _FLOPS + (2 + choice.recompute) * traffic * books.width
+    layer = passes * 2 * active / layout.tp / _FLOPS + (2 + choice.recompute) * traffic * memory_model.width
 
     def micro_batch(stage: Stage) -> float:
         logits = 10 * table / layout.tp / _FLOPS * (stage.number == layout.pp - 1)
-        weights = (3 * books.width * stage.model.total + 10 * stage.trained.total) / _HBM
+        weights = (3 * memory_model.width * stage.model.total + 10 * stage.trained.total) / _HBM
         return total / batches * (stage.layers * layer + logits) + stage.layers * _LAYER + weights
 
     def reduction(held: int, ranks: int) -> float:
-        return held * (4 + books.width) * (ranks - 1) / ranks / _link(books, layout.tp * layout.dp)
+        return held * (4 + memory_model.width) * (ranks - 1) / ranks / _link(memory_model, layout.tp * layout.dp)
 
     trained = stages[0].trained
     seconds = (batches + layout.pp - 1) * max(map(micro_batch, stages))
@@ -47,17 +47,17 @@ def training_seconds(books: Accountant, choice: Choice, layout: Layout, stages: 
     return float(seconds * _DOUBT ** log2(layout.tp * layout.pp))
 
 
-def sampling_seconds(books: Accountant, choice: Choice, offloaded: float) -> float:
+def sampling_seconds(memory_model: MemoryModel, choice: Choice, offloaded: float) -> float:
     """Decoding reads the weights once for each token, and sequences that the cache cannot hold wait their turn."""
-    work, size = books.work, choice.vllm_tp
-    sequences = max(1, work.demand.samples * size / books.hardware.engines)
-    cache = books.sequence_cache(choice) * _FILLED
-    running = min(sequences, books.kv_cache(choice) / cache)
-    step = (books.vllm_weights(choice) + running * cache) / _HBM + running * _SCHEDULING
-    step += 2 * work.shape.layers * _COLLECTIVE * (size > 1) * _NVLINK / _link(books, size)
+    work, size = memory_model.work, choice.vllm_tp
+    sequences = max(1, work.demand.samples * size / memory_model.hardware.engines)
+    cache = memory_model.sequence_cache(choice) * _FILLED
+    running = min(sequences, memory_model.kv_cache(choice) / cache)
+    step = (memory_model.vllm_weights(choice) + running * cache) / _HBM + running * _SCHEDULING
+    step += 2 * work.shape.layers * _COLLECTIVE * (size > 1) * _NVLINK / _link(memory_model, size)
     steps = (work.new_tokens or 0) * _FILLED * sequences / running
     return float((steps * step + 2 * offloaded / _HOST) * _DOUBT ** log2(size))
 
 
-def _link(books: Accountant, ranks: int) -> float:
-    return _NVLINK if ranks <= books.hardware.per_node else _NETWORK
+def _link(memory_model: MemoryModel, ranks: int) -> float:
+    return _NVLINK if ranks <= memory_model.hardware.per_node else _NETWORK

@@ -5,7 +5,7 @@ from typing import Self
 
 from tp.extend.family import ModelShape
 from tp.models.adapters import Adapter
-from tp.plan.census import Census
+from tp.plan.parameters import ParameterCount
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,12 @@ class Flops:
 
     @classmethod
     def of(cls, shape: ModelShape, adapter: Adapter | None) -> Self:
-        census, table = Census(shape, adapter), shape.vocab * shape.hidden
-        unused = census.experts * (1 - shape.experts.active / shape.experts.count) if shape.experts else 0
+        counts, table = ParameterCount(shape, adapter), shape.vocab * shape.hidden
+        unused = counts.experts * (1 - shape.experts.active / shape.experts.count) if shape.experts else 0
         each = 4 if adapter else 6  # a frozen weight gets no gradient
-        layers = census.parameters - unused - table * (2 - shape.tied)
+        layers = counts.parameters - unused - table * (2 - shape.tied)
         attending = shape.layers - (len(shape.delta_net.layers) if shape.delta_net else 0)
-        token = each * layers + (6 * census.trained if adapter else 0)
+        token = each * layers + (6 * counts.trained if adapter else 0)
         return cls(token, each * table, 12 * attending * shape.heads * shape.head_dim)
 
     def total(self, tokens: float, targets: float, pairs: float) -> float:

@@ -8,8 +8,8 @@ from math import ceil
 from tp.extend.family import ModelShape
 from tp.models.layout import Layout
 from tp.plan.activations import Activations
-from tp.plan.census import Census, Stage
 from tp.plan.choice import Choice
+from tp.plan.parameters import ParameterCount, Stage
 from tp.plan.workload import GIB, Hardware, Workload
 
 PARTS = (
@@ -38,10 +38,10 @@ def cpu_cache_bytes(shape: ModelShape, length: int) -> int:
 
 
 @dataclass(frozen=True)
-class Accountant:
+class MemoryModel:
     work: Workload
     hardware: Hardware
-    census: Census
+    counts: ParameterCount
 
     @cached_property
     def width(self) -> int:
@@ -50,7 +50,7 @@ class Accountant:
     @cached_property
     def pushed(self) -> float:
         """On its way to vLLM a weight is gathered from its shards, joined, and kept until its layer is complete."""
-        return 3.0 * self.census.largest * self.width + 2 * BUCKET * bool(self.hardware.samplers and self.hardware.gpu)
+        return 3.0 * self.counts.largest * self.width + 2 * BUCKET * bool(self.hardware.samplers and self.hardware.gpu)
 
     @cached_property
     def runtime(self) -> float:
@@ -112,7 +112,7 @@ class Accountant:
         # Without recomputation, Megatron's linear layers add their weights' gradients up in place.
         whole_gradient = choice.recompute or work.shape.experts is not None
         in_a_layer = tokens * (each.backward + max(full, recurrent) * choice.recompute)
-        peak = kept + in_a_layer + self.census.largest_in_a_layer(layout) * self.width * whole_gradient
+        peak = kept + in_a_layer + self.counts.largest_in_a_layer(layout) * self.width * whole_gradient
         vocabulary, logits = work.shape.vocab / layout.tp, 0.0
         # The gradient of the embedding or of the output layer is whole before it is added up.
         table = 0 if work.adapter else vocabulary * work.shape.hidden * self.width
@@ -124,7 +124,9 @@ class Accountant:
             peak = max(peak, kept - one + in_the_embedding) + waiting
         if stage.number == layout.pp - 1:
             chunk = min(work.chunk, tokens) * vocabulary
-            logits = table + chunk * (4 + self.width if self.hardware.gpu else 8)  # with their gradient, or odds
+            logits = table + chunk * (
+                4 + self.width if self.hardware.gpu else 8
+            )  # with their gradient, or exponentials
             in_the_head = tokens * (2 * each.between + 2 * work.shape.hidden * self.width) + logits
             peak = max(peak, kept + in_the_head)
         peak += tokens * each.gathered
@@ -143,8 +145,8 @@ class Accountant:
         """Each engine holds every expert."""
         model, size = self.work.shape, choice.vllm_tp
         repeated = 2 * model.layers * model.hidden * model.head_dim * max(0, size - model.kv_heads)
-        adapter = self.census.trained if self.work.adapter else 0
-        return (self.census.parameters + repeated + adapter) * self.width / size
+        adapter = self.counts.trained if self.work.adapter else 0
+        return (self.counts.parameters + repeated + adapter) * self.width / size
 
     def vllm_workspace(self, choice: Choice) -> float:
         """A step's activations, and the logits with the copies that top-p sorts."""
@@ -187,7 +189,7 @@ def most_sequences(shape: ModelShape, ranks: int, share: float, memory: float) -
     net = shape.delta_net
     assert net is not None
     hardware = Hardware(device="cuda", devices=ranks, per_node=ranks, memory=memory)
-    books = Accountant(Workload(shape=shape, length=1), hardware, Census(shape))
+    memory_model = MemoryModel(Workload(shape=shape, length=1), hardware, ParameterCount(shape))
     page = 4 * net.value_heads * net.key_dim * net.value_dim / ranks  # as large as one layer's state, in float32
-    sequences = books.vllm_room(Choice(vllm_tp=ranks, vllm_share=share)) // (page * shape.layers)
+    sequences = memory_model.vllm_room(Choice(vllm_tp=ranks, vllm_share=share)) // (page * shape.layers)
     return int(min(max(sequences, 1), _VLLM_SEQUENCES))

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from tp.models.layout import Layout
 from tp.plan import cost
-from tp.plan.census import Census, Stage
 from tp.plan.choice import Choice
-from tp.plan.memory import Accountant, Parts
+from tp.plan.memory import MemoryModel, Parts
+from tp.plan.parameters import ParameterCount, Stage
 from tp.plan.workload import Hardware, Workload
 
 COMFORTABLE, HOPELESS = 0.85, 1.05
@@ -41,7 +41,7 @@ class Option:
 
 @dataclass(frozen=True)
 class Plan:
-    books: Accountant
+    memory_model: MemoryModel
     best: Option
     """Where nothing fits, the smallest."""
     others: list[Option]
@@ -49,13 +49,16 @@ class Plan:
 
     @property
     def verdict(self) -> Verdict:
-        return judge(self.best, self.books.hardware)
+        return judge(self.best, self.memory_model.hardware)
 
     @cached_property
     def fullest(self) -> tuple[int, dict[str, Parts]]:
         """The pipeline stage that needs the most memory, and its phases."""
         choice, layout = self.best.choice, self.best.layout
-        stages = [(one.number, self.books.phases(choice, layout, one)) for one in _stages(self.books.census, layout)]
+        stages = [
+            (one.number, self.memory_model.phases(choice, layout, one))
+            for one in _stages(self.memory_model.counts, layout)
+        ]
         return max(stages, key=lambda stage: max(map(_total, stage[1].values())))
 
 
@@ -68,18 +71,20 @@ def judge(option: Option, hardware: Hardware) -> Verdict:
 
 def plan(work: Workload, hardware: Hardware) -> Plan | None:
     """None where the pins allow no layout at all."""
-    books = Accountant(work, hardware, Census(work.shape, work.adapter))
-    options = sorted((_Fitting(books, choice).best() for choice in _layouts(work, hardware)), key=_merit(hardware))
-    return Plan(books, options[0], options[1:]) if options else None
+    memory_model = MemoryModel(work, hardware, ParameterCount(work.shape, work.adapter))
+    options = sorted(
+        (_Fitting(memory_model, choice).best() for choice in _layouts(work, hardware)), key=_merit(hardware)
+    )
+    return Plan(memory_model, options[0], options[1:]) if options else None
 
 
 def fewest_devices(work: Workload, hardware: Hardware, node: int) -> int | None:
     """The smallest job on nodes of that many devices that fits with headroom."""
-    census = Census(work.shape, work.adapter)
+    counts = ParameterCount(work.shape, work.adapter)
     for count in (*(part for part in range(1, node + 1) if node % part == 0), *(node * nodes for nodes in _NODES)):
         tried = replace(hardware, devices=count, per_node=min(count, node), samplers=hardware.samplers and count)
-        books = Accountant(work, tried, census)
-        if any(_Fitting(books, choice).may_fit() for choice in _layouts(work, tried)):
+        memory_model = MemoryModel(work, tried, counts)
+        if any(_Fitting(memory_model, choice).may_fit() for choice in _layouts(work, tried)):
             return count
     return None
 
@@ -105,9 +110,9 @@ def _values(work: Workload, hardware: Hardware, name: str, free: Iterable[Any]) 
     return [work.pins[name]] if name in work.pins else list(free) if hardware.gpu else [getattr(Choice, name)]
 
 
-def _stages(census: Census, layout: Layout) -> list[Stage]:
+def _stages(counts: ParameterCount, layout: Layout) -> list[Stage]:
     """Those that can be the fullest. Of the middle ones the first has the most layers and micro-batches."""
-    return [census.stage(layout, number) for number in sorted({0, min(1, layout.pp - 1), layout.pp - 1})]
+    return [counts.stage(layout, number) for number in sorted({0, min(1, layout.pp - 1), layout.pp - 1})]
 
 
 def _total(parts: Parts) -> float:
@@ -125,23 +130,28 @@ def _merit(hardware: Hardware) -> Callable[[Option], tuple[bool, bool, float, fl
 class _Fitting:
     """The other settings, for one layout. Training and sampling take turns, so each is fitted on its own."""
 
-    def __init__(self, books: Accountant, choice: Choice) -> None:
-        self._books, self._choice, self._work, self._hardware = books, choice, books.work, books.hardware
-        self._layout = books.work.layout(choice, books.hardware.devices)
-        self._stages = _stages(books.census, self._layout)
-        self._held = [books.held(choice, self._layout, stage) for stage in self._stages]
+    def __init__(self, memory_model: MemoryModel, choice: Choice) -> None:
+        self._memory_model, self._choice, self._work, self._hardware = (
+            memory_model,
+            choice,
+            memory_model.work,
+            memory_model.hardware,
+        )
+        self._layout = memory_model.work.layout(choice, memory_model.hardware.devices)
+        self._stages = _stages(memory_model.counts, self._layout)
+        self._held = [memory_model.held(choice, self._layout, stage) for stage in self._stages]
 
     def may_fit(self) -> bool:
         room = COMFORTABLE * (self._hardware.memory or inf)
         return max(map(_total, self._held)) <= room and judge(self.best(), self._hardware) == "fits"
 
     def best(self) -> Option:
-        merit, books = _merit(self._hardware), self._books
+        merit, memory_model = _merit(self._hardware), self._memory_model
         option = min(self._training(), key=merit)
         if self._work.new_tokens is not None:
             sampling = min(self._sampling(option.choice), key=merit)
             option = replace(sampling, seconds=option.seconds + sampling.seconds)
-        phases = (books.phases(option.choice, self._layout, stage) for stage in self._stages)
+        phases = (memory_model.phases(option.choice, self._layout, stage) for stage in self._stages)
         peak = max(_total(parts) for each in phases for parts in each.values())
         return replace(option, peak=peak, resident=max(map(_total, self._held)))
 
@@ -149,17 +159,17 @@ class _Fitting:
         return _values(self._work, self._hardware, name, free)
 
     def _training(self) -> Iterator[Option]:
-        books, layout = self._books, self._layout
+        memory_model, layout = self._memory_model, self._layout
         least = self._work.demand.together * self._work.length
         budgets = [budget for budget in _BUDGETS if budget > least] + [least] * (least >= _BUDGETS[-1])
         for recompute, tokens in product(self._values("recompute", (False, True)), self._values("tokens", budgets)):
             choice = replace(self._choice, recompute=recompute, tokens=tokens)
             stages = zip(self._stages, self._held, strict=True)
-            peak = max(_total(held) + _total(books.passing(choice, layout, stage)) for stage, held in stages)
-            yield Option(choice, layout, peak, cost.training_seconds(books, choice, layout, self._stages))
+            peak = max(_total(held) + _total(memory_model.passing(choice, layout, stage)) for stage, held in stages)
+            yield Option(choice, layout, peak, cost.training_seconds(memory_model, choice, layout, self._stages))
 
     def _sampling(self, trained: Choice) -> Iterator[Option]:
-        books, model, hardware = self._books, self._work.shape, self._hardware
+        memory_model, model, hardware = self._memory_model, self._work.shape, self._hardware
         inner = model.experts.ffn if model.experts else model.ffn
         whole = gcd(min(hardware.per_node, hardware.engines), hardware.engines, inner)
         sizes = [size for size in model.tensor_parallel_sizes() if whole % size == 0]
@@ -169,29 +179,34 @@ class _Fitting:
             if not hardware.gpu:
                 yield Option(choice, self._layout, 0)
                 continue
-            idle = max(_total(books.idle(choice, held)) for held in self._held)
+            idle = max(_total(memory_model.idle(choice, held)) for held in self._held)
             choice = (
                 choice if "vllm_share" in self._work.pins else replace(choice, vllm_share=self._share(choice, idle))
             )
-            engine = max(books.sampling_room(choice) + books.kv_cache(choice), books.pushed)
-            seconds = cost.sampling_seconds(books, choice, state * offload)
-            peak = idle + books.vllm_weights(choice) + engine
+            engine = max(memory_model.sampling_room(choice) + memory_model.kv_cache(choice), memory_model.pushed)
+            seconds = cost.sampling_seconds(memory_model, choice, state * offload)
+            peak = idle + memory_model.vllm_weights(choice) + engine
             yield Option(choice, self._layout, peak, seconds, self._obstacle(choice, state * offload))
 
     def _share(self, choice: Choice, idle: float) -> float:
         """Room for the whole rollout at its full length, or what the trainer leaves, but at least one sequence."""
-        books, memory = self._books, self._hardware.memory or inf
-        engine, sequence = books.vllm_weights(choice) + books.vllm_workspace(choice), books.sequence_cache(choice)
+        memory_model, memory = self._memory_model, self._hardware.memory or inf
+        engine, sequence = (
+            memory_model.vllm_weights(choice) + memory_model.vllm_workspace(choice),
+            memory_model.sequence_cache(choice),
+        )
         rollout = sequence * ceil(self._work.demand.samples * choice.vllm_tp / self._hardware.engines)
-        room = COMFORTABLE * memory - idle - (books.sampling_room(choice) - books.vllm_workspace(choice))
+        room = COMFORTABLE * memory - idle - (memory_model.sampling_room(choice) - memory_model.vllm_workspace(choice))
         wanted = room if self._hardware.samplers else min(engine + max(rollout, _LEAST_CACHE * memory), room)
         return min(1.0, max(floor(100 * wanted / memory), ceil(100 * (engine + sequence) / memory)) / 100)
 
     def _obstacle(self, choice: Choice, offloaded: float) -> str:
-        books = self._books
-        if "vllm_share" in self._work.pins and books.vllm_room(choice) < books.sequence_cache(choice):
+        memory_model = self._memory_model
+        if "vllm_share" in self._work.pins and memory_model.vllm_room(choice) < memory_model.sequence_cache(choice):
             return f"a share of {choice.vllm_share:g} leaves vLLM no room for its weights and one sequence"
-        parked = offloaded + (books.vllm_weights(choice) if self._work.adapter and not self._hardware.samplers else 0)
+        parked = offloaded + (
+            memory_model.vllm_weights(choice) if self._work.adapter and not self._hardware.samplers else 0
+        )
         if parked > COMFORTABLE * (self._hardware.host_memory or inf):
             return "what would wait on the host is more than the profile's memory_per_device"
         return ""

@@ -15,18 +15,18 @@ _RUNNERS_UP = 6
 
 def summarise(plan: Plan) -> dict[str, Any]:
     """In ``memory_gib`` each part has its largest size in any phase, and ``total`` is the fullest phase."""
-    books, (stage, phases) = plan.books, plan.fullest
-    samples = books.work.new_tokens is not None
+    memory_model, (stage, phases) = plan.memory_model, plan.fullest
+    samples = memory_model.work.new_tokens is not None
     largest = {part: max(parts.get(part, 0) for parts in phases.values()) for part in PARTS}
     keys = {field: key for field, key in KEYS.items() if samples or not key.startswith("generation.")}
     return {
-        "parameters": books.census.parameters,
-        "trained_parameters": books.census.trained,
+        "parameters": memory_model.counts.parameters,
+        "trained_parameters": memory_model.counts.trained,
         "verdict": plan.verdict,
         "layout": _sizes(plan.best.layout),
         "settings": {f"policy.{key}": getattr(plan.best.choice, field) for field, key in keys.items()},
-        "pinned": [f"policy.{key}" for field, key in keys.items() if field in books.work.pins],
-        "device_memory_gib": books.hardware.memory and gib(books.hardware.memory),
+        "pinned": [f"policy.{key}" for field, key in keys.items() if field in memory_model.work.pins],
+        "device_memory_gib": memory_model.hardware.memory and gib(memory_model.hardware.memory),
         "memory_gib": _in_gib(largest) | {"total": gib(plan.best.peak)},
         "stage": stage,
         "phases": {name: _in_gib(parts) for name, parts in phases.items()},
@@ -45,7 +45,7 @@ def kept(plan: Plan) -> dict[str, Any]:
 
 def checkpoint_bytes(plan: Plan) -> int:
     """Master weights and Adam's two moments, in float32."""
-    return 12 * plan.books.census.trained
+    return 12 * plan.memory_model.counts.trained
 
 
 def in_words(layout: Mapping[str, int]) -> str:
@@ -55,13 +55,13 @@ def in_words(layout: Mapping[str, int]) -> str:
 
 def _runners_up(plan: Plan) -> list[Option]:
     """The next best, and the nearest that do not fit."""
-    hardware = plan.books.hardware
+    hardware = plan.memory_model.hardware
     misfits = [one for one in plan.others if judge(one, hardware) != "fits"][:2]
     return [one for one in plan.others if one not in misfits][: _RUNNERS_UP - len(misfits)] + misfits
 
 
 def _why_not(other: Option, plan: Plan) -> str:
-    verdict, best = judge(other, plan.books.hardware), plan.best
+    verdict, best = judge(other, plan.memory_model.hardware), plan.best
     if verdict == "too large":
         return other.obstacle or "does not fit"
     if verdict == "close":

@@ -25,12 +25,12 @@ _LINGER = 2
 @contextmanager
 def kept(command: Sequence[str], env: Mapping[str, str], cwd: Path) -> Iterator[subprocess.Popen[bytes]]:
     """Its ``terminate`` is passed on to the program, and it then lives until all that the program started has ended."""
-    keeper = children.spawn([sys.executable, "-P", "-m", __name__, *command], env, orphaned=signal.SIGHUP, cwd=cwd)
+    reaper = children.spawn([sys.executable, "-P", "-m", __name__, *command], env, orphaned=signal.SIGHUP, cwd=cwd)
     try:
-        yield keeper
+        yield reaper
     finally:
-        keeper.send_signal(signal.SIGHUP)
-        keeper.wait()
+        reaper.send_signal(signal.SIGHUP)
+        reaper.wait()
 
 
 def main(command: Sequence[str]) -> int:

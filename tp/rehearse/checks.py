@@ -13,12 +13,12 @@ from tp.data.example import Example
 from tp.data.splits import Splits, open_data
 from tp.data.tokens import ChatTokenizer, Tokens
 from tp.envs.config import EnvironmentConfig
-from tp.envs.pool import Pool
+from tp.envs.pool import EnvironmentPool
 from tp.errors import InputError, JobError
 from tp.extend.reward import Completion
 from tp.loop.config import LoopConfig
 from tp.models import hub
-from tp.rehearse.report import Entry
+from tp.rehearse.report import ReportLine
 from tp.rewards.config import ScoringConfig
 from tp.rewards.scorer import Scorer
 
@@ -36,13 +36,13 @@ def fetch(config: Any, context: Context) -> None:
                 section.fetch(context)
 
 
-def examine(config: Any, context: Context) -> Iterator[Entry]:
+def examine(config: Any, context: Context) -> Iterator[ReportLine]:
     """The quickest first: nothing before the tokenizer needs torch."""
     parts = [section for _, section in sections(config)]
     for environment in (part for part in parts if isinstance(part, EnvironmentConfig)):
         found, options = environment.load(context)
-        Pool(found.name, found.factory, options, environment.step_timeout_seconds).close()
-        yield Entry(check="environment", detail=f"{environment.name} loads")
+        EnvironmentPool(found.name, found.factory, options, environment.step_timeout_seconds).close()
+        yield ReportLine(check="environment", detail=f"{environment.name} loads")
     loop = next((part for part in parts if isinstance(part, LoopConfig)), LoopConfig())
     data = getattr(config, "data", None)
     rewards, scoring = getattr(config, "rewards", None), getattr(config, "scoring", ScoringConfig())
@@ -54,7 +54,7 @@ def examine(config: Any, context: Context) -> Iterator[Entry]:
             yield _references(scorer, _spread(splits.train, _SCORED))
     tokenizer = ChatTokenizer(config.policy.tokenizer, config.policy.model_name, context)
     ends = ", ".join(tokenizer.decode([token], keep_end=True) for token in tokenizer.end_ids)
-    yield Entry(check="tokenizer", detail=f"its chat template renders, and a reply ends with {ends or 'no token'}")
+    yield ReportLine(check="tokenizer", detail=f"its chat template renders, and a reply ends with {ends or 'no token'}")
     if splits:
         assert isinstance(data, DataConfig)
         last_only = getattr(loop, "only_unmask_final", False)
@@ -66,14 +66,14 @@ def _spread(rows: Sequence[Example], most: int) -> list[Example]:
     return [rows[i * len(rows) // count] for i in range(count)]
 
 
-def _counts(splits: Splits) -> Entry:
+def _counts(splits: Splits) -> ReportLine:
     counts = {"train_rows": len(splits.train), "validation_rows": len(splits.validation or ())}
     detail = "{train_rows:,} rows to train on, {validation_rows:,} to validate on".format(**counts)
     status: Any = "warning" if splits.notes else "passed"
-    return Entry(check="data", status=status, detail="; ".join([detail, *splits.notes]), figures=counts)
+    return ReportLine(check="data", status=status, detail="; ".join([detail, *splits.notes]), figures=counts)
 
 
-def _references(scorer: Scorer, rows: list[Example]) -> Entry:
+def _references(scorer: Scorer, rows: list[Example]) -> ReportLine:
     """Rows without a reference are scored too, to see that the reward can read them."""
 
     def reference(row: Example) -> str | None:
@@ -93,32 +93,32 @@ def _references(scorer: Scorer, rows: list[Example]) -> Entry:
             columns = f"; besides prompt and answer, that row has the columns {list(row.extra)}"
             raise JobError(f"{row.origin}: the reward {score.error}{columns * ('KeyError' in score.error)}")
     if not (totals := [score.total for row, (score, _) in scored if reference(row)]):
-        return Entry(check="rewards", detail=f"they run on {len(rows)} rows, which have no reference answers")
+        return ReportLine(check="rewards", detail=f"they run on {len(rows)} rows, which have no reference answers")
     figures = {"mean": fmean(totals), "least": min(totals), "most": max(totals), "answers": len(totals)}
     detail = "{answers} reference answers score {mean:.3g} on average, from {least:.3g} to {most:.3g}".format(**figures)
     if max(totals) <= 0:
         doubt = "no reference is rewarded, so check that the reward and the data agree on the answer's form"
-        return Entry(check="rewards", status="warning", detail=f"{detail}: {doubt}", figures=figures)
-    return Entry(check="rewards", detail=detail, figures=figures)
+        return ReportLine(check="rewards", status="warning", detail=f"{detail}: {doubt}", figures=figures)
+    return ReportLine(check="rewards", detail=detail, figures=figures)
 
 
 class _Lengths:
     def __init__(self, tokenizer: ChatTokenizer, need: str | None, last_only: bool, limit: int) -> None:
         self._tokenizer, self._need, self._last_only, self._limit = tokenizer, need, last_only, limit
 
-    def measure(self, splits: Splits) -> Iterator[Entry]:
+    def measure(self, splits: Splits) -> Iterator[ReportLine]:
         self._fitting(splits.validation or ())
         rows, fitting = self._fitting(splits.train)
         share, noun = 1 - len(fitting) / rows, "prompts" if self._need == "prompts" else "rows"
         status: Any = "warning" if share > 0.05 else "passed"
         detail = f"{share:.1%} of {rows} {noun} are over the limit of {self._limit} tokens, and would be dropped"
-        yield Entry(check="lengths", status=status, detail=detail, figures={"over_limit": share, "rows": rows})
+        yield ReportLine(check="lengths", status=status, detail=detail, figures={"over_limit": share, "rows": rows})
         if self._need != "prompts":  # there the trained tokens are yet to be sampled
             tokens = fitting[0]
             runs = groupby(zip(tokens.trained, tokens.ids, strict=True), key=lambda pair: pair[0])
             sample = [(self._tokenizer.decode([i for _, i in run], keep_end=True), trained) for trained, run in runs]
             detail = f"{sum(tokens.trained)} of its {len(tokens.ids)} tokens are trained"
-            yield Entry(check="sample", detail=detail, sample=tuple(sample))
+            yield ReportLine(check="sample", detail=detail, sample=tuple(sample))
 
     def _fitting(self, split: Sequence[Example]) -> tuple[int, list[Tokens]]:
         rows = _spread(split, _MEASURED)

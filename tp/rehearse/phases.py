@@ -15,7 +15,7 @@ from tp.models.shapes import read_shape
 from tp.node.placement import Placement
 from tp.rehearse import checks
 from tp.rehearse.miniature import save_small_model, small_config
-from tp.rehearse.report import Entry, Scratch
+from tp.rehearse.report import ReportLine, Scratch
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.job import Job
 from tp.runs.metrics import read_metrics, read_samples
@@ -25,20 +25,20 @@ _WIDEST_GAP = 1e-2
 _NAMES = 12
 
 
-def prepare(scratch: Scratch) -> Iterator[Entry]:
-    resolved = resolve_on_node(scratch.snapshot, scratch.brief.inputs)
+def prepare(scratch: Scratch) -> Iterator[ReportLine]:
+    resolved = resolve_on_node(scratch.snapshot, scratch.spec.inputs)
     context = resolved.context
     checks.fetch(resolved.config, context)
     real = hub.fetch_config(resolved.config.policy.model_name, context)
     family = read_shape(real).family
     yield from checks.examine(_small(scratch)[1], context)
     parameters = save_small_model(real, scratch.model)
-    yield Entry(check="model", detail=f"a random {family} of {parameters / 1e6:.1f}M parameters stands in")
+    yield ReportLine(check="model", detail=f"a random {family} of {parameters / 1e6:.1f}M parameters stands in")
 
 
-def train(scratch: Scratch, step: int, port: int, rank: int) -> Iterator[Entry]:
+def train(scratch: Scratch, step: int, port: int, rank: int) -> Iterator[ReportLine]:
     """The first step ends as it would at a time limit. The second, in new processes, resumes."""
-    ranks = scratch.brief.ranks
+    ranks = scratch.spec.ranks
     place = Placement(rank, rank, ranks, ranks, "localhost", "127.0.0.1")
     os.environ.update(place.environment(port, scratch.dir, os.environ))
     entry, config, context = _small(scratch)
@@ -65,7 +65,7 @@ def train(scratch: Scratch, step: int, port: int, rank: int) -> Iterator[Entry]:
         yield from _outcome(scratch.run, step)
 
 
-def export(scratch: Scratch) -> Iterator[Entry]:
+def export(scratch: Scratch) -> Iterator[ReportLine]:
     from tp.results.export import write_model
     from tp.results.weights import Weights
 
@@ -74,16 +74,16 @@ def export(scratch: Scratch) -> Iterator[Entry]:
     weights = Weights(config.policy.model_name, config.policy.tokenizer, context, Checkpoints(scratch.run).latest())
     adapter = write_model(weights, folder, merge=False)
     files = sum(1 for _ in folder.iterdir())
-    yield Entry(check="export", detail=f"{'an adapter' if adapter else 'a Hugging Face model'} of {files} files")
+    yield ReportLine(check="export", detail=f"{'an adapter' if adapter else 'a Hugging Face model'} of {files} files")
 
 
 def _small(scratch: Scratch) -> tuple[str, Any, Context]:
-    brief = scratch.brief
-    resolved = resolve_on_node(scratch.snapshot, brief.inputs, checks=False)
-    return resolved.recipe.run, small_config(resolved.config, scratch.model, brief.choice), resolved.context
+    spec = scratch.spec
+    resolved = resolve_on_node(scratch.snapshot, spec.inputs, checks=False)
+    return resolved.recipe.run, small_config(resolved.config, scratch.model, spec.choice), resolved.context
 
 
-def _outcome(run: Path, step: int) -> Iterator[Entry]:
+def _outcome(run: Path, step: int) -> Iterator[ReportLine]:
     metrics = next((row for row in read_metrics(run) if row["step"] == step), None)
     saved = Checkpoints(run).latest()
     if metrics is None or saved is None or saved.step != step:
@@ -100,19 +100,21 @@ def _outcome(run: Path, step: int) -> Iterator[Entry]:
         detail += f", vLLM's log-probs within {gap:.0e} of the trainer's"
     samples = read_samples(run, step)
     if step == 2:
-        yield Entry(check="resume", detail="new processes went on from the checkpoint of step 1")
+        yield ReportLine(check="resume", detail="new processes went on from the checkpoint of step 1")
     elif shown := next((sample for sample in samples if sample.get("completion")), None):
-        yield Entry(check="sample", detail="the random model's tokens are the trained ones", sample=_stretches(shown))
-    yield Entry(check=f"step {step}", detail=detail, figures=figures)
+        yield ReportLine(
+            check="sample", detail="the random model's tokens are the trained ones", sample=_stretches(shown)
+        )
+    yield ReportLine(check=f"step {step}", detail=detail, figures=figures)
     if error := next((sample["error"] for sample in samples if sample.get("error")), None):
-        yield Entry(check="scoring", status="warning", detail=f"a random response made it fail: {error}")
+        yield ReportLine(check="scoring", status="warning", detail=f"a random response made it fail: {error}")
     if step == 1:
-        yield Entry(check="save", detail="it stopped as at a time limit, with a checkpoint")
+        yield ReportLine(check="save", detail="it stopped as at a time limit, with a checkpoint")
     elif names := [name for name in metrics if name.startswith("val/")]:
         listed = ", ".join(sorted(names, key=lambda name: name.count("/"))[:_NAMES])
-        yield Entry(check="validation", detail=f"it logs {listed}{' and more' * (len(names) > _NAMES)}")
+        yield ReportLine(check="validation", detail=f"it logs {listed}{' and more' * (len(names) > _NAMES)}")
     else:
-        yield Entry(check="validation", status="skipped", detail="the experiment has no validation data")
+        yield ReportLine(check="validation", status="skipped", detail="the experiment has no validation data")
 
 
 def _stretches(sample: dict[str, Any]) -> tuple[tuple[str, bool], ...]:

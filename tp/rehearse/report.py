@@ -12,7 +12,7 @@ from tp.runs.files import Part, Record
 CORES = 2
 
 
-class Brief(Record):
+class RehearsalSpec(Record):
     inputs: dict[str, Any]
     """What the resolver needs besides the snapshot."""
     ranks: int
@@ -20,7 +20,7 @@ class Brief(Record):
     """The planned layout, cut down to those ranks."""
 
 
-class Entry(Part):
+class ReportLine(Part):
     """A line of the report."""
 
     check: str
@@ -38,10 +38,10 @@ class Scratch:
     dir: Path
 
     @property
-    def brief(self) -> Brief:
-        brief = Brief.read(self.dir / "brief.json")
-        assert brief is not None
-        return brief
+    def spec(self) -> RehearsalSpec:
+        spec = RehearsalSpec.read(self.dir / "spec.json")
+        assert spec is not None
+        return spec
 
     @property
     def snapshot(self) -> Path:
@@ -55,11 +55,11 @@ class Scratch:
     def run(self) -> Path:
         return self.dir / "run"
 
-    def tell(self, entry: Entry) -> None:
+    def tell(self, entry: ReportLine) -> None:
         with (self.dir / "report.jsonl").open("ab", buffering=0) as file:
             file.write(entry.model_dump_json().encode() + b"\n")
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ReportLine]:
         file = self.dir / "report.jsonl"
         lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
-        return [Entry.model_validate_json(line) for line in lines]
+        return [ReportLine.model_validate_json(line) for line in lines]

@@ -22,12 +22,12 @@ from tp.models.shapes import read_shape
 from tp.node.placement import reserve_port
 from tp.node.worker import explain
 from tp.rehearse import phases
-from tp.rehearse.report import CORES, Entry, Scratch
+from tp.rehearse.report import CORES, ReportLine, Scratch
 
 # A GPU install has these, and the engines use what they can import. Without a driver that fails.
 GPU_ONLY = ("triton", "transformer_engine", "apex", "flash_attn", "flashinfer", "fla", "causal_conv1d", "mamba_ssm")
 _VLLM = ("tp.device.vllm_cpu", "vllm.entrypoints.llm", "vllm.v1.engine.llm_engine", "vllm.v1.core.sched.scheduler")
-_Act = Callable[[], Iterable[Entry]]
+_Act = Callable[[], Iterable[ReportLine]]
 
 
 def main(scratch: Scratch) -> None:
@@ -39,9 +39,9 @@ def main(scratch: Scratch) -> None:
     _perform(scratch, "start", partial(_direct, scratch))
 
 
-def _direct(scratch: Scratch) -> Iterable[Entry]:
+def _direct(scratch: Scratch) -> Iterable[ReportLine]:
     preparing = _fork(scratch, "checks", partial(phases.prepare, scratch))
-    resolved = resolve_on_node(scratch.snapshot, scratch.brief.inputs, checks=False)
+    resolved = resolve_on_node(scratch.snapshot, scratch.spec.inputs, checks=False)
     samples = isinstance(resolved.config.policy, SampledPolicyConfig)
     _import_engines(resolved.recipe.run, samples)
     _await([preparing])
@@ -52,7 +52,7 @@ def _direct(scratch: Scratch) -> Iterable[Entry]:
     for step in (1, 2):
         with reserve_port() as holder:
             train = partial(phases.train, scratch, step, holder.getsockname()[1])
-            _await([_fork(scratch, f"step {step}", partial(train, rank)) for rank in range(scratch.brief.ranks)])
+            _await([_fork(scratch, f"step {step}", partial(train, rank)) for rank in range(scratch.spec.ranks)])
     _await([_fork(scratch, "export", partial(phases.export, scratch))])
     return ()
 
@@ -71,22 +71,22 @@ def _import_engines(entry: str, samples: bool) -> None:
         raise InputError(f"a rehearsal needs {error.name} here; run `pip install 'tp-slurm[train]'`") from None
 
 
-def _fork(scratch: Scratch, name: str, act: _Act) -> int:
+def _fork(scratch: Scratch, name: str, phase: _Act) -> int:
     if not (child := os.fork()):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        _perform(scratch, name, act)
+        _perform(scratch, name, phase)
     return child
 
 
-def _perform(scratch: Scratch, name: str, act: _Act) -> None:
+def _perform(scratch: Scratch, name: str, phase: _Act) -> None:
     """Never returns. The command ends all processes at the first failure that it reads."""
     try:
-        for entry in act():
+        for entry in phase():
             scratch.tell(entry)
     except BaseException as error:
         message, trace = explain(error)
         bad_input = isinstance(error, InputError)
-        scratch.tell(Entry(check=name, status="failed", detail=message, traceback=trace, bad_input=bad_input))
+        scratch.tell(ReportLine(check=name, status="failed", detail=message, traceback=trace, bad_input=bad_input))
         os._exit(1)
     os._exit(0)
 

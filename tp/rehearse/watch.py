@@ -21,13 +21,13 @@ from tp.plan.choice import Choice
 from tp.plan.workload import GIB
 from tp.process import children
 from tp.rehearse.miniature import small_choice
-from tp.rehearse.report import CORES, Brief, Entry, Scratch
+from tp.rehearse.report import CORES, RehearsalSpec, ReportLine, Scratch
 from tp.trainer.config import PolicyConfig
 
 MEMORY, PATIENCE = 8 * GIB, 1200
 
 
-def rehearse(resolved: Resolved, planned: Choice) -> Generator[Entry, None, None]:
+def rehearse(resolved: Resolved, planned: Choice) -> Generator[ReportLine, None, None]:
     """The report, line by line as it comes. It ends with the first failure, or with what the rehearsal took."""
     if not isinstance(vars(resolved.config).get("policy"), PolicyConfig):
         raise InputError(f"{resolved.recipe.name} does not run on tp's trainer, so it cannot be rehearsed; submit it")
@@ -37,10 +37,10 @@ def rehearse(resolved: Resolved, planned: Choice) -> Generator[Entry, None, None
     with tempfile.TemporaryDirectory(prefix="tp-rehearsal-", ignore_cleanup_errors=True) as folder:
         scratch, choice = Scratch(Path(folder)), small_choice(planned, ranks)
         taken = snapshot.take(resolved.experiment, scratch.snapshot)
-        yield Entry(check="snapshot", detail="; ".join([f"{taken.size / 1e3:,.0f} kB", *taken.notices]))
+        yield ReportLine(check="snapshot", detail="; ".join([f"{taken.size / 1e3:,.0f} kB", *taken.notices]))
         split = [name.upper() for name in ("tp", "pp", "ep") if getattr(choice, name) > 1] or ["DP"]
-        yield Entry(check="layout", detail=f"{split[0]} 2, on two CPU ranks" if ranks > 1 else "one CPU rank")
-        Brief(inputs=resolved.inputs, ranks=ranks, choice=choice).write(scratch.dir / "brief.json")
+        yield ReportLine(check="layout", detail=f"{split[0]} 2, on two CPU ranks" if ranks > 1 else "one CPU rank")
+        RehearsalSpec(inputs=resolved.inputs, ranks=ranks, choice=choice).write(scratch.dir / "spec.json")
         with (scratch.dir / "log").open("wb") as log:
             command = [sys.executable, "-u", "-P", "-m", "tp.rehearse.stage", folder]
             environment = _environment(resolved, scratch, ranks)
@@ -76,7 +76,7 @@ def _environment(resolved: Resolved, scratch: Scratch, ranks: int) -> dict[str, 
     }
 
 
-def _follow(stage: subprocess.Popen[bytes], scratch: Scratch) -> Iterator[Entry]:
+def _follow(stage: subprocess.Popen[bytes], scratch: Scratch) -> Iterator[ReportLine]:
     start, told, peak = time.monotonic(), 0, 0
     while True:
         over = children.ended(stage, within=1)
@@ -92,14 +92,14 @@ def _follow(stage: subprocess.Popen[bytes], scratch: Scratch) -> Iterator[Entry]
             trouble = f"it ended with status {stage.returncode}"
         elif over:
             figures = {"seconds": round(seconds, 1), "memory_gib": round(peak / GIB, 2)}
-            yield Entry(check="resources", detail=f"{seconds:.0f} s and {peak / GIB:.1f} GiB", figures=figures)
+            yield ReportLine(check="resources", detail=f"{seconds:.0f} s and {peak / GIB:.1f} GiB", figures=figures)
             return
         elif seconds > PATIENCE:
             trouble = f"it has not ended in {PATIENCE // 60} minutes; see what the step after the last one waits for"
         else:
             continue
         log = (scratch.dir / "log").read_text(errors="replace")
-        yield Entry(check="resources", status="failed", detail=trouble, traceback=log[-4000:] * over)
+        yield ReportLine(check="resources", status="failed", detail=trouble, traceback=log[-4000:] * over)
         return
 
 

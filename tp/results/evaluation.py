@@ -13,12 +13,12 @@ from tp.data.splits import Rows, open_data
 from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.device.clock import Clock
-from tp.device.colocation import Turns
+from tp.device.colocation import Colocation
 from tp.envs.tasks import blank_data, task_of
 from tp.errors import InputError, Interrupted
 from tp.inference.engine import Engine, EngineSetup
-from tp.inference.sampler import Sampler
-from tp.loop.data_loader import Feed, Row
+from tp.inference.sampler import LocalSampler
+from tp.loop.data_loader import DataLoader, EncodedRow
 from tp.results.placing import alone
 from tp.results.settings import EvalConfig, on_own_data, settings
 from tp.results.statistics import summary
@@ -26,7 +26,7 @@ from tp.results.tasks import Evaluation
 from tp.results.weights import FrozenPolicy, Weights
 from tp.rewards.scorer import Score, Scorer
 from tp.rollout.episode import Episode, score_episodes
-from tp.rollout.runner import Arena, Entry, respond
+from tp.rollout.runner import EnvironmentRunner, EpisodeRequest, respond
 from tp.runs.job import Job
 from tp.runs.metrics import write_evaluation
 
@@ -58,14 +58,14 @@ def run(job: Job) -> None:
     trained = FrozenPolicy(weights.trained(), shape, updates=1)
     step, metrics = weights.checkpoint.step if weights.checkpoint else 0, dict[str, float]()
     job.rewind(-1)
-    environment = Arena(config.environment, context) if config.environment else nullcontext()
-    with Scorer(config.rewards, config.scoring, context) as scorer, environment as arena:
-        sampler = Sampler(trained, tokenizer, generation, length, Clock(job.beat), Engine(setup, Turns()))
+    environment = EnvironmentRunner(config.environment, context) if config.environment else nullcontext()
+    with Scorer(config.rewards, config.scoring, context) as scorer, environment as runner:
+        sampler = LocalSampler(trained, tokenizer, generation, length, Clock(job.beat), Engine(setup, Colocation()))
         samplers = {"eval": sampler}
         if task.base:
             samplers["eval/base"] = replace(sampler, policy=FrozenPolicy(weights.base(), shape, updates=0))
         for split, sampler in samplers.items():
-            found = _score(job, config, rows, sampler, scorer, arena, step, split)
+            found = _score(job, config, rows, sampler, scorer, runner, step, split)
             metrics |= {f"{split}/{name}": value for name, value in found.items()}
     report(job, task.subject.run, step, metrics)
 
@@ -83,9 +83,9 @@ def _score(
     job: Job,
     config: EvalConfig,
     rows: Rows,
-    sampler: Sampler,
+    sampler: LocalSampler,
     scorer: Scorer,
-    arena: Arena | None,
+    runner: EnvironmentRunner | None,
     step: int,
     split: str,
 ) -> dict[str, float]:
@@ -93,10 +93,10 @@ def _score(
     full_marks = sum(max(0, reward.weight) for reward in config.rewards) if config.rewards else 1
     mark = (full_marks if options.pass_mark is None else options.pass_mark) - 1e-9
 
-    def record(p: Row[list[int]], episode: Episode, score: Score) -> tuple[dict[str, Any], dict[str, float]]:
+    def record(p: EncodedRow[list[int]], episode: Episode, score: Score) -> tuple[dict[str, Any], dict[str, float]]:
         """The sample as it is kept, and the numbers that are averaged. One whose environment failed is not correct."""
-        texts, numbers = episode.transcript(), episode.numbers() if arena else {}
-        if not arena:
+        texts, numbers = episode.transcript(), episode.numbers() if runner else {}
+        if not runner:
             texts = {"prompt": sampler.tokenizer.decode(p.tokens), "completion": episode.turns[0].text}
         if scored := episode.end != "error":
             numbers |= {"reward": score.total, "truncated": episode.truncated, "reward_errors": score.error is not None}
@@ -104,14 +104,14 @@ def _score(
         sample |= {"correct": scored and score.total >= mark, "error": score.error, "truncated": episode.truncated}
         return sample, numbers
 
-    feed, limit = Feed(rows, sampler.prompt), options.limit or len(rows)
-    batch, play = max(1, _IN_FLIGHT // size) * job.world_size, arena.play if arena else respond
+    loader, limit = DataLoader(rows, sampler.prompt), options.limit or len(rows)
+    batch, play = max(1, _IN_FLIGHT // size) * job.world_size, runner.play if runner else respond
     correct: list[int] = []
     values: dict[str, list[float]] = defaultdict(list)
-    while len(correct) < limit and (prompts := feed.take(min(batch, limit - len(correct)))) is not None:
+    while len(correct) < limit and (prompts := loader.take(min(batch, limit - len(correct)))) is not None:
         tasks = [task_of(p.example, options.seed, True, p.number) for p in prompts]
         entries = [
-            Entry(task, draw(options.seed, p.number, i), p.tokens)
+            EpisodeRequest(task, draw(options.seed, p.number, i), p.tokens)
             for p, task in zip(prompts, tasks, strict=True)
             for i in range(size)
         ]
@@ -131,7 +131,7 @@ def _score(
         if any(world.gather(job.stop_requested())):
             raise Interrupted
     averages = {name: fmean(some) for name, some in values.items()}
-    return summary(correct, size) | averages | {"prompts": len(correct), "dropped_rows": feed.dropped}
+    return summary(correct, size) | averages | {"prompts": len(correct), "dropped_rows": loader.dropped}
 
 
 def _training_seed(task: Evaluation) -> int:

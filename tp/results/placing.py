@@ -1,4 +1,4 @@
-"""Settles the ``auto`` settings of an engine that has its devices to itself."""
+"""Resolves the ``auto`` settings of an engine that has its devices to itself."""
 
 from math import prod
 
@@ -8,7 +8,7 @@ from tp.device import world
 from tp.extend.family import ModelShape
 from tp.inference.config import GenerationConfig
 from tp.models.shards import weight_map
-from tp.plan.choice import Choice, settle
+from tp.plan.choice import Choice, resolve_auto
 
 
 def alone(generation: GenerationConfig, shape: ModelShape, device: torch.device) -> GenerationConfig:
@@ -17,4 +17,4 @@ def alone(generation: GenerationConfig, shape: ModelShape, device: torch.device)
     weights = 2 * sum(prod(source.shape) for weight in weight_map(shape) for source in weight.sources)
     room = 0.6 * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else weights
     size = next((size for size in sizes if weights / size <= room), sizes[-1])
-    return settle(generation, Choice(vllm_tp=size, vllm_share=0.85))
+    return resolve_auto(generation, Choice(vllm_tp=size, vllm_share=0.85))

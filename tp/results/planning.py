@@ -14,16 +14,16 @@ from tp.errors import InputError
 from tp.lab.lab import Experiment, Lab
 from tp.lab.resolve import resolve
 from tp.launch.dispatch import Queueing
-from tp.launch.submit import Plan, Started, unless_submitted
+from tp.launch.submit import Started, Submission, unless_submitted
 from tp.models import hub
 from tp.models.shapes import check_sampling, read_shape
 from tp.results.settings import inherited_settings, settings
-from tp.results.tasks import Benchmarks, Evaluation, Export, Serving, Subject, Task
+from tp.results.tasks import Benchmarks, Evaluation, Export, ResultTask, Serving, Subject
 from tp.runs.records import RunRecord
 from tp.runs.run import Run
 
 
-def plan_task(lab: Lab, task: Task, profile: str, queueing: Queueing) -> Plan:
+def plan_task(lab: Lab, task: ResultTask, profile: str, queueing: Queueing) -> Submission:
     dispatch = queueing.dispatch(lab, find_profile(profile, lab.root))
     fetch = _check(task, dispatch.profile)
 
@@ -41,12 +41,17 @@ def plan_task(lab: Lab, task: Task, profile: str, queueing: Queueing) -> Plan:
             dispatch.one(run, attached=attached)
         return Started([run])
 
-    return Plan(script=dispatch.script(task.name, dispatch.store.propose(task.name)), start=start)
+    return Submission(script=dispatch.script(task.name, dispatch.store.propose(task.name)), start=start)
 
 
 def chained(
-    plan: Plan, experiment: Experiment, overrides: Sequence[str], names: Sequence[str], spec: str, queueing: Queueing
-) -> Plan:
+    plan: Submission,
+    experiment: Experiment,
+    overrides: Sequence[str],
+    names: Sequence[str],
+    spec: str,
+    queueing: Queueing,
+) -> Submission:
     """`tp submit --then`: the run's plan, and each of these jobs queued behind the one before it."""
     lab, profile = experiment.lab, find_profile(spec, experiment.lab.root)
     values = resolve(experiment, profile, overrides, validate=False).stored
@@ -76,7 +81,7 @@ def chained(
     return replace(plan, start=start)
 
 
-def _check(task: Task, profile: Profile) -> Callable[[], None]:
+def _check(task: ResultTask, profile: Profile) -> Callable[[], None]:
     """Returns what downloads the job's inputs, since a node may be offline."""
     if isinstance(task, Export):
         task.check()
@@ -100,7 +105,7 @@ def _check(task: Task, profile: Profile) -> Callable[[], None]:
     return lambda: _fetch_engine_inputs(task, profile.devices)
 
 
-def _fetch_engine_inputs(task: Task, devices: int) -> None:
+def _fetch_engine_inputs(task: ResultTask, devices: int) -> None:
     """All of the job's devices make up one engine."""
     if task.subject.model:
         name, context = task.subject.model, Context(Path.cwd(), Path.cwd())

@@ -57,7 +57,7 @@ class Subject(Part):
         return resolved.config, resolved.context
 
 
-class Task(Record):
+class ResultTask(Record):
     name: ClassVar[str]
     entry: ClassVar[str]
     subject: Subject
@@ -69,7 +69,7 @@ class Task(Record):
         return task
 
 
-class Export(Task):
+class Export(ResultTask):
     name, entry = "export", "tp.results.export:run"
     to: str
     merge: bool = False
@@ -81,14 +81,14 @@ class Export(Task):
             raise InputError(f"{target} exists and is not an empty folder; choose another with --to")
 
 
-class Evaluation(Task):
+class Evaluation(ResultTask):
     name, entry = "eval", "tp.results.evaluation:run"
     lab: str
     overrides: tuple[str, ...] = ()
     base: bool = False
 
 
-class Benchmarks(Task):
+class Benchmarks(ResultTask):
     name, entry = "eval", "tp.results.benchmarks:run"
     tasks: tuple[str, ...]
     limit: int | None = None
@@ -96,7 +96,7 @@ class Benchmarks(Task):
     base: bool = False
 
 
-class Serving(Task):
+class Serving(ResultTask):
     name, entry = "serve", "tp.results.serving:run"
     served_name: str
     key_digest: str

@@ -34,7 +34,7 @@ class _Worker:
         return self.process.wait()
 
 
-class Pool:
+class RewardPool:
     """A plain reward gets up to ``size`` processes, a task each. An async one gets one, with ``concurrency`` tasks."""
 
     def __init__(self, name: str, spec: Spec, size: int, concurrency: int) -> None:

@@ -11,7 +11,7 @@ from tp.config.schema import Context
 from tp.errors import JobError
 from tp.extend.reward import Completion
 from tp.rewards.config import RewardConfig, ScoringConfig
-from tp.rewards.pool import Pool
+from tp.rewards.pool import RewardPool
 from tp.rewards.worker import Spec
 
 _MOST_WORKERS = 8
@@ -31,7 +31,7 @@ class Score:
 class _Part:
     name: str
     weight: float
-    pool: Pool
+    pool: RewardPool
     succeeded: bool = False
     errors_in_a_row: int = 0
     last_error: str = ""
@@ -72,7 +72,9 @@ class Scorer:
                 # Entries of one reward, such as two formats, are logged as format and format_2.
                 taken, base = {part.name for part in self._parts}, entry.label or reward.name
                 name = next(n for n in (base, *(f"{base}_{i + 2}" for i in range(len(taken)))) if n not in taken)
-                pool = Pool(name, Spec(reward.function, options, reward.group, seconds), size, self._config.concurrency)
+                pool = RewardPool(
+                    name, Spec(reward.function, options, reward.group, seconds), size, self._config.concurrency
+                )
                 pools.callback(pool.close)
                 self._parts.append(_Part(name, entry.weight, pool))
             for part in self._parts:

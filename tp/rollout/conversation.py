@@ -28,7 +28,7 @@ class Trace:
 EMPTY = Trace([], [], [])
 
 
-class Conversation:
+class TokenConversation:
     """Call `ask` and `reply` in turn."""
 
     def __init__(

@@ -13,15 +13,15 @@ from tp.envs.pool import Answer
 from tp.errors import InputError
 from tp.extend.environment import Action, Observation, Outcome, Task
 from tp.extend.reward import Completion
-from tp.inference.sampler import Handle, Request, Response
+from tp.inference.sampler import Request, Response, Sampler
 from tp.rewards.scorer import Score, Scorer
-from tp.rollout.conversation import EMPTY, Conversation, Trace
+from tp.rollout.conversation import EMPTY, TokenConversation, Trace
 
 End = Literal["outcome", "turns", "tokens", "error"]
 
 
 @dataclass(frozen=True)
-class Turn:
+class EpisodeTurn:
     seat: int
     shown: list[Message]
     """What was new to the player."""
@@ -38,7 +38,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Episode:
-    turns: list[Turn]
+    turns: list[EpisodeTurn]
     traces: list[list[Trace]]
     """Of each seat."""
     rewards: list[float]
@@ -52,7 +52,7 @@ class Episode:
     @classmethod
     def of_reply(cls, messages: list[Message], ids: list[int], response: Response, room: int) -> Self:
         """A prompt and its response, with no environment."""
-        turn = Turn(0, messages, response.text, len(response.ids), room, response.truncated)
+        turn = EpisodeTurn(0, messages, response.text, len(response.ids), room, response.truncated)
         return cls([turn], [[EMPTY.then(ids, response)]], [0.0], messages)
 
     @property
@@ -113,7 +113,7 @@ Move = list[Request] | Future[str]
 """What a turn waits for: vLLM, or the text of an outside player, who fails with an `InputError`."""
 
 
-class Play:
+class EpisodeState:
     """An episode in play. Call `observe` and `reply` in turn, until the first gives the finished episode.
 
     The policy has every seat. A subclass may seat others.
@@ -121,10 +121,10 @@ class Play:
 
     _length_key = "policy.max_total_sequence_length"
 
-    def __init__(self, task: Task, seed: int, config: EnvironmentConfig, sampler: Handle) -> None:
+    def __init__(self, task: Task, seed: int, config: EnvironmentConfig, sampler: Sampler) -> None:
         self.task, self.config, self._seed, self._sampler = task, config, seed, sampler
-        self._seats = [Conversation(sampler.tokenizer) for _ in range(task.players)]
-        self._turns: list[Turn] = []
+        self._seats = [TokenConversation(sampler.tokenizer) for _ in range(task.players)]
+        self._turns: list[EpisodeTurn] = []
         self._asked: list[Message] = []
         self._room = 0
 
@@ -149,7 +149,7 @@ class Play:
     def reply(self, responses: Sequence[Response]) -> Action:
         seat, shown, [response] = self._observation.seat, self._observation.messages, responses
         assert isinstance(shown, list)
-        self._turns.append(Turn(seat, shown, response.text, len(response.ids), self._room, response.truncated))
+        self._turns.append(EpisodeTurn(seat, shown, response.text, len(response.ids), self._room, response.truncated))
         self._asked = self._seats[seat].messages
         return self._seats[seat].reply(response)
 

@@ -8,11 +8,11 @@ from typing import Self
 from tp.config.schema import Context
 from tp.device import world
 from tp.envs.config import EnvironmentConfig
-from tp.envs.pool import Pools
+from tp.envs.pool import EnvironmentPools
 from tp.errors import JobError
 from tp.extend.environment import Task
-from tp.inference.sampler import Handle, Request, Sampler, Ticket
-from tp.rollout.episode import Episode, Play
+from tp.inference.sampler import Future, LocalSampler, Request, Sampler
+from tp.rollout.episode import Episode, EpisodeState
 from tp.rollout.schedule import Rollout
 
 _PATIENCE = 3
@@ -20,7 +20,7 @@ _PATIENCE = 3
 
 
 @dataclass(frozen=True)
-class Entry:
+class EpisodeRequest:
     task: Task
     seed: int
     """For sampling. The task has the environment's."""
@@ -28,7 +28,7 @@ class Entry:
     """The task's prompt, for `respond`."""
 
 
-def respond(sampler: Handle, entries: Sequence[Entry], *, validation: bool = False) -> list[Episode]:
+def respond(sampler: Sampler, entries: Sequence[EpisodeRequest], *, validation: bool = False) -> list[Episode]:
     """With no environment, an episode is one response to its prompt."""
     requests = [Request(entry.ids, entry.seed) for entry in entries]
     responses = sampler.generate(requests, validation=validation)
@@ -38,11 +38,11 @@ def respond(sampler: Handle, entries: Sequence[Entry], *, validation: bool = Fal
     ]
 
 
-class Arena:
+class EnvironmentRunner:
     """A context manager that owns the environment's processes. Every rank makes the same calls."""
 
     def __init__(self, config: EnvironmentConfig, context: Context) -> None:
-        self._config, self._pools = config, Pools(context)
+        self._config, self._pools = config, EnvironmentPools(context)
         self._watch = Watch(f"the environment {config.name}")
 
     def __enter__(self) -> Self:
@@ -52,19 +52,21 @@ class Arena:
     def __exit__(self, *_: object) -> None:
         self._pools.close()
 
-    def start(self, sampler: Handle, entries: Sequence[Entry], *, validation: bool = False) -> Ticket[Episode]:
+    def start(
+        self, sampler: Sampler, entries: Sequence[EpisodeRequest], *, validation: bool = False
+    ) -> Future[Episode]:
         """An episode for each of this rank's entries. The result raises `JobError` once the environment only fails."""
         config = self._config
         rollout = Rollout(partial(_begin, config), self._pools, config.concurrency, config.reproducible, validation)
-        ticket = sampler.submit(rollout, entries)
-        return Ticket(lambda: self._watch.passed(ticket.result()))
+        future = sampler.submit(rollout, entries)
+        return Future(lambda: self._watch.passed(future.result()))
 
-    def play(self, sampler: Handle, entries: Sequence[Entry], *, validation: bool = False) -> list[Episode]:
+    def play(self, sampler: Sampler, entries: Sequence[EpisodeRequest], *, validation: bool = False) -> list[Episode]:
         return self.start(sampler, entries, validation=validation).result()
 
 
-def _begin(config: EnvironmentConfig, entry: Entry, sampler: Sampler) -> Play:
-    return Play(entry.task, entry.seed, config, sampler)
+def _begin(config: EnvironmentConfig, entry: EpisodeRequest, sampler: LocalSampler) -> EpisodeState:
+    return EpisodeState(entry.task, entry.seed, config, sampler)
 
 
 class Watch:

@@ -10,10 +10,10 @@ from typing import Any
 
 from tp.device import world
 from tp.envs.config import EnvironmentConfig
-from tp.envs.pool import Answer, Pool, Pools
+from tp.envs.pool import Answer, EnvironmentPool, EnvironmentPools
 from tp.errors import InputError
-from tp.inference.sampler import Orders, Response, Sampler
-from tp.rollout.episode import Episode, Play
+from tp.inference.sampler import BatchUpdate, LocalSampler, Response
+from tp.rollout.episode import Episode, EpisodeState
 
 _IDLE_SECONDS = 0.01
 
@@ -22,14 +22,14 @@ _IDLE_SECONDS = 0.01
 class Rollout:
     """Work for a sampler, which gives an episode for each entry."""
 
-    begin: Callable[[Any, Sampler], Play]
+    begin: Callable[[Any, LocalSampler], EpisodeState]
     """Is called with an entry, where its episode is played."""
-    pools: Pools
+    pools: EnvironmentPools
     concurrency: int
     reproducible: bool
     validation: bool
 
-    def __call__(self, sampler: Sampler, entries: Sequence[Any]) -> list[Episode]:
+    def __call__(self, sampler: LocalSampler, entries: Sequence[Any]) -> list[Episode]:
         theirs = dict(sorted(world.exchange({sampler.leader: entries}).items()))
         schedule = _Schedule([entry for some in theirs.values() for entry in some], self, sampler)
         sampler.serve(schedule.advance, validation=self.validation)
@@ -40,11 +40,11 @@ class Rollout:
 class _Schedule:
     """The leader's view of one rollout. An episode in flight waits for its environment, vLLM, or an outside player."""
 
-    def __init__(self, entries: list[Any], rollout: Rollout, sampler: Sampler) -> None:
+    def __init__(self, entries: list[Any], rollout: Rollout, sampler: LocalSampler) -> None:
         self._rollout, self._sampler = rollout, sampler
-        self._pools = sampler.keep(Pools, lambda: rollout.pools)
+        self._pools = sampler.keep(EnvironmentPools, lambda: rollout.pools)
         self._waiting = deque(enumerate(entries))
-        self._live: dict[int, tuple[Play, Pool, float]] = {}
+        self._live: dict[int, tuple[EpisodeState, EnvironmentPool, float]] = {}
         """Each with its deadline."""
         self._numbers = count()
         self._owners: dict[int, int] = {}
@@ -54,7 +54,7 @@ class _Schedule:
         self._outside: dict[int, Future[str]] = {}
         self.finished: dict[int, Episode] = {}
 
-    def advance(self, responses: Mapping[int, Response]) -> Orders | None:
+    def advance(self, responses: Mapping[int, Response]) -> BatchUpdate | None:
         if not (self._live or self._waiting):
             return None
         for number, response in responses.items():
@@ -63,15 +63,15 @@ class _Schedule:
                 self._reply(key, [*filter(None, self._replies.pop(key).values())])
         while self._waiting and len(self._live) < self._rollout.concurrency:
             key, entry = self._waiting.popleft()
-            play = self._rollout.begin(entry, self._sampler)
-            pool = self._pools.open(play.config)
-            self._live[key] = play, pool, time.monotonic() + play.config.timeout_seconds
-            pool.start(key, play.task)
-        orders = Orders()
+            state = self._rollout.begin(entry, self._sampler)
+            pool = self._pools.open(state.config)
+            self._live[key] = state, pool, time.monotonic() + state.config.timeout_seconds
+            pool.start(key, state.task)
+        update = BatchUpdate()
         for key, answer in sorted(self._answers().items()):
-            self._withdraw(key, orders)
-            play, pool, _ = self._live[key]
-            if isinstance(result := play.observe(answer), Episode):
+            self._withdraw(key, update)
+            state, pool, _ = self._live[key]
+            if isinstance(result := state.observe(answer), Episode):
                 self.finished[key] = result
                 pool.end(key)
                 del self._live[key]
@@ -81,20 +81,20 @@ class _Schedule:
                 requests = {next(self._numbers): request for request in result}
                 self._replies[key] = dict.fromkeys(requests)
                 self._owners |= dict.fromkeys(requests, key)
-                orders.adds.update(requests)
-        return orders
+                update.adds.update(requests)
+        return update
 
     def _reply(self, key: int, responses: list[Response]) -> None:
-        play, pool, _ = self._live[key]
-        pool.send(key, play.reply(responses))
+        state, pool, _ = self._live[key]
+        pool.send(key, state.reply(responses))
 
-    def _withdraw(self, key: int, orders: Orders) -> None:
+    def _withdraw(self, key: int, update: BatchUpdate) -> None:
         """An episode whose time is up may still be waiting for a reply."""
         if future := self._outside.pop(key, None):
             future.cancel()
         for number in self._replies.pop(key, ()):
             if self._owners.pop(number, None) is not None:
-                orders.aborts.append(number)
+                update.aborts.append(number)
 
     def _answers(self) -> dict[int, Answer]:
         answers: dict[int, Answer] = {}
@@ -110,7 +110,7 @@ class _Schedule:
             self._sampler.clock.beat()
             answers |= self._pools.poll(_IDLE_SECONDS)
         now = time.monotonic()
-        return answers | {key: _late(play.config) for key, (play, _, end) in self._live.items() if end <= now}
+        return answers | {key: _late(state.config) for key, (state, _, end) in self._live.items() if end <= now}
 
 
 def _late(config: EnvironmentConfig) -> str:

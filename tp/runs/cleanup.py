@@ -14,16 +14,16 @@ from tp.runs.store import RunStore
 
 
 @dataclass(frozen=True)
-class Litter:
+class Deletable:
     path: Path
     what: str
     bytes: int
     run: Run | None = None
 
 
-def find_litter(
+def find_deletable(
     store: RunStore, named: Sequence[Run] | None, states: Collection[str], *, only_checkpoints: bool = False
-) -> list[Litter]:
+) -> list[Deletable]:
     runs = store.runs() if named is None else named
     if outside := [run.dir for run in runs if Path(os.path.abspath(run.dir)).parent.resolve() != store.dir.resolve()]:
         raise InputError(f"{outside[0]} is not in {store.dir}, so nothing was deleted; check the path")
@@ -46,9 +46,9 @@ def find_litter(
     ]
 
 
-def delete(litter: Sequence[Litter]) -> None:
-    _refuse_active([Run(item.run.dir) for item in litter if item.run])  # one may have been resumed while we asked
-    for item in litter:
+def delete(deletable: Sequence[Deletable]) -> None:
+    _refuse_active([Run(item.run.dir) for item in deletable if item.run])  # one may have been resumed while we asked
+    for item in deletable:
         if item.path.is_symlink() or not item.path.is_dir():
             item.path.unlink()
         else:
@@ -69,6 +69,6 @@ def _spare_checkpoints(run: Run) -> list[Path]:
     return sorted(path for path in (run.dir / "checkpoints").glob("*") if path.name not in keep)
 
 
-def _measure(path: Path, what: str, run: Run | None = None) -> Litter:
+def _measure(path: Path, what: str, run: Run | None = None) -> Deletable:
     files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    return Litter(path, what, sum(os.lstat(file).st_size for file in files), run)
+    return Deletable(path, what, sum(os.lstat(file).st_size for file in files), run)

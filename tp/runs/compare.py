@@ -10,7 +10,7 @@ from tp.runs.status import Status, statuses
 
 
 @dataclass(frozen=True)
-class Entry:
+class ComparedRun:
     run: Run
     status: Status
     step: int | None
@@ -34,7 +34,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def compare(runs: Sequence[Run]) -> list[Entry]:
+def compare(runs: Sequence[Run]) -> list[ComparedRun]:
     found = statuses(runs)
     configs = {run: flatten(run.config().values) for run, status in zip(runs, found, strict=True) if not status.damaged}
     keys = dict.fromkeys(key for config in configs.values() for key in config)
@@ -43,14 +43,14 @@ def compare(runs: Sequence[Run]) -> list[Entry]:
     for run, status in zip(runs, found, strict=True):
         progress = run.progress()
         config = {key: configs[run].get(key) for key in varying} if run in configs else {}
-        entries.append(Entry(run, status, progress.step, config, progress.latest))
+        entries.append(ComparedRun(run, status, progress.step, config, progress.latest))
     return entries
 
 
-def ranked(entries: Sequence[Entry]) -> list[Entry]:
+def ranked(entries: Sequence[ComparedRun]) -> list[ComparedRun]:
     """Best first, by the latest value of the objective. Runs without one come last."""
 
-    def place(entry: Entry) -> tuple[bool, float]:
+    def place(entry: ComparedRun) -> tuple[bool, float]:
         if entry.objective is None:
             return True, 0
         return False, -entry.objective if entry.run.record.maximize else entry.objective

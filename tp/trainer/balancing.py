@@ -6,39 +6,39 @@ from dataclasses import dataclass
 
 from tp.device import world
 from tp.trainer.batch import Sample
-from tp.trainer.packing import Bundle, assign, bundles
+from tp.trainer.packing import PrefixGroup, assign, cut_group
 
 
 @dataclass(frozen=True)
-class Hand:
+class ReplicaBatch:
     """One replica's work."""
 
-    micro_batches: list[list[Bundle]]
+    micro_batches: list[list[PrefixGroup]]
     senders: list[list[int]]
-    """The rank that each of those bundles came from."""
+    """The rank that each of those prefix groups came from."""
     tokens: int
     """What all replicas compute together."""
 
 
 @dataclass(frozen=True)
-class Dealer:
+class BatchBalancer:
     replicas: list[list[int]]
     """The ranks of each data-parallel replica."""
     budget: int
     stages: int
     share: bool
 
-    def deal(self, groups: Sequence[Sequence[Sample]], whole_groups: bool) -> Hand:
-        mine = self._bundles(groups, math.inf)
+    def balance(self, groups: Sequence[Sequence[Sample]], whole_groups: bool) -> ReplicaBatch:
+        mine = self._prefix_groups(groups, math.inf)
         if not whole_groups:
             # A group is cut to fit a micro-batch, and also where a replica would otherwise be left idle.
-            total = sum(world.gather(sum(bundle.size for bundle in mine)))
-            mine = self._bundles(groups, min(self.budget, math.ceil(total / len(self.replicas))))
-        sizes = world.gather([bundle.size for bundle in mine])
+            total = sum(world.gather(sum(prefix_group.size for prefix_group in mine)))
+            mine = self._prefix_groups(groups, min(self.budget, math.ceil(total / len(self.replicas))))
+        sizes = world.gather([prefix_group.size for prefix_group in mine])
         origins = [(rank, i) for rank, theirs in enumerate(sizes) for i in range(len(theirs))]
         least = min(self.stages, max(1, len(origins) // len(self.replicas)))
         shares = assign([sizes[rank][i] for rank, i in origins], self.budget, len(self.replicas), least)
-        outgoing: dict[int, dict[int, Bundle]] = {}
+        outgoing: dict[int, dict[int, PrefixGroup]] = {}
         for ranks, share in zip(self.replicas, shares, strict=True):
             wanted = [origins[number] for numbers in share for number in numbers]
             parcel = {i: mine[i] for rank, i in wanted if rank == world.rank()}
@@ -46,11 +46,13 @@ class Dealer:
             if world.rank() in ranks:
                 own = [[origins[number] for number in numbers] for numbers in share]
         incoming = world.exchange(outgoing)
-        return Hand(
+        return ReplicaBatch(
             [[incoming[rank][i] for rank, i in batch] for batch in own],
             [[rank for rank, _ in batch] for batch in own],
             sum(map(sum, sizes)),
         )
 
-    def _bundles(self, groups: Sequence[Sequence[Sample]], budget: float) -> list[Bundle]:
-        return [bundle for i, group in enumerate(groups) for bundle in bundles(group, i, budget, self.share)]
+    def _prefix_groups(self, groups: Sequence[Sequence[Sample]], budget: float) -> list[PrefixGroup]:
+        return [
+            prefix_group for i, group in enumerate(groups) for prefix_group in cut_group(group, i, budget, self.share)
+        ]

@@ -30,7 +30,7 @@ class Sample:
     extras: Mapping[str, float | list[float]] = field(default_factory=dict)
     """Values for the loss: one for the sample, or one for each trained token."""
     skip: bool = False
-    """Its loss is known to be 0, so it counts in the divisor and is not computed."""
+    """Its loss is known to be 0, so it counts in the loss normaliser and is not computed."""
     media: Media | None = None
 
     @property

@@ -13,7 +13,7 @@ from tp.models import hub
 from tp.models.adapters import Adapter, adaptable
 from tp.models.layout import Layout
 from tp.models.shapes import known_shape
-from tp.plan.choice import AUTO, AutoCount, AutoFlag, pins, settle
+from tp.plan.choice import AUTO, AutoCount, AutoFlag, pins, resolve_auto
 from tp.plan.workload import Demand, Workload
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -61,7 +61,7 @@ class MegatronConfig(Section):
 
     def faults(self, model: ModelShape | None, devices: int | None) -> Iterator[tuple[str, str]]:
         """Why the sizes that are set are impossible, as (key, message), as far as model and devices are known."""
-        layout = settle(self).layout(devices or 1)
+        layout = resolve_auto(self).layout(devices or 1)
         tp, pp, ep = layout.tp, layout.pp, layout.ep
         tp_key, pp_key, ep_key = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
         for key, name, size in ((tp_key if tp > 1 else pp_key, "TP", tp), (ep_key, "EP", ep)):

@@ -24,7 +24,7 @@ from tp.trainer.packing import Pack
 
 
 @dataclass(frozen=True)
-class Row:
+class LayerContext:
     """What the layers know of a micro-batch. It travels through Megatron's decoder as the attention mask."""
 
     pack: Pack
@@ -83,7 +83,7 @@ class _SwiGlu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        return _gated_slope(ctx.saved_tensors[0], upstream)
+        return _gated_gradient(ctx.saved_tensors[0], upstream)
 
 
 @fused
@@ -93,7 +93,7 @@ def _gated(both: Tensor) -> Tensor:
 
 
 @fused
-def _gated_slope(both: Tensor, upstream: Tensor) -> Tensor:
+def _gated_gradient(both: Tensor, upstream: Tensor) -> Tensor:
     gate, up = both.chunk(2, -1)
     return torch.cat([torch.ops.aten.silu_backward(upstream * up, gate), F.silu(gate).mul_(upstream)], -1)
 
@@ -111,7 +111,7 @@ class Attention(nn.Module):
             for _ in "qk"
         )
 
-    def forward(self, hidden: Tensor, attention_mask: Row, **_: Any) -> Any:
+    def forward(self, hidden: Tensor, attention_mask: LayerContext, **_: Any) -> Any:
         row, model, dim = attention_mask, self.model, self.model.head_dim
         mixed = self.linear_qkv(hidden)[0].squeeze(1)
         sharers = max(1, self.ranks // model.kv_heads)  # ranks that need the same key-value head
@@ -149,7 +149,7 @@ class DeltaNet(nn.Module):
         self.out_norm.centred = False
         self.out_proj = by_inputs(config, values, model.hidden)
 
-    def forward(self, hidden: Tensor, attention_mask: Row, **_: Any) -> Any:
+    def forward(self, hidden: Tensor, attention_mask: LayerContext, **_: Any) -> Any:
         pack, net = attention_mask.pack, self.net
         mixed, gate, beta, decay = self.in_proj(hidden)[0].squeeze(1).split(self.outputs, -1)
         blended = mixed * self.conv[:, -1].float()

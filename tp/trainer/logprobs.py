@@ -48,14 +48,14 @@ class _Logprobs(torch.autograd.Function):
             rows = slice(start, start + share.chunk)
             ctx.logits = None
             ctx.logits = share.logits(hidden[rows], weight)  # the last chunk's stay, which saves computing them again
-            peak = share.reduce(ctx.logits.amax(1), dist.ReduceOp.MAX)
+            max_logit = share.reduce(ctx.logits.amax(1), dist.ReduceOp.MAX)
             columns, here = share.locate(targets[rows])
             chosen = (ctx.logits.gather(1, columns) * here)[:, 0]
-            sums = torch.stack([chosen, *_moments(ctx.logits, peak, share.temperature)])
+            sums = torch.stack([chosen, *_moments(ctx.logits, max_logit, share.temperature)])
             chosen, total, weighted = share.reduce(sums, dist.ReduceOp.SUM)
-            logprobs[rows] = (chosen - peak) / share.temperature - total.log()
-            entropy[rows] = total.log() - (weighted / total - peak) / share.temperature
-            normalizers[rows] = peak + share.temperature * total.log()
+            logprobs[rows] = (chosen - max_logit) / share.temperature - total.log()
+            entropy[rows] = total.log() - (weighted / total - max_logit) / share.temperature
+            normalizers[rows] = max_logit + share.temperature * total.log()
         ctx.save_for_backward(hidden, weight, targets, normalizers, logprobs)
         ctx.share = share
         ctx.mark_non_differentiable(entropy)
@@ -65,33 +65,33 @@ class _Logprobs(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, weight, targets, normalizers, logprobs = ctx.saved_tensors
         share: Vocabulary = ctx.share
-        real, pull = len(share.ids), upstream / -share.temperature
+        real, scale = len(share.ids), upstream / -share.temperature
         for_hidden = torch.empty_like(hidden)
         for_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         for start in reversed(range(0, len(targets), share.chunk)):
             rows = slice(start, start + share.chunk)
             logits = share.logits(hidden[rows], weight) if ctx.logits is None else ctx.logits
             ctx.logits = None
-            slope = _slope(logits, normalizers[rows], pull[rows], share.temperature, weight.dtype)
+            gradient = _gradient(logits, normalizers[rows], scale[rows], share.temperature, weight.dtype)
             del logits
             # At the target it is p - 1 in place of p, a difference that bfloat16 would lose.
             columns, here = share.locate(targets[rows])
-            own = (logprobs[rows].expm1() * pull[rows]).to(slope.dtype)
-            slope.scatter_(1, columns, torch.where(here, own[:, None], slope.gather(1, columns)))
-            for_hidden[rows] = slope @ weight[:real]
+            own = (logprobs[rows].expm1() * scale[rows]).to(gradient.dtype)
+            gradient.scatter_(1, columns, torch.where(here, own[:, None], gradient.gather(1, columns)))
+            for_hidden[rows] = gradient @ weight[:real]
             if for_weight is not None:
-                for_weight[:real].addmm_(slope.T, hidden[rows])
-            del slope
+                for_weight[:real].addmm_(gradient.T, hidden[rows])
+            del gradient
         return for_hidden, for_weight, None, None
 
 
 @fused
-def _moments(logits: Tensor, peak: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Each row's sum of odds, and of odds times logits."""
-    odds = (logits - peak[:, None]).div_(temperature).exp_()
-    return odds.sum(1), odds.mul_(logits).sum(1)
+def _moments(logits: Tensor, max_logit: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """Each row's sum of exponentials, and of exponentials times logits."""
+    exponentials = (logits - max_logit[:, None]).div_(temperature).exp_()
+    return exponentials.sum(1), exponentials.mul_(logits).sum(1)
 
 
 @fused
-def _slope(logits: Tensor, normalizers: Tensor, pull: Tensor, temperature: float, dtype: torch.dtype) -> Tensor:
-    return (logits - normalizers[:, None]).div_(temperature).exp_().mul_(pull[:, None]).to(dtype)
+def _gradient(logits: Tensor, normalizers: Tensor, scale: Tensor, temperature: float, dtype: torch.dtype) -> Tensor:
+    return (logits - normalizers[:, None]).div_(temperature).exp_().mul_(scale[:, None]).to(dtype)

@@ -17,7 +17,7 @@ from tp.models.layout import Layout
 from tp.trainer.batch import Media
 from tp.trainer.config import MegatronConfig
 from tp.trainer.experts import MixtureOfExperts
-from tp.trainer.layers import Attention, DeltaNet, Norm, RecomputedLayer, Row, SwiGlu
+from tp.trainer.layers import Attention, DeltaNet, LayerContext, Norm, RecomputedLayer, SwiGlu
 from tp.trainer.logprobs import Vocabulary
 from tp.trainer.packing import Pack
 
@@ -63,7 +63,7 @@ def megatron_config(model: ModelShape, layout: Layout, dtype: torch.dtype, optio
         gradient_accumulation_fusion=not options.activation_checkpointing,
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",
-        calculate_per_token_loss=True,  # Megatron then adds gradients up, and leaves the divisor to the trainer
+        calculate_per_token_loss=True,  # Megatron then adds gradients up, and leaves the loss normaliser to the trainer
         **experts or {},
     )
 
@@ -102,7 +102,7 @@ class Model(GPTModel):
         hidden = self.embedding(pack.ids[None], None) if self.pre_process else None
         if hidden is not None and pack.media:
             hidden = self._with_images(hidden, pack.media, 0)
-        hidden = self.decoder(hidden, attention_mask=Row(pack, cos, sin))
+        hidden = self.decoder(hidden, attention_mask=LayerContext(pack, cos, sin))
         if not self.post_process:
             return hidden
         if self.config.sequence_parallel:

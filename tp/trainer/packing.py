@@ -15,7 +15,7 @@ _LEAST_ROOT = 8  # a shorter one would save less than its masks cost on a CPU
 
 
 @dataclass(frozen=True)
-class Bundle:
+class PrefixGroup:
     """Samples of one group that go into one micro-batch. The first `shared` tokens are computed once for all."""
 
     samples: list[Sample]
@@ -49,8 +49,8 @@ class Pack:
     """All the samples' images, as if the row were one sample."""
 
 
-def bundles(group: Sequence[Sample], number: int, budget: float, share: bool) -> Iterator[Bundle]:
-    """Cuts a group into bundles of at most ``budget`` tokens. One sample may be longer, and is then alone."""
+def cut_group(group: Sequence[Sample], number: int, budget: float, share: bool) -> Iterator[PrefixGroup]:
+    """Cuts a group into prefix groups of at most ``budget`` tokens. A longer sample is alone in one."""
     live = [(i, sample) for i, sample in enumerate(group) if sample.targets and not sample.skip]
     share = share and not any(sample.media for sample in group)  # equal ids can stand for different images
     shared = common_length([sample.ids[: _inputs(sample)] for _, sample in live]) if share else 0
@@ -64,11 +64,11 @@ def bundles(group: Sequence[Sample], number: int, budget: float, share: bool) ->
         runs[-1].append((i, sample))
         size += own
     for run in runs:
-        yield Bundle([sample for _, sample in run], [(number, i) for i, _ in run], shared)
+        yield PrefixGroup([sample for _, sample in run], [(number, i) for i, _ in run], shared)
 
 
 def assign(sizes: Sequence[int], budget: int, replicas: int, least: int) -> list[list[list[int]]]:
-    """Shares bundles out by their tokens: [replica][micro-batch] lists indices into ``sizes``.
+    """Shares prefix groups out by their tokens: [replica][micro-batch] lists indices into ``sizes``.
 
     Every replica gets the same number of micro-batches, at least ``least``, since experts exchange tokens in each.
     """
@@ -93,21 +93,21 @@ def assign(sizes: Sequence[int], budget: int, replicas: int, least: int) -> list
     return shares
 
 
-def pack(contents: Sequence[Bundle], multiple: int, device: torch.device) -> Pack:
+def pack(contents: Sequence[PrefixGroup], multiple: int, device: torch.device) -> Pack:
     """Filler at the end rounds the length up to a multiple, and gives an empty micro-batch something to compute."""
-    root = common_length([bundle.samples[0].ids[: bundle.shared] for bundle in contents]) if len(contents) > 1 else 0
-    root *= root >= _LEAST_ROOT
-    ids, positions = contents[0].samples[0].ids[:root] if root else [], list(range(root))
+    root = _root_length(contents)
+    ids = contents[0].samples[0].ids[:root] if root else []
+    positions = list(range(root))
     predictors: list[int] = []
     targets: list[int] = []
     trees = []
     pictured: list[tuple[int, int, Media]] = []
-    for bundle in contents:
-        shared = bundle.shared if len(bundle.samples) > 1 else root
+    for prefix_group in contents:
+        shared = prefix_group.shared if len(prefix_group.samples) > 1 else root
         trunk = len(ids) - root
-        ids += bundle.samples[0].ids[root:shared]
+        ids += prefix_group.samples[0].ids[root:shared]
         positions += range(root, shared)
-        for sample in bundle.samples:
+        for sample in prefix_group.samples:
             branch, inputs = len(ids) - shared, _inputs(sample)
             if sample.media:
                 pictured.append((branch, inputs, sample.media))
@@ -117,9 +117,10 @@ def pack(contents: Sequence[Bundle], multiple: int, device: torch.device) -> Pac
                 if sample.trained[at + 1]:
                     predictors.append(at + (0 if at < root else trunk if at < shared else branch))
                     targets.append(sample.ids[at + 1])
-        branches = tuple(length for sample in bundle.samples if (length := _inputs(sample) - shared))
+        branches = tuple(length for sample in prefix_group.samples if (length := _inputs(sample) - shared))
         trees += [Tree(shared - root, branches)] if shared > root else [Tree(length) for length in branches]
-    if filler := -len(ids) % multiple if ids else multiple:
+    filler = -len(ids) % multiple if ids else multiple
+    if filler:
         ids += [0] * filler
         positions += range(filler)
         trees.append(Tree(filler))
@@ -127,11 +128,19 @@ def pack(contents: Sequence[Bundle], multiple: int, device: torch.device) -> Pac
     def moved(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long).to(device, non_blocking=True)
 
-    samples = [sample for bundle in contents for sample in bundle.samples]
+    samples = [sample for prefix_group in contents for sample in prefix_group.samples]
     attend = attention_over(trees, device, root)
     media = _joined(pictured, positions, device) if pictured else None
     layout = (root, trees, filler, attend)
     return Pack(samples, moved(ids), moved(positions), *layout, moved(predictors), moved(targets), media)
+
+
+def _root_length(contents: Sequence[PrefixGroup]) -> int:
+    """How many tokens all the prefix groups begin with, where sharing those is worth it."""
+    if len(contents) < 2:
+        return 0
+    length = common_length([group.samples[0].ids[: group.shared] for group in contents])
+    return length if length >= _LEAST_ROOT else 0
 
 
 def _joined(pictured: list[tuple[int, int, Media]], positions: list[int], device: torch.device) -> Media:

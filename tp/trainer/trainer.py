@@ -15,13 +15,13 @@ from torch import Tensor
 
 from tp.device import attention, megatron, world
 from tp.device.clock import Clock
-from tp.device.colocation import Turns
+from tp.device.colocation import Colocation
 from tp.errors import JobError
 from tp.extend.family import ModelShape
 from tp.models.shards import weight_map
-from tp.plan.choice import settle
+from tp.plan.choice import resolve_auto
 from tp.plan.flops import Flops
-from tp.trainer.balancing import Dealer, Hand
+from tp.trainer.balancing import BatchBalancer, ReplicaBatch
 from tp.trainer.batch import Batch, Loss, Sample
 from tp.trainer.config import PolicyConfig
 from tp.trainer.lora import adapters_off, dropping
@@ -46,13 +46,13 @@ class Setup:
     """Whether `Trainer.logprobs` can be asked for the initial model's."""
     offload: bool = False
     """Whether the optimizer's state leaves the device during the sampler's turn."""
-    turns: Turns = field(default_factory=Turns)
+    colocation: Colocation = field(default_factory=Colocation)
     clock: Clock = field(default_factory=Clock)
 
 
 class Trainer:
     def __init__(self, setup: Setup) -> None:
-        self._setup = setup = replace(setup, policy=settle(setup.policy))
+        self._setup = setup = replace(setup, policy=resolve_auto(setup.policy))
         policy, shape = setup.policy, setup.shape
         self._layout = layout = policy.megatron_cfg.layout(world.size())
         world.await_others(setup.clock.beat)
@@ -65,7 +65,7 @@ class Trainer:
             create_gloo_process_groups=False,  # only Megatron's own checkpoints use them, and each peer takes a socket
         )
         megatron.prepare(setup.device)
-        setup.turns.take(self, self._release)
+        setup.colocation.take(self, self._release)
         self.adapter = policy.lora_cfg.adapter(shape)
         self._flops = Flops.of(shape, self.adapter)
         self._model, self._base = self._load()
@@ -74,13 +74,13 @@ class Trainer:
         if self._model.config.bf16 and not self.adapter:
             self._optimizer.refine_masters(setup.weights)
         self._frozen = self._load()[0].requires_grad_(False) if setup.reference and not self.adapter else None
-        self._dealer = Dealer(
+        self._balancer = BatchBalancer(
             replicas=[layout.replica_ranks(number) for number in range(layout.dp)],
             budget=policy.sequence_packing.train_mb_tokens,
             stages=layout.pp,
             share=shape.delta_net is None,
         )
-        self.reports = self._model.post_process and parallel_state.get_tensor_model_parallel_rank() == 0
+        self.is_reporting_rank = self._model.post_process and parallel_state.get_tensor_model_parallel_rank() == 0
         """Whether this is the one rank of its replica whose losses and log-probs count."""
         self.learning_rate = policy.optimizer.kwargs.lr
         self.updates = 0
@@ -117,7 +117,7 @@ class Trainer:
         if reference and not self._setup.reference:
             raise ValueError("this trainer was started without a reference model")
         self._take_turn()
-        hand = self._dealer.deal(groups, whole_groups=False)
+        replica_batch = self._balancer.balance(groups, whole_groups=False)
         computed: list[Tensor] = []
 
         def keep(batch: Batch) -> Tensor:
@@ -125,12 +125,14 @@ class Trainer:
             return batch.logprobs.sum()
 
         with self._setup.clock.phase("logprobs"), adapters_off(self._model) if reference else nullcontext():
-            self._run((reference and self._frozen) or self._optimizer.model, hand, keep, train=False)
+            self._run((reference and self._frozen) or self._optimizer.model, replica_batch, keep, train=False)
         outgoing = defaultdict(list)
         values = iter(torch.cat(computed).tolist() if computed else ())
-        for bundles, senders in zip(hand.micro_batches, hand.senders, strict=True) if self.reports else ():
-            for bundle, sender in zip(bundles, senders, strict=True):
-                for place, sample in zip(bundle.places, bundle.samples, strict=True):
+        for prefix_groups, senders in (
+            zip(replica_batch.micro_batches, replica_batch.senders, strict=True) if self.is_reporting_rank else ()
+        ):
+            for prefix_group, sender in zip(prefix_groups, senders, strict=True):
+                for place, sample in zip(prefix_group.places, prefix_group.samples, strict=True):
                     outgoing[sender].append((place, [next(values) for _ in range(sample.targets)]))
         found = {place: row for rows in world.exchange(outgoing).values() for place, row in rows}
         return [[found.get((i, j), []) for j in range(len(group))] for i, group in enumerate(groups)]
@@ -163,28 +165,28 @@ class Trainer:
     def _measure(self, groups: Groups, loss: Loss, train: bool) -> dict[str, float]:
         counts = [[sample.targets for sample in group if sample.targets] for group in groups]
         units = {"token": sum(map(sum, counts)), "sample": sum(map(len, counts)), "group": sum(map(bool, counts))}
-        divisor = max(1, sum(world.gather(units[loss.per])))
+        normaliser = max(1, sum(world.gather(units[loss.per])))
         sums: dict[str, Any] = defaultdict(float)
         entries: dict[str, int] = defaultdict(int)
 
         def weigh(batch: Batch) -> Tensor:
             losses, metrics = loss.function(batch)
-            total = losses.sum() / divisor
+            total = losses.sum() / normaliser
             for name, values in {**metrics, "loss": total}.items():
                 sums[name] += values.detach().double().sum()
                 entries[name] += values.numel()
             return total
 
-        hand = self._dealer.deal(groups, whole_groups=loss.per == "group")
-        self._run(self._optimizer.model, hand, weigh, train)
+        replica_batch = self._balancer.balance(groups, whole_groups=loss.per == "group")
+        self._run(self._optimizer.model, replica_batch, weigh, train)
         if train:
             self._setup.clock.count("tokens", sum(len(sample.ids) for group in groups for sample in group))
-        fractions = {name: (float(sums[name]), entries[name]) for name in sums if self.reports}
+        fractions = {name: (float(sums[name]), entries[name]) for name in sums if self.is_reporting_rank}
         totals = world.totals(fractions)
         means = {name: total / count for name, (total, count) in totals.items() if count}
         return means | {"loss": totals["loss"][0] if "loss" in totals else 0.0}  # which is divided already
 
-    def _run(self, model: Any, hand: Hand, reduce: Callable[[Batch], Tensor], train: bool) -> None:
+    def _run(self, model: Any, replica_batch: ReplicaBatch, reduce: Callable[[Batch], Tensor], train: bool) -> None:
         setup = self._setup
         multiple = math.lcm(
             attention.granularity(setup.device), self._layout.tp if self._model.config.sequence_parallel else 1
@@ -193,7 +195,7 @@ class Trainer:
         def forward(micro_batches: Iterator[Any], module: Any) -> tuple[Any, Callable[[Any], Any]]:
             setup.clock.beat()
             row = pack(next(micro_batches), multiple, setup.device)
-            if train and self.reports:
+            if train and self.is_reporting_rank:
                 pairs = row.root**2 / 2 + sum(tree.pairs(row.root) for tree in row.trees)
                 setup.clock.count("flops", self._flops.total(len(row.ids) - row.filler, len(row.targets), pairs))
             output = module(row, setup.temperature, setup.policy.logprob_chunk_size)
@@ -209,9 +211,9 @@ class Trainer:
         with torch.set_grad_enabled(train):
             get_forward_backward_func()(
                 forward_step_func=forward,
-                data_iterator=iter(hand.micro_batches),
+                data_iterator=iter(replica_batch.micro_batches),
                 model=model,
-                num_microbatches=len(hand.micro_batches),
+                num_microbatches=len(replica_batch.micro_batches),
                 seq_length=1,  # unused: stages tell each other every micro-batch's length
                 micro_batch_size=1,
                 forward_only=not train,
@@ -228,7 +230,7 @@ class Trainer:
         return model, parameters
 
     def _take_turn(self) -> None:
-        if self._setup.turns.take(self, self._release):
+        if self._setup.colocation.take(self, self._release):
             self._optimizer.reclaim()
 
     def _release(self) -> None:

@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from tp.config.schema import Context, Finding, Section, setting
 from tp.errors import InputError, suggest
-from tp.extend.energon import Component
+from tp.extend.energon import EnergonComponent
 from tp.extend.options import NamedConfig, check_options
 from tp.extend.registry import components, load, missing
 
@@ -32,8 +32,8 @@ class _ComponentConfig(NamedConfig):
     name: str
     options: dict[str, Any] = setting({}, "Its own settings.")
 
-    def find(self) -> Component:
-        known: dict[str, Component] = components(self.kind)
+    def find(self) -> EnergonComponent:
+        known: dict[str, EnergonComponent] = components(self.kind)
         if self.name not in known:
             what = self.kind[:-1].replace("_", " ")
             raise missing(self.kind, self.name, f"unknown {what} {self.name}; {suggest(self.name, known)}")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tp.data.example import Example
 from tp.errors import InputError
-from tp.loop.data_loader import Row
+from tp.loop.data_loader import EncodedRow
 from tp.loop.training import Training
 from tp.methods.dpo.config import DPOConfig, DPOLoopConfig
 from tp.runs.job import Job
@@ -25,7 +25,7 @@ def run(job: Job) -> None:
             raise InputError(f"{example.origin}: a response has no token to train; fill it in, or remove the row")
         return pair if max(len(sample.ids) for sample in pair) <= config.policy.max_total_sequence_length else None
 
-    def referenced(rows: list[Row[list[Sample]]]) -> list[list[Sample]]:
+    def referenced(rows: list[EncodedRow[list[Sample]]]) -> list[list[Sample]]:
         pairs = [row.tokens for row in rows]
         return with_extra(pairs, "reference", trainer.logprobs(pairs, reference=True))
 

@@ -181,7 +181,7 @@ class GRPOConfig(Section):
             yield Finding("grpo.max_num_steps", "is not set, and without a data set the tasks never run out", True)
 
     def loss(self, bfloat16: bool = False) -> LossConfig:
-        """With the importance sampling correction settled, for a run in that precision."""
+        """With the importance sampling correction resolved, for a run in that precision."""
         chosen = self.loss_fn.use_importance_sampling_correction
         corrected = self.grpo.async_grpo.enabled or (bfloat16 if chosen == "auto" else bool(chosen))
         return self.loss_fn.model_copy(update={"use_importance_sampling_correction": corrected})

@@ -12,7 +12,7 @@ from tp.methods.grpo.config import GRPOConfig
 from tp.methods.grpo.loss import advantages, policy_loss
 from tp.methods.grpo.rollouts import Group, Prompt, Rollouts, places
 from tp.rewards.scorer import Scorer
-from tp.rollout.runner import Arena
+from tp.rollout.runner import EnvironmentRunner
 from tp.runs.job import Job
 from tp.trainer.batch import Loss, Sample, with_extra
 
@@ -26,10 +26,10 @@ def run(job: Job) -> None:
 def run_grpo(job: Job, estimator: Estimator) -> None:
     """``estimator`` turns the rewards of one group into an advantage for each."""
     config: GRPOConfig = job.config
-    environment = Arena(config.environment, job.context) if config.environment else nullcontext()
-    with Scorer(config.rewards, config.scoring, job.context) as scorer, environment as arena:
+    environment = EnvironmentRunner(config.environment, job.context) if config.environment else nullcontext()
+    with Scorer(config.rewards, config.scoring, job.context) as scorer, environment as runner:
         training = Training(job, config.grpo, reference=config.loss_fn.reference_policy_kl_penalty > 0)
-        rollouts, ahead = Rollouts(job, training, scorer, arena), config.grpo.async_grpo.ahead
+        rollouts, ahead = Rollouts(job, training, scorer, runner), config.grpo.async_grpo.ahead
 
         def step(prompts: list[Prompt]) -> dict[str, float]:
             groups, age = rollouts.of_step(prompts)

@@ -44,7 +44,7 @@ def policy_loss(config: LossConfig, batch: Batch) -> tuple[Tensor, dict[str, Ten
     gap = old - batch["sampled"]
     metrics = {"logprob_gap": gap.abs(), "entropy": batch.entropy, "clip_fraction": clipped != ratio}
     metrics["sampler_kl"] = gap.expm1() - gap
-    if config.use_importance_sampling_correction is True:  # `GRPOConfig.loss` settles auto
+    if config.use_importance_sampling_correction is True:  # `GRPOConfig.loss` resolves auto
         weights, metrics["is_oob_ratio"] = importance_weights(config, batch, gap)
         losses = losses * weights
     if config.reference_policy_kl_penalty:

@@ -13,17 +13,17 @@ from tp.data.order import draw
 from tp.device import world
 from tp.envs.tasks import task_of
 from tp.extend.environment import Task
-from tp.inference.sampler import Ticket
-from tp.loop.data_loader import Ahead, Row
+from tp.inference.sampler import Future
+from tp.loop.data_loader import EncodedRow, Prefetcher
 from tp.loop.failures import log_failures
 from tp.loop.training import Training
 from tp.methods.grpo.loss import overlong_penalty
 from tp.rewards.scorer import Score, Scorer
 from tp.rollout.episode import Episode, score_episodes
-from tp.rollout.runner import Arena, Entry, respond
+from tp.rollout.runner import EnvironmentRunner, EpisodeRequest, respond
 from tp.runs.job import Job
 
-Prompt = Row[list[int]]
+Prompt = EncodedRow[list[int]]
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Group:
 class _Started:
     prompts: Sequence[Prompt]
     tasks: list[Task]
-    ticket: Ticket[Episode]
+    future: Future[Episode]
     step: int
     """The step in which it was started, from the weights of the one before."""
 
@@ -53,20 +53,20 @@ class Rollouts:
     job: Job
     training: Training
     scorer: Scorer
-    arena: Arena | None = None
+    runner: EnvironmentRunner | None = None
     _ahead: dict[int, _Started] = field(default_factory=dict)
     """By the step that will train on it."""
 
     def sample(self, prompts: Sequence[Prompt], *, validation: bool = False) -> list[Group]:
         started = self._start(prompts, self.training.step, validation)
-        return self._score(started, started.ticket.result())
+        return self._score(started, started.future.result())
 
     def of_step(self, prompts: Sequence[Prompt]) -> tuple[list[Group], int]:
-        """This step's groups, and their age. Where the feed reads ahead, the later steps' rollouts are started."""
-        step, feed = self.training.step, self.training.feed
+        """This step's groups, and their age. Where the loader reads ahead, the later steps' rollouts are started."""
+        step, loader = self.training.step, self.training.loader
         started = self._ahead.pop(step, None) or self._start(prompts, step)
-        episodes = started.ticket.result()
-        for later, rows in enumerate(feed.upcoming if isinstance(feed, Ahead) else (), step + 1):
+        episodes = started.future.result()
+        for later, rows in enumerate(loader.upcoming if isinstance(loader, Prefetcher) else (), step + 1):
             if later not in self._ahead and later <= self.job.config.grpo.max_num_steps:
                 self._ahead[later] = self._start(rows, later)
         return self._score(started, episodes), step - started.step
@@ -75,15 +75,15 @@ class Rollouts:
         config, sampler = self.job.config.grpo, self.training.sampler
         tasks = [task_of(prompt.example, config.seed, validation, prompt.number) for prompt in prompts]
         entries = [
-            Entry(task, draw(config.seed, step, validation, prompt.number, i), prompt.tokens)
+            EpisodeRequest(task, draw(config.seed, step, validation, prompt.number, i), prompt.tokens)
             for prompt, task in zip(prompts, tasks, strict=True)
             for i in range(1 if validation else config.num_generations_per_prompt)
         ]
-        if self.arena:
-            ticket = self.arena.start(sampler, entries, validation=validation)
+        if self.runner:
+            future = self.runner.start(sampler, entries, validation=validation)
         else:
-            ticket = sampler.submit(partial(respond, validation=validation), entries)
-        return _Started(prompts, tasks, ticket, self.training.step)
+            future = sampler.submit(partial(respond, validation=validation), entries)
+        return _Started(prompts, tasks, future, self.training.step)
 
     def _score(self, started: _Started, episodes: list[Episode]) -> list[Group]:
         flat = iter(episodes)
@@ -108,7 +108,7 @@ class Rollouts:
         config = self.job.config.grpo
         wanted, rounds = config.num_prompts_per_step, 1
         while len(useful := _numbers([g for g in groups if not g.all_equal])) < wanted:
-            if rounds == config.dynamic_sampling_max_gen_batches or (more := self.training.feed.take(wanted)) is None:
+            if rounds == config.dynamic_sampling_max_gen_batches or (more := self.training.loader.take(wanted)) is None:
                 break
             groups = groups + self.sample(more)
             rounds += 1
@@ -145,7 +145,7 @@ class Rollouts:
 
     def _metrics(self, group: Group, i: int, split: str) -> dict[str, float]:
         episode, score = group.episodes[i], group.scores[i]
-        numbers = episode.numbers() if self.arena else {}
+        numbers = episode.numbers() if self.runner else {}
         if i in group.rewards:
             numbers |= {"reward": group.rewards[i], "response_length": episode.tokens, "truncated": episode.truncated}
             numbers |= {"reward_errors": score.error is not None}
@@ -156,7 +156,7 @@ class Rollouts:
     def _texts(self, group: Group, i: int) -> dict[str, object]:
         episode = group.episodes[i]
         texts = episode.transcript()
-        if not self.arena:
+        if not self.runner:
             texts = {"prompt": self.training.tokenizer.decode(group.prompt.tokens), "completion": episode.turns[0].text}
         marks = {"answer": group.prompt.example.answer, "reward": group.rewards.get(i), "error": group.scores[i].error}
         return texts | marks

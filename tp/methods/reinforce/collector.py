@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tp.device import world
-from tp.envs.pool import Pools
+from tp.envs.pool import EnvironmentPools
 from tp.errors import JobError
 from tp.loop.failures import log_failures
 from tp.loop.training import Training
@@ -20,7 +20,7 @@ from tp.methods.reinforce.match import Match, Referee
 from tp.methods.reinforce.opponents import WEIGHTS, adapter_folder
 from tp.methods.reinforce.result import Result
 from tp.methods.reinforce.start import adopt
-from tp.methods.reinforce.turn_store import Depot
+from tp.methods.reinforce.turn_store import TurnStore
 from tp.rollout.runner import Watch
 from tp.rollout.schedule import Rollout
 from tp.runs.checkpoints import Checkpoints
@@ -33,15 +33,15 @@ _PATIENCE = 20
 """Rounds of games in a row that may add nothing to the buffer."""
 
 
-class Season:
-    """The frame takes it for a `Stream`, and so saves it. Its rows are empty, since a step plays its own games."""
+class Collector:
+    """The loop saves it as its `DataStream`. Its rows are empty, since a step plays its own games."""
 
     dropped = 0
 
-    def __init__(self, job: Job, pools: Pools, league: League | None, training: Training) -> None:
+    def __init__(self, job: Job, pools: EnvironmentPools, league: League | None, training: Training) -> None:
         self._job, self._pools, self._league, self._training = job, pools, league, training
         self._config: ReinforceConfig = job.config
-        self._watch, self._depot = Watch("self-play"), Depot()
+        self._watch, self._turn_store = Watch("self-play"), TurnStore()
         self._results: Callable[[], list[Result]] | None = None
         """Of the games in flight."""
 
@@ -71,24 +71,26 @@ class Season:
         while self._results:
             results, self._results, before = self._results(), None, lacking
             played += results
-            self._ask(partial(League.record, results=results, stub=self._depot.stub))
+            self._ask(partial(League.record, results=results, stub=self._turn_store.stub))
             lacking = self._ask(lambda league: league.lacking)
-            if (idle := idle + 1 if lacking >= before > 0 else 0) == _PATIENCE:
+            made_progress = before == 0 or lacking < before
+            idle = 0 if made_progress else idle + 1
+            if idle == _PATIENCE:
                 raise JobError("the buffer does not fill; check that the learner gets turns, and the buffer keeps them")
             self.play_ahead()
         return self._report(played, "train")
 
     def batch(self) -> list[Turn]:
         """This rank's share of it."""
-        with self._depot.lending():
+        with self._turn_store.lending():
             turns = self._league.batch(self._training.step) if self._league else []
-        return self._depot.deal(turns)
+        return self._turn_store.distribute(turns)
 
     def evaluate(self, _: object) -> dict[str, float]:
         results = self._start(self._ask(League.trials), validation=True)()
         for result in results:
             if self._league and result.error is None:
-                self._league.ladder.rate(result.match.players, result.rewards)
+                self._league.opponent_pool.rate(result.match.players, result.rewards)
         return self._report(results, "validation")
 
     def promote(self, uid: str, iteration: int) -> None:
@@ -96,13 +98,15 @@ class Season:
         trainer = self._training.trainer
         tensors = dict(trainer.weights())  # every rank has to take part
         if self._league and trainer.adapter:
-            shutil.rmtree(folder := self._league.ladder.adapter(iteration), ignore_errors=True)  # an earlier attempt's
+            shutil.rmtree(
+                folder := self._league.opponent_pool.adapter(iteration), ignore_errors=True
+            )  # an earlier attempt's
             folder.mkdir()
             write_adapter(folder, trainer.adapter, tensors, self._config.policy.model_name)
             self._league.promote(uid, iteration)
 
     def _ask(self, question: Callable[[League], _T]) -> _T:
-        with self._depot.lending():
+        with self._turn_store.lending():
             answer: Any = question(self._league) if self._league else None
         return world.from_first(answer, world.size())
 
@@ -117,13 +121,13 @@ class Season:
         reproducible = all(environment.reproducible for _, environment in rules.values())
         referee = Referee(rules, voter, config.opponent_endpoint, context)
         own = slice(world.rank(), None, world.size())
-        ticket = sampler.submit(Rollout(referee, self._pools, workers, reproducible, validation), matches[own])
+        future = sampler.submit(Rollout(referee, self._pools, workers, reproducible, validation), matches[own])
 
         def results() -> list[Result]:
-            episodes = ticket.result() if validation else self._watch.passed(ticket.result())
+            episodes = future.result() if validation else self._watch.passed(future.result())
             games = zip(matches[own], episodes, [*report.shown(matches, config.games_to_log)][own], strict=True)
-            depot = None if validation else self._depot
-            ours = [Result.of(match, episode, depot, shown=shown) for match, episode, shown in games]
+            turn_store = None if validation else self._turn_store
+            ours = [Result.of(match, episode, turn_store, shown=shown) for match, episode, shown in games]
             if not (theirs := world.exchange({0: ours})):
                 return []
             return [theirs[i % world.size()][i // world.size()] for i in range(len(matches))]
@@ -133,7 +137,7 @@ class Season:
     def _report(self, results: Sequence[Result], split: str) -> dict[str, float]:
         self._job.log_samples(self._training.step, report.samples(results, split, self._config.games_to_log))
         log_failures(self._training.step, split, {"games failed, and do not count": [one.error for one in results]})
-        return self._ask(lambda league: report.metrics(results) | league.ladder.report())
+        return self._ask(lambda league: report.metrics(results) | league.opponent_pool.report())
 
     def steps(self, size: int) -> int:
         return self._config.training_iterations
@@ -146,12 +150,12 @@ class Season:
 
     def save(self, state: None, checkpoint: Path) -> Mapping[str, Any]:
         league = self._league
-        turns = self._depot.deal(league.replay.buffer.turns if league else [])
+        turns = self._turn_store.distribute(league.replay.buffer.turns if league else [])
         storage.write(checkpoint, league.save(checkpoint) if league else None, turns)
         return {}
 
     def restore(self, saved: Mapping[str, Any], checkpoint: Path) -> None:
         state, turns = storage.read(checkpoint)
-        receipts = world.exchange({0: [*map(self._depot.deposit, turns)]})
-        stubs = [self._depot.stub(receipt) for rank in sorted(receipts) for receipt in receipts[rank]]
+        receipts = world.exchange({0: [*map(self._turn_store.deposit, turns)]})
+        stubs = [self._turn_store.stub(receipt) for rank in sorted(receipts) for receipt in receipts[rank]]
         self._ask(lambda league: league.restore(state, stubs, checkpoint))

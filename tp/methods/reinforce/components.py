@@ -10,7 +10,7 @@ from pydantic import field_validator, model_validator
 from tp.config.schema import Context, Finding, Section, setting
 from tp.envs.config import EnvironmentConfig
 from tp.errors import InputError
-from tp.extend.class_config import Component
+from tp.extend.class_config import ClassConfig
 from tp.extend.registry import components
 from tp.extend.selfplay import Kind
 
@@ -34,7 +34,7 @@ class _Registered(Mapping[str, str]):
         return len(self._paths())
 
 
-class TemplateConfig(Component):
+class TemplateConfig(ClassConfig):
     kind, base, named = "prompt template", "tp.selfplay:BasePromptTemplate", _Registered("prompt_template")
     type: str = setting("qwen3-zs", "qwen3-zs, boxed, plain, or a class. The type alone will do for the mapping.")
 
@@ -95,14 +95,14 @@ def named(games: Sequence[GameConfig]) -> dict[str, Any]:
     return found
 
 
-class EnvSamplerConfig(Component):
+class EnvSamplerConfig(ClassConfig):
     kind, base, named = "environment sampler", "tp.selfplay:BaseEnvSampler", _Registered("env_sampler")
     type: str = setting("random", "Chooses among the games to train on: random, or a class.")
     train: list[TrainGameConfig] = setting(..., "The games to train on.", min_length=1, often=True)
     eval: list[EvalGameConfig] = setting([], "The games to evaluate on, each against a fixed opponent.", often=True)
 
 
-class ModelSamplerConfig(Component):
+class ModelSamplerConfig(ClassConfig):
     kind, base, named = "model sampler", "tp.selfplay:BaseModelSampler", _Registered("model_sampler")
     type: str = setting("mirror", "Chooses opponents: mirror, fixed, asynchronous, win_rate, or a class.", often=True)
     opponent_temperature: float | None = setting(None, "Of opponents that vLLM samples; null is the policy's.", ge=0)
@@ -114,12 +114,12 @@ class ModelSamplerConfig(Component):
         return [name for name in given if isinstance(name, str)] if isinstance(given, list) else []
 
 
-class ActionSamplerConfig(Component):
+class ActionSamplerConfig(ClassConfig):
     kind, base, named = "action sampler", "tp.selfplay:BaseActionSampler", _Registered("action_sampler")
     type: str = setting("default", "Chooses the policy's action in evaluation: default, majority_voting, or a class.")
 
 
-class _Transformation(Component):
+class _Transformation(ClassConfig):
     type: str = setting(..., "A name or a class; by default the key that this mapping stands under.")
 
 
@@ -149,7 +149,7 @@ class TransformationsConfig(Section):
         return {key: {"type": key, **(one or {})} if isinstance(one, dict | None) else one for key, one in entries}
 
 
-class BufferConfig(Component):
+class BufferConfig(ClassConfig):
     kind, base, named = "buffer", "tp.selfplay:BaseBuffer", _Registered("replay_buffer")
     type: str = setting("step_buffer", "step_buffer, episode_buffer, or a class.")
     max_buffer_size: int = setting(768, "Most turns that wait to be trained on.", ge=1)

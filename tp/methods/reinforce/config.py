@@ -19,7 +19,14 @@ from tp.methods.reinforce.components import (
     ModelSamplerConfig,
     TrainGameConfig,
 )
-from tp.methods.reinforce.learner import PLANNED, Engines, LearnerConfig, Policy, SamplerConfig, policy_of
+from tp.methods.reinforce.learner import (
+    PLANNED,
+    EngineSettings,
+    LearnerConfig,
+    SamplerConfig,
+    SelfPlayPolicyConfig,
+    policy_of,
+)
 from tp.methods.reinforce.opponents import EndpointConfig, fixed_opponent, read_adapter
 from tp.methods.reinforce.start import StartConfig
 from tp.models.adapters import Adapter, adaptable
@@ -53,10 +60,10 @@ class ReinforceConfig(Section):
     checkpointing: CheckpointingConfig = CheckpointingConfig()
     if TYPE_CHECKING:
         environment: Section
-        policy: Policy
+        policy: SelfPlayPolicyConfig
     else:
         environment: _Limits = _Limits()
-        policy: Engines = Engines()
+        policy: EngineSettings = EngineSettings()
 
     def model_post_init(self, _: Any) -> None:
         """The rest of tp reads ``policy`` and ``logger``, so the keys that stand for theirs are carried over."""

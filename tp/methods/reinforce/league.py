@@ -15,7 +15,7 @@ from tp.errors import InputError, JobError
 from tp.methods.reinforce.components import named
 from tp.methods.reinforce.config import ReinforceConfig
 from tp.methods.reinforce.match import Match
-from tp.methods.reinforce.opponent_pool import Ladder
+from tp.methods.reinforce.opponent_pool import OpponentPool
 from tp.methods.reinforce.opponents import Player, fixed_opponent
 from tp.methods.reinforce.replay import Replay
 from tp.methods.reinforce.result import Result
@@ -29,7 +29,7 @@ class League:
         self._job, context = job, job.context
         self._config: ReinforceConfig = job.config
         config = self._config
-        self.ladder, self.replay = Ladder(_folder(job)), Replay(config.replay_buffer, context)
+        self.opponent_pool, self.replay = OpponentPool(_folder(job)), Replay(config.replay_buffer, context)
         self._env_sampler, self._model_sampler = config.env_sampler.build(context), config.model_sampler.build(context)
         for key in ("opponent_temperature", "opponent_top_k"):  # its constructor need not take them
             vars(self._model_sampler).setdefault(key, getattr(config.model_sampler, key))
@@ -62,7 +62,7 @@ class League:
             self._env_sampler.update(self._games[match.game], fmean(ours), fmean(theirs) if theirs else None)
             for seat in match.opponents:
                 self._model_sampler.update(match.players[seat].name, fmean(ours), rewards[seat])
-            self.ladder.rate(match.players, rewards)
+            self.opponent_pool.rate(match.players, rewards)
             self.replay.add(result, [*map(stub, result.turns)], self._random("buffer", match.number))
         self._played += len(results)
         self._turns_per_game, self.pending = fmean(len(result.turns) for result in results), []
@@ -72,7 +72,7 @@ class League:
 
     def trials(self) -> list[Match]:
         """An evaluation's games. The policy takes each seat in turn, and the tasks are the same each time."""
-        config, current, matches = self._config, self.ladder.current, []
+        config, current, matches = self._config, self.opponent_pool.current, []
         for name, game in named(config.env_sampler.eval).items():
             for i in range(config.evaluation_runs_per_env):
                 players = [self._opponent(game.fixed_opponent) for _ in range(game.num_players - 1)]
@@ -83,9 +83,11 @@ class League:
 
     def promote(self, uid: str, iteration: int) -> None:
         """Makes the adapter that has just been written the current policy."""
-        self.ladder.add(uid, iteration)
+        self.opponent_pool.add(uid, iteration)
         playing = {player.name for match in self.pending for player in match.players}
-        self.ladder.prune(playing | {one.uid for one in self._model_sampler.keep(self.ladder.checkpoints)})
+        self.opponent_pool.prune(
+            playing | {one.uid for one in self._model_sampler.keep(self.opponent_pool.checkpoints)}
+        )
 
     def _match(self, number: int) -> Match:
         random, games = self._random("match", number), [*self._games.values()]
@@ -94,18 +96,18 @@ class League:
         actors = self._config.actors(self._train[game.name])
         players = [self._actor()] * actors
         for _ in range(game.num_players - actors):
-            players.append(self._opponent(self._model_sampler.sample_opponent(self.ladder.checkpoints, random)))
+            players.append(self._opponent(self._model_sampler.sample_opponent(self.opponent_pool.checkpoints, random)))
         random.shuffle(players)
         seeds = random.getrandbits(31), random.getrandbits(63)
-        return Match(game.name, number, self.ladder.current.iteration, tuple(players), *seeds)
+        return Match(game.name, number, self.opponent_pool.current.iteration, tuple(players), *seeds)
 
     def _actor(self) -> Player:
-        return self._own(Player(self.ladder.current.uid, "actor"))
+        return self._own(Player(self.opponent_pool.current.uid, "actor"))
 
     def _opponent(self, chosen: object) -> Player:
-        if isinstance(chosen, Checkpoint) and chosen.uid in self.ladder.stored:
+        if isinstance(chosen, Checkpoint) and chosen.uid in self.opponent_pool.stored:
             player = self._own(Player(chosen.uid, "checkpoint"))
-        elif isinstance(chosen, str) and (chosen == "base" or chosen not in self.ladder.rated):
+        elif isinstance(chosen, str) and (chosen == "base" or chosen not in self.opponent_pool.rated):
             player = fixed_opponent(chosen, self._job.context)
             if self._job.rehearsal and player.kind != "random":  # no adapter fits its model, and endpoints cost money
                 player = Player(chosen, "base")
@@ -119,7 +121,7 @@ class League:
         """By its folder even for the current policy, so that a game keeps the adapter that it began with."""
         if player.kind not in ("actor", "checkpoint"):
             return player
-        return replace(player, folder=str(self.ladder.adapter(self.ladder.rated[player.name].iteration)))
+        return replace(player, folder=str(self.opponent_pool.adapter(self.opponent_pool.rated[player.name].iteration)))
 
     def _random(self, *labels: object) -> Random:
         return Random(draw(self._config.seed, *labels))
@@ -135,13 +137,13 @@ class League:
             "played": self._played,
             "turns_per_game": self._turns_per_game,
             "pending": [*map(asdict, self.pending)],
-            "ladder": self.ladder.save(checkpoint),
+            "ladder": self.opponent_pool.save(checkpoint),
             "states": {key: _storable(key, part.state) for key, part in self._stateful()},
         }
 
     def restore(self, saved: Mapping[str, Any], turns: Sequence[Turn], checkpoint: Path) -> None:
         self._played, self._turns_per_game = saved["played"], saved["turns_per_game"]
-        self.ladder.restore(saved["ladder"], checkpoint)
+        self.opponent_pool.restore(saved["ladder"], checkpoint)
         for key, part in self._stateful():
             part.state = saved["states"].get(key, part.state)
         self.replay.buffer.turns[:] = turns

@@ -37,7 +37,7 @@ class LearnerConfig(Section):
     epochs: int = setting(2, "Passes over each batch, each with one update.", ge=1)
     grad_clip: float | None = setting(0.2, "Gradients are scaled down to this norm; null turns that off.", gt=0)
     max_train_len: int | None = setting(None, "Only this many tokens of a prompt and its reply are trained on.", ge=2)
-    max_generation_len: int = setting(4096, "The loss's divisor, and by default the longest reply.", ge=1, often=True)
+    max_generation_len: int = setting(4096, "The loss normaliser, and by default the longest reply.", ge=1, often=True)
     lora_cfg: AdapterConfig = AdapterConfig()
     activation_checkpointing: bool | None = setting(None, "Recompute layers to save memory; null is planned.")
     gradient_checkpointing: bool | None = setting(None, "The same. Either key turns it on.")
@@ -85,7 +85,7 @@ class _Generation(GenerationConfig):
     vllm_cfg: _Engine = _Engine()
 
 
-class Policy(SampledPolicyConfig):
+class SelfPlayPolicyConfig(SampledPolicyConfig):
     generation: _Generation = _Generation()
 
     def check(self, context: Context) -> Iterable[Finding]:
@@ -121,7 +121,7 @@ _DERIVED: dict[str, Callable[[Any], Any]] = {key: attrgetter(source) for key, so
         one.lora_rank for one in (c.learner.lora_cfg, c.vllm_config.lora_config) if one
     ),
 }
-Engines = omitting(Policy, _DERIVED)
+EngineSettings = omitting(SelfPlayPolicyConfig, _DERIVED)
 """What is left to set under ``policy``, mostly by a profile."""
 
 
@@ -146,11 +146,11 @@ PLANNED = {
 """Keys that stay under ``policy``, where a profile may pin them. The learner's take the place of ``auto``."""
 
 
-def policy_of(config: Any) -> Policy:
+def policy_of(config: Any) -> SelfPlayPolicyConfig:
     given = vars(config).get("policy")
 
     def planned(key: str) -> Any:
         return _first(given and attrgetter(key)(given), PLANNED[key][1](config))
 
     values = {key: partial(source, config) for key, source in _DERIVED.items()}
-    return completed(Policy, given, values | {key: partial(planned, key) for key in PLANNED})
+    return completed(SelfPlayPolicyConfig, given, values | {key: partial(planned, key) for key in PLANNED})

@@ -6,10 +6,10 @@ from functools import partial
 from statistics import fmean
 
 from tp.device import world
-from tp.envs.pool import Pools
+from tp.envs.pool import EnvironmentPools
 from tp.errors import InputError
 from tp.loop.training import Training
-from tp.methods.reinforce.collector import Season
+from tp.methods.reinforce.collector import Collector
 from tp.methods.reinforce.config import ReinforceConfig
 from tp.methods.reinforce.league import League
 from tp.methods.reinforce.learner import LearnerConfig
@@ -24,22 +24,24 @@ _OLDEST_CHECKED = 2
 
 def run(job: Job) -> None:
     config: ReinforceConfig = job.config
-    with closing(Pools(job.context)) as pools:
+    with closing(EnvironmentPools(job.context)) as pools:
         league = League(job) if job.rank == 0 else None  # a component that cannot be built fails before the engines
         training = Training(job, config.loop)
-        season = Season(job, pools, league, training)
-        season.begin()
+        collector = Collector(job, pools, league, training)
+        collector.begin()
 
         def step(_: object) -> dict[str, float]:
-            metrics, turns = season.fill(), season.batch()
+            metrics, turns = collector.fill(), collector.batch()
             if training.sampler.overlaps and training.step < config.training_iterations:
-                season.play_ahead()
+                collector.play_ahead()
             metrics |= learn(config.learner, training, turns)
-            season.promote(f"iteration-{training.step}", training.step)
+            collector.promote(f"iteration-{training.step}", training.step)
             return metrics
 
-        held_out = (lambda: season) if config.val_period else None
-        training.run_on(season, held_out, config.batch_size, step, season.evaluate, start=config.checkpoint.iteration)
+        held_out = (lambda: collector) if config.val_period else None
+        training.run_on(
+            collector, held_out, config.batch_size, step, collector.evaluate, start=config.checkpoint.iteration
+        )
 
 
 def learn(config: LearnerConfig, training: Training, turns: Sequence[Turn]) -> dict[str, float]:

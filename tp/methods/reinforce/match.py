@@ -12,13 +12,13 @@ from tp.config.schema import Context
 from tp.data.order import draw
 from tp.envs.config import EnvironmentConfig
 from tp.envs.pool import Answer
-from tp.extend.class_config import Component
+from tp.extend.class_config import ClassConfig
 from tp.extend.environment import Action, Observation, Outcome, Task
-from tp.inference.sampler import Response, Sampler
+from tp.inference.sampler import LocalSampler, Response
 from tp.methods.reinforce.components import ActionSamplerConfig, GameConfig
 from tp.methods.reinforce.opponents import Endpoint, EndpointConfig, Player
-from tp.rollout.conversation import Conversation
-from tp.rollout.episode import Episode, Move, Play
+from tp.rollout.conversation import TokenConversation
+from tp.rollout.episode import Episode, EpisodeState, Move
 
 
 @dataclass(frozen=True)
@@ -50,24 +50,24 @@ class Referee:
     context: Context
     _built: dict[int, Any] = field(default_factory=dict)
 
-    def __call__(self, match: Match, sampler: Sampler) -> Play:
-        return _MatchPlay(match, self, sampler)
+    def __call__(self, match: Match, sampler: LocalSampler) -> EpisodeState:
+        return _MatchState(match, self, sampler)
 
-    def build(self, config: Component) -> Any:
+    def build(self, config: ClassConfig) -> Any:
         if id(config) not in self._built:
             self._built[id(config)] = config.build(self.context)
         return self._built[id(config)]
 
 
-class _MatchPlay(Play):
+class _MatchState(EpisodeState):
     _length_key = "vllm_config.max_model_len"
 
-    def __init__(self, match: Match, referee: Referee, sampler: Sampler) -> None:
+    def __init__(self, match: Match, referee: Referee, sampler: LocalSampler) -> None:
         self._game, environment = referee.games[match.game]
         super().__init__(Task(seed=match.task_seed, players=len(match.players)), match.seed, environment, sampler)
         self._players, self._voter = match.players, referee.build(referee.action_sampler)
         self._template = referee.build(self._game.prompt_template)
-        self._seats = [Conversation(sampler.tokenizer, self._template.render) for _ in match.players]
+        self._seats = [TokenConversation(sampler.tokenizer, self._template.render) for _ in match.players]
         self._endpoint = partial(sampler.keep, Endpoint, partial(Endpoint, referee.endpoint))
 
     def observe(self, answer: Answer) -> Move | Episode:

@@ -19,7 +19,7 @@ _OPPONENTS = "opponents"
 
 
 @dataclass
-class Ladder:
+class OpponentPool:
     folder: Path
     rated: dict[str, Checkpoint] = field(default_factory=dict)
     """Every checkpoint so far by its uid, the oldest first."""

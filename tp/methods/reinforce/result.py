@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Self
 
 from tp.methods.reinforce.match import Match
-from tp.methods.reinforce.turn_store import Depot, Receipt
+from tp.methods.reinforce.turn_store import Receipt, TurnStore
 from tp.rollout.episode import Episode
 from tp.selfplay import Turn
 
@@ -27,11 +27,11 @@ class Result:
     """The whole game, for the few that are logged."""
 
     @classmethod
-    def of(cls, match: Match, episode: Episode, depot: Depot | None, *, shown: bool) -> Self:
-        """With a depot, the learner's turns are left in it."""
+    def of(cls, match: Match, episode: Episode, turn_store: TurnStore | None, *, shown: bool) -> Self:
+        """With a turn store, the learner's turns are left in it."""
         error, turns = episode.reason if episode.end == "error" else None, []
-        if depot and error is None:
-            turns = [depot.deposit(turn) for seat in match.actors for turn in _turns(match, episode, seat)]
+        if turn_store and error is None:
+            turns = [turn_store.deposit(turn) for seat in match.actors for turn in _turns(match, episode, seat)]
         sample = _sample(match, episode) if shown else None
         return cls(match, episode.rewards, error, [*_numbers(match, episode)], turns, sample)
 

@@ -70,12 +70,12 @@ def rewarded(turn: Turn, reward: float) -> Turn:
 
 
 def share(total: int, rank: int) -> range:
-    """The places in a list of turns that `Depot.deal` gives that rank."""
+    """The places in a list of turns that `TurnStore.distribute` gives that rank."""
     return range(total * rank // world.size(), total * (rank + 1) // world.size())
 
 
-class Depot:
-    """Every rank has one, and calls `lending` and `deal` along with the others."""
+class TurnStore:
+    """Every rank has one, and calls `lending` and `distribute` along with the others."""
 
     def __init__(self) -> None:
         self._held: dict[int, Turn] = {}
@@ -83,7 +83,7 @@ class Depot:
         self._claims = WeakSet[_Claim]()
 
     def deposit(self, turn: Turn) -> Receipt:
-        """The first rank has to make a stub of the receipt before the next `deal`."""
+        """The first rank has to make a stub of the receipt before the next `distribute`."""
         self._held[number := next(self._numbers)] = turn
         return Receipt(world.rank(), number, _values(turn, _SMALL))
 
@@ -101,29 +101,29 @@ class Depot:
         for rank in range(1, world.size()) if world.rank() == 0 else ():
             world.send(None, rank)
 
-    def deal(self, turns: Sequence[Turn]) -> list[Turn]:
+    def distribute(self, turns: Sequence[Turn]) -> list[Turn]:
         """This rank's `share` of the first rank's turns, whole. Those that nobody has a stub of any more are dropped.
 
         Who held a turn makes no difference to the result, so a run that resumes need not put it back there.
         """
-        orders = world.exchange(self._orders(turns) if world.rank() == 0 else {})[0]
+        transfers = world.exchange(self._transfers(turns) if world.rank() == 0 else {})[0]
         parcels: dict[int, dict[int, Turn]] = {}
-        for to, place, number in orders.sends:
+        for to, place, number in transfers.sends:
             parcels.setdefault(to, {})[place] = self._held[number]
         came = {place: turn for parcel in world.exchange(parcels).values() for place, turn in parcel.items()}
-        self._held = {number: self._held[number] for number in orders.claimed}
-        return [replace(came[place], **known) if place in came else Turn(**known) for place, known in orders.gets]
+        self._held = {number: self._held[number] for number in transfers.claimed}
+        return [replace(came[place], **known) if place in came else Turn(**known) for place, known in transfers.gets]
 
-    def _orders(self, turns: Sequence[Turn]) -> dict[int, "_Orders"]:
-        orders = {rank: _Orders([], [], []) for rank in range(world.size())}
-        for rank, theirs in orders.items():
+    def _transfers(self, turns: Sequence[Turn]) -> dict[int, "_Transfers"]:
+        transfers = {rank: _Transfers([], [], []) for rank in range(world.size())}
+        for rank, theirs in transfers.items():
             for place in share(len(turns), rank):
                 if isinstance(turn := turns[place], _Stub):
-                    orders[turn.claim.rank].sends.append((rank, place, turn.claim.number))
+                    transfers[turn.claim.rank].sends.append((rank, place, turn.claim.number))
                 theirs.gets.append((place, _values(turn, _SMALL if isinstance(turn, _Stub) else _SMALL + _BULK)))
         for claim in self._claims:
-            orders[claim.rank].claimed.append(claim.number)
-        return orders
+            transfers[claim.rank].claimed.append(claim.number)
+        return transfers
 
     def _fetch(self, rank: int, number: int, name: str) -> Any:
         if rank == 0:
@@ -133,8 +133,8 @@ class Depot:
 
 
 @dataclass(frozen=True)
-class _Orders:
-    """One rank's part in a deal."""
+class _Transfers:
+    """One rank's part in distributing turns."""
 
     sends: list[tuple[int, int, int]]
     """To which rank, for which place, and the turn's number here."""

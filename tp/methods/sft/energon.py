@@ -18,7 +18,7 @@ from tp.errors import InputError
 from tp.extend.energon import Encoded
 from tp.loop.training import Training
 from tp.methods.sft.config import SFTConfig
-from tp.methods.sft.shards import ShardFeed
+from tp.methods.sft.shards import ShardLoader
 from tp.models import hub
 from tp.runs.job import Job
 from tp.trainer.batch import Sample
@@ -27,7 +27,9 @@ from tp.trainer.vision import VisionTower
 _WITHOUT_EFFECT_ON_ORDER = {"prefetch_factor", "checkpoint_every_sec", "watchdog_timeout_seconds"}
 
 
-def open_feeds(job: Job, data: EnergonData, training: Training) -> tuple[ShardFeed, Callable[[], ShardFeed] | None]:
+def open_loaders(
+    job: Job, data: EnergonData, training: Training
+) -> tuple[ShardLoader, Callable[[], ShardLoader] | None]:
     """The training rows, and what opens the validation rows."""
     config: SFTConfig = job.config
     policy, loop, size = config.policy, config.sft, config.policy.train_global_batch_size
@@ -45,27 +47,27 @@ def open_feeds(job: Job, data: EnergonData, training: Training) -> tuple[ShardFe
         media = tower.embed(encoded.ids, encoded.images) if encoded.images else None
         return Sample(encoded.ids, encoded.trained, media=media)
 
-    def opener(source: EnergonSourceConfig, **reading: Any) -> partial[ShardFeed]:
+    def opener(source: EnergonSourceConfig, **reading: Any) -> partial[ShardLoader]:
         place = {"replica": replicas[world.rank()], "replicas": len(readers)}
         shards = Shards(path=locate(source, job.context), split=source.split, pipeline=pipeline, **place, **reading)
         common: dict[str, Any] = {"to_sample": to_sample, "clock": training.clock, "skip_bad_rows": data.skip_bad_rows}
-        return partial(ShardFeed, shards=shards, survey=shards.survey(), readers=readers, **common)
+        return partial(ShardLoader, shards=shards, survey=shards.survey(), readers=readers, **common)
 
     batches = data.train.virtual_epoch_length * loop.max_num_epochs
-    feed = opener(data.train, training=True, seed=loop.seed if data.shuffle else None)(
+    loader = opener(data.train, training=True, seed=loop.seed if data.shuffle else None)(
         passes=None if batches else loop.max_num_epochs, limit=batches * size or None
     )
-    if feed.survey.endless and not batches:
+    if loader.survey.endless and not batches:
         raise InputError(f"{data.train.path} {WEIGHTED}")
     settings = data.energon.model_dump(mode="json", exclude=_WITHOUT_EFFECT_ON_ORDER)
-    feed.fingerprint = {f"data.energon.{key}": value for key, value in settings.items()} | {
-        "the training data": feed.survey.fingerprint,
-        "the seed or shuffling": feed.shards.seed,
+    loader.fingerprint = {f"data.energon.{key}": value for key, value in settings.items()} | {
+        "the training data": loader.survey.fingerprint,
+        "the seed or shuffling": loader.shards.seed,
         "the tokenizer, its template or the processor": processor.fingerprint(),
         "the number of data-parallel replicas": len(readers),
         "policy.max_total_sequence_length": data.energon.packing_buffer_size and pipeline.limit,
         "the version of megatron-energon": version("megatron-energon"),
     }
     if not (held := data.validation):
-        return feed, None
-    return feed, partial(opener(held, training=False), limit=held.limit and held.limit * size)
+        return loader, None
+    return loader, partial(opener(held, training=False), limit=held.limit and held.limit * size)

@@ -37,17 +37,17 @@ def run(job: Job) -> None:
 def _run_on_shards(job: Job, data: EnergonData) -> None:
     if not find_spec("megatron.energon"):
         raise JobError(INSTALL)
-    from tp.methods.sft.energon import open_feeds
+    from tp.methods.sft.energon import open_loaders
 
     training = Training(job, job.config.sft)
-    feed, held_out = open_feeds(job, data, training)
+    loader, held_out = open_loaders(job, data, training)
 
     def step(packs: list[list[Sample]]) -> dict[str, float]:
         metrics = training.trainer.step([[sample] for pack in packs for sample in pack], LOSS)
-        return metrics | {"skipped_rows": feed.skipped}
+        return metrics | {"skipped_rows": loader.skipped}
 
-    with closing(feed):
+    with closing(loader):
         size = job.config.policy.train_global_batch_size
-        training.run_on(feed, held_out, size, step, validate=lambda rows: training.trainer.evaluate(rows, LOSS))
-    if feed.skipped and job.rank == 0:
-        print(f"{feed.skipped} broken samples were skipped, as data.skip_bad_rows allows")
+        training.run_on(loader, held_out, size, step, validate=lambda rows: training.trainer.evaluate(rows, LOSS))
+    if loader.skipped and job.rank == 0:
+        print(f"{loader.skipped} broken samples were skipped, as data.skip_bad_rows allows")

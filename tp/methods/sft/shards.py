@@ -27,7 +27,7 @@ class _Tally:
 
 
 @dataclass(kw_only=True)
-class ShardFeed:
+class ShardLoader:
     """A row is a sample or a pack of them. No replica starts a pass until all have ended the one before."""
 
     shards: Shards

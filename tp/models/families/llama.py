@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tp.errors import InputError
-from tp.extend.family import ModelFamily, ModelShape, Source, Weight
+from tp.extend.family import HFTensor, ModelFamily, ModelShape, Weight
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _Part = Callable[[ModelShape], Iterable[Weight]]
@@ -42,38 +42,38 @@ def shape(config: Mapping[str, Any]) -> ModelShape:
 def attention(model: ModelShape) -> Iterator[Weight]:
     width = model.heads * model.head_dim
     rows = {"q": width * (1 + model.gated_attention), **dict.fromkeys("kv", model.kv_heads * model.head_dim)}
-    matrices = tuple(Source(f"self_attn.{part}_proj.weight", (n, model.hidden)) for part, n in rows.items())
+    matrices = tuple(HFTensor(f"self_attn.{part}_proj.weight", (n, model.hidden)) for part, n in rows.items())
     yield Weight("self_attention.linear_qkv.weight", matrices, "qkv")
     if model.qkv_bias:
-        biases = tuple(Source(f"self_attn.{part}_proj.bias", (n,)) for part, n in rows.items())
+        biases = tuple(HFTensor(f"self_attn.{part}_proj.bias", (n,)) for part, n in rows.items())
         yield Weight("self_attention.linear_qkv.bias", biases, "qkv")
     for part in "qk" if model.qk_norm else "":
-        norm = Source(f"self_attn.{part}_norm.weight", (model.head_dim,))
+        norm = HFTensor(f"self_attn.{part}_norm.weight", (model.head_dim,))
         yield Weight(f"self_attention.{part}_norm.weight", (norm,))
-    output = Source("self_attn.o_proj.weight", (model.hidden, width))
+    output = HFTensor("self_attn.o_proj.weight", (model.hidden, width))
     yield Weight("self_attention.linear_proj.weight", (output,), "columns")
 
 
 def feed_forward(model: ModelShape) -> Iterator[Weight]:
-    inner = tuple(Source(f"mlp.{part}_proj.weight", (model.ffn, model.hidden)) for part in ("gate", "up"))
+    inner = tuple(HFTensor(f"mlp.{part}_proj.weight", (model.ffn, model.hidden)) for part in ("gate", "up"))
     yield Weight("mlp.linear_fc1.weight", inner, "rows")
-    yield Weight("mlp.linear_fc2.weight", (Source("mlp.down_proj.weight", (model.hidden, model.ffn)),), "columns")
+    yield Weight("mlp.linear_fc2.weight", (HFTensor("mlp.down_proj.weight", (model.hidden, model.ffn)),), "columns")
 
 
 def weights(model: ModelShape, mlp: _Part = feed_forward, recurrent: _Part = attention) -> Iterator[Weight]:
     """The whole map. The parts of a layer name their sources from inside that layer."""
-    embedding = Source(f"{model.prefix}embed_tokens.weight", (model.vocab, model.hidden))
+    embedding = HFTensor(f"{model.prefix}embed_tokens.weight", (model.vocab, model.hidden))
     yield Weight("embedding.word_embeddings.weight", (embedding,), "vocabulary")
     for layer in range(model.layers):
         for weight in (
-            Weight("input_layernorm.weight", (Source("input_layernorm.weight", (model.hidden,)),)),
+            Weight("input_layernorm.weight", (HFTensor("input_layernorm.weight", (model.hidden,)),)),
             *(recurrent if model.is_recurrent(layer) else attention)(model),
-            Weight("pre_mlp_layernorm.weight", (Source("post_attention_layernorm.weight", (model.hidden,)),)),
+            Weight("pre_mlp_layernorm.weight", (HFTensor("post_attention_layernorm.weight", (model.hidden,)),)),
             *mlp(model),
         ):
             sources = tuple(replace(one, name=f"{model.prefix}layers.{layer}.{one.name}") for one in weight.sources)
             yield replace(weight, sources=sources, layer=layer)
-    yield Weight("decoder.final_layernorm.weight", (Source(f"{model.prefix}norm.weight", (model.hidden,)),))
+    yield Weight("decoder.final_layernorm.weight", (HFTensor(f"{model.prefix}norm.weight", (model.hidden,)),))
     if not model.tied:
         yield Weight("output_layer.weight", (replace(embedding, name="lm_head.weight"),), "vocabulary")
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tp.extend.family import DeltaNetShape, ModelFamily, ModelShape, Source, Weight
+from tp.extend.family import DeltaNetShape, HFTensor, ModelFamily, ModelShape, Weight
 from tp.models.families import llama, qwen_vl
 
 
@@ -36,16 +36,18 @@ def linear_attention(model: ModelShape) -> Iterator[Weight]:
     values = net.value_heads * net.value_dim
     qkv = (net.key_heads * net.key_dim, net.key_heads * net.key_dim, values)
     inputs = (
-        Source("linear_attn.in_proj_qkv.weight", (sum(qkv), model.hidden), qkv),
-        Source("linear_attn.in_proj_z.weight", (values, model.hidden)),
-        *(Source(f"linear_attn.in_proj_{part}.weight", (net.value_heads, model.hidden)) for part in "ba"),
+        HFTensor("linear_attn.in_proj_qkv.weight", (sum(qkv), model.hidden), qkv),
+        HFTensor("linear_attn.in_proj_z.weight", (values, model.hidden)),
+        *(HFTensor(f"linear_attn.in_proj_{part}.weight", (net.value_heads, model.hidden)) for part in "ba"),
     )
     yield Weight("self_attention.in_proj.weight", inputs, "rows")
-    yield Weight("self_attention.conv", (Source("linear_attn.conv1d.weight", (sum(qkv), 1, net.kernel), qkv),), "rows")
+    yield Weight(
+        "self_attention.conv", (HFTensor("linear_attn.conv1d.weight", (sum(qkv), 1, net.kernel), qkv),), "rows"
+    )
     for name in ("A_log", "dt_bias"):
-        yield Weight(f"self_attention.{name}", (Source(f"linear_attn.{name}", (net.value_heads,)),), "rows")
-    yield Weight("self_attention.out_norm.weight", (Source("linear_attn.norm.weight", (net.value_dim,)),))
-    output = Source("linear_attn.out_proj.weight", (model.hidden, values))
+        yield Weight(f"self_attention.{name}", (HFTensor(f"linear_attn.{name}", (net.value_heads,)),), "rows")
+    yield Weight("self_attention.out_norm.weight", (HFTensor("linear_attn.norm.weight", (net.value_dim,)),))
+    output = HFTensor("linear_attn.out_proj.weight", (model.hidden, values))
     yield Weight("self_attention.out_proj.weight", (output,), "columns")
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from tp.errors import InputError
-from tp.extend.family import ExpertShape, ModelFamily, ModelShape, Source, Weight
+from tp.extend.family import ExpertShape, HFTensor, ModelFamily, ModelShape, Weight
 from tp.models.families import llama, qwen3
 
 
@@ -26,10 +26,10 @@ def mixture(model: ModelShape) -> Iterator[Weight]:
     assert model.experts is not None
     count, ffn = model.experts.count, model.experts.ffn
 
-    def stacked(parts: tuple[str, ...], *size: int) -> tuple[Source, ...]:
-        return tuple(Source(f"mlp.experts.{i}.{part}_proj.weight", size) for i in range(count) for part in parts)
+    def stacked(parts: tuple[str, ...], *size: int) -> tuple[HFTensor, ...]:
+        return tuple(HFTensor(f"mlp.experts.{i}.{part}_proj.weight", size) for i in range(count) for part in parts)
 
-    yield Weight("mlp.router.weight", (Source("mlp.gate.weight", (count, model.hidden)),))
+    yield Weight("mlp.router.weight", (HFTensor("mlp.gate.weight", (count, model.hidden)),))
     yield Weight("mlp.experts.fc1", stacked(("gate", "up"), ffn, model.hidden), "experts")
     yield Weight("mlp.experts.fc2", stacked(("down",), model.hidden, ffn), "experts")
 

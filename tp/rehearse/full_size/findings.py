@@ -52,7 +52,7 @@ class Findings:
         if leakiest.left >= min(GIB, _LEAK_SHARE * leakiest.peak):
             lines.append(f"rank {leakiest.rank} still holds {leakiest.left / GIB:.3g} GiB of a step after its end")
         fullest = max(self.observed, key=lambda one: one.peak)
-        room = (self.plan.books.hardware.memory or 0) - self.plan.books.runtime
+        room = (self.plan.memory_model.hardware.memory or 0) - self.plan.memory_model.runtime
         if fullest.peak > room:
             lines.append(
                 f"rank {fullest.rank} takes {fullest.peak / GIB:.1f} GiB, and a GPU has {room / GIB:.1f} for tensors; "
@@ -66,7 +66,7 @@ class Findings:
         return [f"warning: rank {worst.rank} takes {excess:.1%} more memory than planned"] if excess > 0 else []
 
     def _way_to_shrink(self) -> str:
-        work, choice = self.plan.books.work, self.plan.best.choice
+        work, choice = self.plan.memory_model.work, self.plan.best.choice
         if not choice.recompute:
             return "set policy.megatron_cfg.activation_checkpointing to true"
         if choice.tokens > work.demand.together * work.length:
@@ -78,8 +78,10 @@ class Findings:
         return one.rank // (layout.tp * layout.dp)
 
     def _planned(self, one: Observed) -> float:
-        books, best = self.plan.books, self.plan.best
-        return books.trainer_tensors(best.choice, best.layout, books.census.stage(best.layout, self._stage(one)))
+        memory_model, best = self.plan.memory_model, self.plan.best
+        return memory_model.trainer_tensors(
+            best.choice, best.layout, memory_model.counts.stage(best.layout, self._stage(one))
+        )
 
     def _mismatches(self) -> Iterator[str]:
         for first, second in combinations(self.observed, 2):

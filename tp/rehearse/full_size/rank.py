@@ -1,4 +1,4 @@
-"""Takes a step as each rank of a brief: ``python -m tp.rehearse.full_size.rank FOLDER``.
+"""Takes a step as each rank of a spec: ``python -m tp.rehearse.full_size.rank FOLDER``.
 
 Importing the engines is most of a start. So it imports them once, and forks a process for each rank.
 """
@@ -18,8 +18,8 @@ from torch import Tensor
 from tp.device import meta
 from tp.extend.family import ModelShape
 from tp.models.shards import weight_map
-from tp.rehearse.full_size.brief import Brief
 from tp.rehearse.full_size.findings import Observed
+from tp.rehearse.full_size.spec import VerifySpec
 from tp.rehearse.report import CORES
 from tp.trainer.batch import Loss, Sample
 from tp.trainer.trainer import Setup, Trainer
@@ -40,40 +40,40 @@ class _NoWeights:
         return one_number.expand(shape)[index if len(shape) == 2 else index[:1]]
 
 
-def observe(brief: Brief, rank: int) -> Observed:
+def observe(spec: VerifySpec, rank: int) -> Observed:
     """Call it once in a process."""
-    layout = brief.layout
-    device = meta.start(rank, layout.tp * layout.pp * layout.dp, brief.between_stages)
+    layout = spec.layout
+    device = meta.start(rank, layout.tp * layout.pp * layout.dp, spec.between_stages)
     # The other ranks bring no samples, so this one has those of all replicas to share out.
-    groups = [_micro_batch(brief, first_id) for first_id in range(brief.micro_batches)] * layout.dp
-    weights = _NoWeights(brief.shape)
+    groups = [_micro_batch(spec, first_id) for first_id in range(spec.micro_batches)] * layout.dp
+    weights = _NoWeights(spec.shape)
     gc.disable()  # a real run cannot count on a collection at the right moment
     with meta.Recorder() as recorder:
-        setup = Setup(policy=brief.policy, shape=brief.shape, weights=weights, device=device, reference=brief.reference)
+        setup = Setup(policy=spec.policy, shape=spec.shape, weights=weights, device=device, reference=spec.reference)
         trainer = Trainer(setup)
         before = recorder.held
         trainer.step(groups, Loss(lambda batch: (-batch.logprobs, {})))
         peak, left = recorder.peak, recorder.held - before
-        for _ in trainer.weights() if brief.pushes else ():
+        for _ in trainer.weights() if spec.pushes else ():
             pass
     return Observed(rank=rank, peak=peak, left=left, collectives=recorder.collectives)
 
 
-def _micro_batch(brief: Brief, first_id: int) -> list[Sample]:
+def _micro_batch(spec: VerifySpec, first_id: int) -> list[Sample]:
     """Sequences of the full length that fill it. They share nothing, and every token is trained."""
-    length = brief.policy.max_total_sequence_length
-    lengths = [min(length, brief.tokens - start) for start in range(0, brief.tokens, length)]
+    length = spec.policy.max_total_sequence_length
+    lengths = [min(length, spec.tokens - start) for start in range(0, spec.tokens, length)]
     # The last token of a sequence is only predicted, and never read.
     return [Sample([first_id + i] * (n + 1), [False] + [True] * n) for i, n in enumerate(lengths)]
 
 
-def _report(brief: Brief, rank: int, folder: Path) -> None:
-    (folder / f"rank-{rank}").write_bytes(pickle.dumps(observe(brief, rank)))
+def _report(spec: VerifySpec, rank: int, folder: Path) -> None:
+    (folder / f"rank-{rank}").write_bytes(pickle.dumps(observe(spec, rank)))
 
 
 def main(folder: Path) -> None:
-    brief: Brief = pickle.loads((folder / "brief").read_bytes())
-    waiting = [get_context("fork").Process(target=_report, args=(brief, rank, folder)) for rank in brief.ranks]
+    spec: VerifySpec = pickle.loads((folder / "spec").read_bytes())
+    waiting = [get_context("fork").Process(target=_report, args=(spec, rank, folder)) for rank in spec.ranks]
     running: dict[Any, Any] = {}
     while waiting or running:
         while waiting and len(running) < CORES:

@@ -47,7 +47,7 @@ class _Entry:
         )
 
 
-class Census:
+class ParameterCount:
     def __init__(self, shape: ModelShape, adapter: Adapter | None = None) -> None:
         self._shape, net = shape, shape.delta_net
         weights = shards.sample_map(shape)

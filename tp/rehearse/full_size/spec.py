@@ -5,14 +5,14 @@ from math import lcm
 
 from tp.extend.family import ModelShape
 from tp.models.layout import Layout
-from tp.plan.choice import settle
+from tp.plan.choice import resolve_auto
 from tp.plan.memory import ROW_MULTIPLE
 from tp.plan.search import Plan
 from tp.trainer.config import PolicyConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class Brief:
+class VerifySpec:
     policy: PolicyConfig
     shape: ModelShape
     layout: Layout
@@ -26,20 +26,20 @@ class Brief:
     ranks: tuple[int, ...]
 
     @classmethod
-    def of(cls, plan: Plan) -> "Brief":
-        books, choice, layout = plan.books, plan.best.choice, plan.best.layout
-        shape = books.work.shape
+    def of(cls, plan: Plan) -> "VerifySpec":
+        memory_model, choice, layout = plan.memory_model, plan.best.choice, plan.best.layout
+        shape = memory_model.work.shape
         if not shape.rope:  # a shipped shape has none, and the angles take no memory to speak of
             shape = replace(shape, rope={"rope_type": "default", "rope_theta": 1e6})
         return cls(
-            policy=settle(_policy(plan), choice),
+            policy=resolve_auto(_policy(plan), choice),
             shape=shape,
             layout=layout,
-            tokens=books.tokens(choice, layout),
+            tokens=memory_model.tokens(choice, layout),
             # One more than fills the pipeline, so that what a micro-batch leaves behind shows in the peak.
-            micro_batches=min(layout.pp + 1, books.groups(layout)),
-            reference=books.work.demand.reference,
-            pushes=books.work.new_tokens is not None,
+            micro_batches=min(layout.pp + 1, memory_model.groups(layout)),
+            reference=memory_model.work.demand.reference,
+            pushes=memory_model.work.new_tokens is not None,
             ranks=_ranks_that_differ(plan),
         )
 
@@ -54,7 +54,7 @@ class Brief:
 
 def _policy(plan: Plan) -> PolicyConfig:
     """Only what decides memory and collectives, since other settings may be known only on the node."""
-    work = plan.books.work
+    work = plan.memory_model.work
     first, last = work.stage_layers
     settings = {
         "model_name": work.shape.family,
@@ -74,7 +74,7 @@ def _ranks_that_differ(plan: Plan) -> tuple[int, ...]:
     layout = plan.best.layout
     kinds: dict[tuple[int, int], int] = {}
     for number in range(layout.pp):
-        stage = plan.books.census.stage(layout, number)
+        stage = plan.memory_model.counts.stage(layout, number)
         kinds.setdefault((stage.layers, stage.recurrent), number)
     ends = {0, 1, layout.pp - 2, layout.pp - 1}.intersection(range(layout.pp))
     ranks = {layout.rank(stage=number, replica=0, shard=0) for number in ends.union(kinds.values())}
