@@ -65,7 +65,7 @@ def main() -> None:
         seconds.append(perf_counter() - start)
     parameters = sum(map(prod, weights.shapes().values()))
     tokens = options.sequences * options.length / median(seconds[2:] or seconds)  # the first two steps compile
-    flops = Flops.of(shape, None).total(tokens, tokens, tokens * options.length / 2)
+    flops = Flops.of(shape, None).total(tokens, tokens, lambda _: tokens * options.length / 2)
     figures = {"parameters": parameters, "tokens_per_s_per_device": tokens, "tflops_per_device": flops / 1e12}
     figures["peak_memory_gib"] = clock.peak_memory_gib()
     dtype = world.precision("auto", device)

@@ -1,6 +1,6 @@
 """tp post-trains language models on Slurm clusters.
 
-The names in ``__all__`` are the public Python API. Every other module is private and may change.
+The public Python API is the names in ``__all__`` here, in `tp.selfplay` and in `tp.families`. The rest may change.
 ``__init__.pyi`` names them again for type checkers.
 """
 

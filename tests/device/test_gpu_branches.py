@@ -39,7 +39,7 @@ def as_on_a_gpu(folder, steps, **settings):
     flex_attention._validate_device = lambda *_: None
     kernel = fusion.compiled(flex_attention.flex_attention)
     attention.granularity = lambda device: 128
-    packing.attention_over = lambda trees, device, root: attention.block_sparse(trees, device, kernel, root)
+    packing.attention_over = lambda trees, device, *rest: attention.block_sparse(trees, device, kernel, *rest)
     return by_tp(folder, steps, **settings), fusion.compiled.cache_info().currsize
 
 

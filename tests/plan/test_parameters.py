@@ -1,7 +1,6 @@
 """Parameter counts, against transformers' own."""
 
 import json
-from dataclasses import replace
 from importlib.resources import files
 
 import pytest
@@ -11,6 +10,8 @@ from tests.fixtures.models import FAMILIES, model_class
 from tests.fixtures.shards import VISION
 from tp.extend.registry import components
 from tp.models.shapes import read_shape, shipped_shape
+from tp.models.shards import weight_map
+from tp.plan.flops import Flops
 from tp.plan.parameters import ParameterCount
 
 REAL = {
@@ -43,7 +44,7 @@ def test_real_models(field_data):
 @pytest.mark.slow
 def test_a_tiny_model_of_every_family(tiny_models, vision_models):
     folders = [*map(tiny_models, FAMILIES), *map(vision_models, VISION)]
-    builtin = {name for name, one in components("model_families").items() if "tp.trainer" in one.shape.__module__}
+    builtin = {name for name, one in components("model_families").items() if "tp.models" in one.shape.__module__}
     assert {read_shape(folder).family for folder in folders} >= builtin
     for folder in folders:
         assert ParameterCount(read_shape(folder)).parameters == by_transformers(folder), folder.name
@@ -53,8 +54,15 @@ def test_a_tiny_model_of_every_family(tiny_models, vision_models):
 @pytest.mark.parametrize("name", REAL)
 def test_shipped_shapes_are_the_real_ones(field_data, name):
     real, shipped = read_shape(field_data / "model-configs" / name), shipped_shape(f"{REAL[name]}/{name}")
-    unused = ("norm_eps", "rope", "rope_axes", "prefix")
-    assert replace(real, **{field: getattr(shipped, field) for field in unused}) == shipped
+    assert weight_map(real) == weight_map(shipped)
+    assert Flops.of(real, None) == Flops.of(shipped, None)
+    assert real.max_positions == shipped.max_positions
+
+
+def test_a_dense_first_layer_is_counted_beside_the_experts():
+    whole, mixed = (shipped_shape("Qwen/Qwen3-30B-A3B", mlp_only_layers=dense) for dense in ([], [0]))
+    experts, mlp = 128 * 2048 * (3 * 768 + 1), 3 * 2048 * 6144
+    assert ParameterCount(mixed).parameters == ParameterCount(whole).parameters - experts + mlp
 
 
 def test_every_fragment_has_a_shape_of_the_size_in_its_name():

@@ -6,7 +6,6 @@ from functools import cache
 
 import pytest
 
-from tp.extend.family import DeltaNetShape, ExpertShape
 from tp.models.adapters import Adapter, adaptable
 from tp.models.shapes import shipped_shape
 from tp.plan.search import COMFORTABLE, fewest_devices, judge, plan
@@ -17,13 +16,20 @@ BASES = ["Qwen/Qwen2.5-7B", "Qwen/Qwen3-32B", "meta-llama/Llama-3.1-70B", "Qwen/
 
 
 def random_job(draw):
-    shape = shipped_shape(draw.choice(BASES))
+    name, sizes = draw.choice(BASES), {}
     if draw.random() < 0.7:
-        kv, layers = draw.choice([1, 2, 3, 4, 8]), draw.randint(1, 61)
-        heads, ffn = kv * draw.choice([1, 2, 3, 5, 7, 8]), draw.choice([1000, 4864, 11008, 12288])
-        experts = shape.experts and ExpertShape(count=draw.choice([4, 6, 60]), active=2, ffn=768, renormalize=True)
-        net = shape.delta_net and DeltaNetShape(**vars(shape.delta_net) | {"layers": frozenset(range(0, layers, 2))})
-        shape = replace(shape, layers=layers, heads=heads, kv_heads=kv, ffn=ffn, experts=experts, delta_net=net)
+        kv_heads = draw.choice([1, 2, 3, 4, 8])
+        sizes = {
+            "num_hidden_layers": draw.randint(1, 61),
+            "num_key_value_heads": kv_heads,
+            "num_attention_heads": kv_heads * draw.choice([1, 2, 3, 5, 7, 8]),
+            "intermediate_size": draw.choice([1000, 4864, 11008, 12288]),
+            "num_experts": draw.choice([4, 6, 60]),
+            "num_experts_per_tok": 2,
+            "mlp_only_layers": draw.choice([[], [], [1, 2]]),
+            "full_attention_interval": draw.choice([1, 2]),
+        }
+    shape = shipped_shape(name, **sizes)
     pins = {"tp": draw.choice([1, 2, 3, 4]), "pp": draw.choice([1, 2, 3]), "recompute": draw.random() < 0.5}
     pins |= {"ep": 2 if shape.experts else 1, "tokens": 3000, "vllm_tp": 1, "sequence_parallel": False}
     length = draw.choice([512, 4096, 32768])

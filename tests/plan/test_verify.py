@@ -24,13 +24,12 @@ JOBS = {
 
 
 def planned(model, layers, devices, length, settings, **more):
-    shape = shipped_shape(model)
-    net = shape.delta_net and replace(shape.delta_net, layers=shape.delta_net.layers & set(range(layers)))
+    shape = shipped_shape(model, num_hidden_layers=layers)
     megatron = {key: settings[name] for name, key in SIZES.items() if name in settings}
     megatron["activation_checkpointing"] = settings.get("recompute", False)
     given = {"model_name": model, "max_total_sequence_length": length, "megatron_cfg": megatron, **more}
     given |= {"sequence_packing": {"train_mb_tokens": length}, "precision": settings.get("precision", "auto")}
-    work = PolicyConfig.model_validate(given).workload(replace(shape, layers=layers, delta_net=net), Demand())
+    work = PolicyConfig.model_validate(given).workload(shape, Demand())
     hardware = Hardware(device="cuda", devices=devices, per_node=min(8, devices), memory=140 * GIB)
     return plan(replace(work, new_tokens=length), hardware)
 

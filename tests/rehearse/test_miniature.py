@@ -21,9 +21,10 @@ def assert_loadable(real, folder):
     assert all(stored[source.name] == source.shape for weight in weight_map(shape) for source in weight.sources)
     assert (shape.family, shape.vocab, shape.tied) == (was.family, was.vocab, was.tied)
     assert ParameterCount(shape).parameters - 2 * shape.vocab * shape.hidden < 300_000
-    assert 2 in shape.tensor_parallel_sizes()
-    assert not shape.delta_net or [shape.is_recurrent(layer) for layer in range(shape.layers)] == [True, False]
-    assert len(shape.rope_axes) in (0, int(shape.head_dim * shape.rope.get("partial_rotary_factor", 1)) // 2)
+    assert 2 in shape.tensor_parallel_sizes
+    assert not shape.is_recurrent or [spec.self_attention.is_recurrent for spec in shape.layer_specs] == [True, False]
+    rotary = shape.attention.rotary
+    assert len(rotary.axes) in (0, int(rotary.head_dim * rotary.parameters.get("partial_rotary_factor", 1)) // 2)
 
 
 @pytest.mark.slow

@@ -1,10 +1,12 @@
-"""A model that the trainer gets right and vLLM does not."""
+"""The public names for a family, and a model that the trainer gets right and vLLM does not."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from tests.support.jobs import SUMS, write_rows
+from tp import families
 from tp.errors import InputError
 from tp.models.shapes import read_shape
 
@@ -46,3 +48,16 @@ def test_no_engine_starts_on_it(qwen2):
 
     with pytest.raises(InputError, match=FAULT):
         engine_options("cpu", model := qwen2(64), read_shape(model), 64)
+
+
+@pytest.mark.slow
+def test_the_manuals_family_reads_a_llama_as_tps_own_does(tiny_models):
+    page = (Path(__file__).parents[2] / "docs/families.md").read_text()
+    exec(page.split("```python")[1].split("```")[0], example := {})
+    folder = tiny_models("llama")
+    assert example["shape"](json.loads((folder / "config.json").read_text())) == read_shape(folder)
+
+
+def test_the_manual_has_every_public_name():
+    page = (Path(__file__).parents[2] / "docs/families.md").read_text()
+    assert [name for name in families.__all__ if f"`{name}" not in page] == []

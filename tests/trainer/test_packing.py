@@ -31,6 +31,12 @@ def visible(trees, root=0):
     return ((tree[:, None] == tree) & ((part[:, None] == part) | (part == 0)) | (tree < 0)).tril()
 
 
+def last_seen(trees, root, window):
+    """Of the keys that each query would see, the last so many."""
+    seen = visible(trees, root)
+    return seen & (seen.flip(1).cumsum(1).flip(1) <= window)
+
+
 def test_a_groups_prompt_is_computed_once_and_no_last_token_is():
     (prefix_group,) = cut_group(group(4, 3, 1, 2), 0, 100, share=True)
     row = pack([prefix_group], 1, CPU)
@@ -80,6 +86,28 @@ def test_a_token_sees_the_root_its_trunk_and_its_own_branch(kernel, root):
     heads_first = (tensor.transpose(0, 1) for tensor in (query, key, value))
     expected = F.scaled_dot_product_attention(*heads_first, visible(TREES, root), enable_gqa=True).transpose(0, 1)
     torch.testing.assert_close(attend(query, key, value), expected)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("kernel", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
+def test_a_window_counts_the_tokens_of_a_tokens_own_sample(kernel):
+    query, key, value = (torch.randn(1024, heads, 16) for heads in (4, 2, 2))
+    attend = tree_by_tree(TREES, 256, 200) if kernel == "cpu" else block_sparse(TREES, CPU, flex_attention, 256, 200)
+    heads_first = (tensor.transpose(0, 1) for tensor in (query, key, value))
+    expected = F.scaled_dot_product_attention(*heads_first, last_seen(TREES, 256, 200), scale=0.4, enable_gqa=True)
+    torch.testing.assert_close(attend(query, key, value, 0.4), expected.transpose(0, 1))
+
+
+@pytest.mark.parametrize("window", [1, 128, 129, 300])
+def test_the_gpus_blocks_cover_a_window_and_the_full_ones_are_full(window):
+    seen = {}
+    block_sparse(TREES, CPU, lambda query, *_, **options: seen.update(options) or query, 256, window)(
+        *torch.zeros(3, 1024, 1, 1)
+    )
+    mask, blocks = seen["block_mask"], last_seen(TREES, 256, window).view(8, 128, 8, 128)
+    assert not (blocks.any(3).any(1) & ~mask.to_dense()[0, 0].bool()).any()
+    for row, count in enumerate(mask.full_kv_num_blocks[0, 0]):
+        assert blocks[row][:, mask.full_kv_indices[0, 0, row, :count]].all()
 
 
 def test_the_gpus_block_lists_are_those_of_the_dense_mask():

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from tests.fixtures.models import FAMILIES
+from tests.fixtures.models import FAMILIES, save_model
 from tests.support.parity import batches, by_tp, by_transformers
 
 pytestmark = pytest.mark.slow
@@ -51,6 +51,12 @@ def test_no_option_changes_the_gradient(ranks, tiny_models, option):
     family, count, settings = OPTIONS[option]
     for figures in ranks(count, by_tp, tiny_models(family), batches(), **settings):
         assert figures == pytest.approx(expected(tiny_models(family)), rel=1e-4)
+
+
+def test_a_dense_first_layer_may_stand_before_the_experts(ranks, tmp_path):
+    folder = save_model(tmp_path, "qwen3_moe", mlp_only_layers=[0])
+    figures, _ = ranks(2, by_tp, folder, batches(), tp=2, ep=2)
+    assert figures == pytest.approx(expected(folder), rel=1e-4)
 
 
 @pytest.mark.parametrize(("family", "settings"), [("qwen3", {}), ("qwen3_moe", {"ep": 2})])

@@ -1,12 +1,14 @@
 """Causal attention over a row of trees. A tree is a trunk of tokens, then branches that each see it and themselves.
 
 The row may begin with a root, which all trees see. Queries are [tokens, heads, dim]; keys and values are
-[tokens, kv_heads, dim]. Neither kernel builds a mask over all pairs of tokens.
+[tokens, kv_heads, dim]. Neither kernel builds a mask over all pairs of tokens. With a window, a token sees only that
+many of its own sample's tokens, itself included.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -18,9 +20,12 @@ from tp.device import stand_ins
 from tp.device.fusion import compiled
 from tp.plan.memory import ROW_MULTIPLE
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 _Keys = tuple[Tensor, Tensor]
 _BLOCK = ROW_MULTIPLE
+
+
+class Attend(Protocol):
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -32,10 +37,17 @@ class Tree:
     def size(self) -> int:
         return self.trunk + sum(self.branches)
 
-    def pairs(self, root: int) -> float:
+    def pairs(self, root: int, window: int | None = None) -> float:
         """How often one of its tokens attends to another token."""
-        branches = sum(length * (self.trunk + length / 2) for length in self.branches)
-        return root * self.size + self.trunk**2 / 2 + branches
+        shared = causal_pairs(root + self.trunk, window)
+        branches = sum(causal_pairs(root + self.trunk + length, window) - shared for length in self.branches)
+        return shared - causal_pairs(root, window) + branches
+
+
+def causal_pairs(length: int, window: int | None) -> float:
+    """How often a token attends to another in a plain sequence."""
+    seen = min(length, window or length)
+    return seen**2 / 2 + (length - seen) * seen
 
 
 def granularity(device: torch.device) -> int:
@@ -43,15 +55,17 @@ def granularity(device: torch.device) -> int:
     return 1 if device.type == "cpu" else _BLOCK
 
 
-def attention_over(trees: Sequence[Tree], device: torch.device, root: int = 0) -> Attend:
+def attention_over(trees: Sequence[Tree], device: torch.device, root: int = 0, window: int | None = None) -> Attend:
     """Not compiled, FlexAttention would build a dense matrix of scores."""
     if device.type == "cpu":
-        return tree_by_tree(trees, root)
+        return tree_by_tree(trees, root, window)
     kernel = stand_ins.flex_attention if device.type == "meta" else compiled(flex_attention)
-    return block_sparse(trees, device, kernel, root)
+    return block_sparse(trees, device, kernel, root, window)
 
 
-def block_sparse(trees: Sequence[Tree], device: torch.device, kernel: Callable[..., Any], root: int = 0) -> Attend:
+def block_sparse(
+    trees: Sequence[Tree], device: torch.device, kernel: Callable[..., Any], root: int = 0, window: int | None = None
+) -> Attend:
     """FlexAttention, which has no backward pass on a CPU. Key k is seen by the queries from k up to until[k]."""
     ends, lengths, at = [root + sum(tree.size for tree in trees)], [root], root
     for tree in trees:
@@ -64,35 +78,50 @@ def block_sparse(trees: Sequence[Tree], device: torch.device, kernel: Callable[.
     keys = torch.arange(0, at, _BLOCK, device=device)
     queries = keys[:, None]
     full = (keys < queries) & (queries + _BLOCK <= earliest)
-    partial = (keys <= queries) & (queries < latest) & ~full
-    mask = BlockMask.from_kv_blocks(
-        *_listed(partial), *_listed(full), _BLOCK, mask_mod=lambda _b, _h, q, k: (k <= q) & (q < until[k])
-    )
+    touched = (keys <= queries) & (queries < latest)
 
-    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def in_its_sample(_batch: Tensor, _head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return (k <= q) & (q < until[k])
+
+    def in_its_window(_batch: Tensor, _head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return (k <= q) & (q < until[k]) & (positions[q] < leaves_window[k])
+
+    if window:
+        positions = _positions(trees, root).to(device)
+        leaves_window = positions + window
+        first, last = positions.view(-1, _BLOCK).aminmax(dim=1)
+        full &= last[:, None] - first < window
+        touched &= first[:, None] - last < window
+    sees = in_its_window if window else in_its_sample
+    mask = BlockMask.from_kv_blocks(*_listed(touched & ~full), *_listed(full), _BLOCK, mask_mod=sees)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
         heads_first = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-        output: Tensor = kernel(*heads_first, block_mask=mask, enable_gqa=True)
+        output: Tensor = kernel(*heads_first, block_mask=mask, scale=scale, enable_gqa=True)
         return output[0].transpose(0, 1)
 
     return attend
 
 
-def tree_by_tree(trees: Sequence[Tree], root: int = 0) -> Attend:
+def tree_by_tree(trees: Sequence[Tree], root: int = 0, window: int | None = None) -> Attend:
     """One call for each trunk, and one for each tree's branches as a batch."""
     lengths = [root, *(length for tree in trees for length in (tree.trunk, *tree.branches))]
 
-    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
+        after = partial(_after, window=window, scale=scale)
         parts = zip(*(tensor.split(lengths) for tensor in (query, key, value)), strict=True)
-        outputs, seen = _after(None, [next(parts)]) if root else ([next(parts)[0]], None)
+        outputs, seen = after(None, [next(parts)]) if root else ([next(parts)[0]], None)
         for tree in trees:
-            trunk, known = _after(seen, [next(parts)])
-            outputs += trunk + (_after(known, [next(parts) for _ in tree.branches])[0] if tree.branches else [])
+            trunk, known = after(seen, [next(parts)])
+            outputs += trunk + (after(known, [next(parts) for _ in tree.branches])[0] if tree.branches else [])
         return torch.cat(outputs)
 
     return attend
 
 
-def _after(earlier: _Keys | None, runs: list[tuple[Tensor, ...]]) -> tuple[list[Tensor], _Keys]:
+def _after(
+    earlier: _Keys | None, runs: list[tuple[Tensor, ...]], window: int | None, scale: float | None
+) -> tuple[list[Tensor], _Keys]:
     """Each run of tokens sees the earlier keys and itself. Padding comes last, so the causal mask hides it too."""
     query, key, value = (
         (pad_sequence(list(part), True) if len(runs) > 1 else part[0][None]).transpose(1, 2)
@@ -104,8 +133,11 @@ def _after(earlier: _Keys | None, runs: list[tuple[Tensor, ...]]) -> tuple[list[
             torch.cat([old.expand(len(runs), -1, -1, -1), new], 2)
             for old, new in zip(earlier, (key, value), strict=True)
         )
-        mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(key.shape[2] - query.shape[2])
-    rows = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True)
+    if earlier or window:
+        before = key.shape[2] - query.shape[2]
+        mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(before)
+        mask = mask.triu(before - window + 1) if window else mask
+    rows = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
     return [row[: len(run[0])] for row, run in zip(rows.transpose(1, 2).unbind(), runs, strict=True)], (key, value)
 
 
@@ -113,3 +145,13 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """For each block of queries, how many blocks of keys are marked, and their numbers first."""
     order = blocks.int().argsort(dim=1, descending=True, stable=True)
     return blocks.sum(1).int()[None, None], order.int()[None, None]
+
+
+def _positions(trees: Sequence[Tree], root: int) -> Tensor:
+    """Each token's place in its own sample."""
+    runs = [torch.arange(root)]
+    for tree in trees:
+        fork = root + tree.trunk
+        runs.append(torch.arange(root, fork))
+        runs += [torch.arange(fork, fork + length) for length in tree.branches]
+    return torch.cat(runs).int()

@@ -68,7 +68,7 @@ def engine_options(
     options: dict[str, Any] = {"max_model_len": length, "tensor_parallel_size": ranks, "hf_overrides": overrides}
     if kind == "cuda":
         return options | _gpu_options(shape, ranks, share)
-    if shape.delta_net:
+    if shape.is_recurrent:
         options["enable_prefix_caching"] = False  # copying a state between pages takes a Triton kernel
     return options | {
         "enforce_eager": True,
@@ -91,7 +91,7 @@ def _gpu_options(shape: ModelShape, ranks: int, share: float) -> dict[str, Any]:
     if any(_EXPANDABLE.search(os.environ.get(name, "")) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):
         # It shares memory between ranks by a CUDA call that refuses expandable segments, and then exits the process.
         options["disable_custom_all_reduce"] = True
-    if shape.delta_net and (gib := min((gpu.memory_gib for gpu in visible_gpus()), default=0)):
+    if shape.is_recurrent and (gib := min((gpu.memory_gib for gpu in visible_gpus()), default=0)):
         options["max_num_seqs"] = most_sequences(shape, ranks, share, gib * GIB)
     return options
 

@@ -27,9 +27,9 @@ class _Batch:
     """[teams, 1, members × new tokens × queries for each key, keys], which is added to the scores."""
 
 
-def get_scheduler_metadata(*_: Any) -> list[_Batch]:
-    """vLLM asks once a step. The first layer fills it in for the others."""
-    return []
+def get_scheduler_metadata(*_: Any) -> dict[int, list[_Batch]]:
+    """vLLM asks once a step. The first layer with each window fills it in for the others."""
+    return {}
 
 
 def cpu_attn_reshape_and_cache(
@@ -74,16 +74,16 @@ def cpu_attention_with_kv_cache(
     window: int,
     block_table: Tensor,
     softcap: float,
-    batches: list[_Batch],
+    batches: dict[int, list[_Batch]],
     sinks: Tensor | None,
     *_: Any,
 ) -> None:
-    if alibi is not None or softcap or sinks is not None or window > 0 or not causal:
-        raise NotImplementedError("on a CPU, tp gives vLLM plain causal attention only")
+    if alibi is not None or softcap or sinks is not None or not causal:
+        raise NotImplementedError("on a CPU, tp gives vLLM only causal attention, with no bias, cap or sink")
     heads, dim = keys.shape[1], keys.shape[3]
-    if not batches:
-        batches += _plan(starts.long(), lengths.long(), block_table, keys, query.shape[1] // heads)
-    for batch in batches:
+    if window not in batches:
+        batches[window] = _plan(starts.long(), lengths.long(), block_table, keys, query.shape[1] // heads, window)
+    for batch in batches[window]:
         count, pages = len(batch.pages), batch.pages.view(-1)
         key, value = (_pages(cache).index_select(0, pages).view(count, heads, -1, dim) for cache in (keys, values))
         # The heads that share a key stand as more queries of one head, so the keys are read once.
@@ -92,17 +92,25 @@ def cpu_attention_with_kv_cache(
         output.index_copy_(0, batch.tokens, found.reshape(asked.shape).transpose(1, 2).reshape(-1, *output.shape[1:]))
 
 
-def _plan(starts: Tensor, lengths: Tensor, block_table: Tensor, keys: Tensor, sharers: int) -> list[_Batch]:
+def _plan(
+    starts: Tensor, lengths: Tensor, block_table: Tensor, keys: Tensor, sharers: int, window: int
+) -> list[_Batch]:
+    """A ``window`` of -1 is none."""
     batches, new, size, unit = [], starts.diff(), keys.shape[2], gcd(*keys.stride()[:2])
     counts = (-(-lengths // size)).tolist()
     tables = [row[:count] for row, count in zip(block_table[:, : max(counts)].tolist(), counts, strict=False)]
+    if window > 0:
+        # vLLM has taken back the blocks before the window. Another takes their place, since they may hold NaN.
+        passed = ((lengths - new - window + 1).clamp(min=0) // size).tolist()
+        tables = [table[-1:] * count + table[count:] for table, count in zip(tables, passed, strict=True)]
     for count in new.unique().tolist():
         teams = _teams((new == count).nonzero()[:, 0].tolist(), tables, _TEAM if count == 1 else 1)
         blocks, places = _blocks([[tables[request] for request in team] for team in teams])
         pages = (blocks[:, None] * keys.stride(0) + torch.arange(keys.shape[1])[:, None] * keys.stride(1)) // unit
         requests = torch.tensor(teams)[..., None]
         asking = (lengths[requests] - count + torch.arange(count)).repeat_interleave(sharers, 2)
-        hidden = (places[..., None] * size + torch.arange(size)).flatten(2)[:, :, None] > asking[..., None]
+        distance = asking[..., None] - (places[..., None] * size + torch.arange(size)).flatten(2)[:, :, None]
+        hidden = (distance < 0) | (distance >= window) if window > 0 else distance < 0
         mask = torch.zeros(hidden.shape, dtype=keys.dtype).masked_fill_(hidden, -torch.inf).flatten(1, 2)[:, None]
         batches.append(_Batch((starts[requests] + torch.arange(count)).view(-1), pages, mask))
     return batches

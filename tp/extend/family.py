@@ -1,49 +1,59 @@
-"""What a model family tells the trainer: its dimensions, and where each weight lies in a checkpoint."""
+"""A model family turns a config.json into a shape: a list of layers, each made of blocks."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import gcd
+from typing import Any, ClassVar, Literal, TypeVar
+
+from tp.extend.block import Block, require_size
+from tp.extend.blocks import Attention, Experts, Norm
+from tp.extend.weights import Weight
+
+_B = TypeVar("_B", bound=Block)
+Head = Literal["vocabulary", "scalar"]
+_LARGEST_TP = 128
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExpertShape:
-    """A feed-forward layer of which each token uses `active` experts out of `count`."""
+class LayerSpec:
+    """Two residual branches, under Megatron's names. Each is a norm, a block, and in some families another norm."""
 
-    count: int
-    active: int
-    ffn: int
-    renormalize: bool
+    input_layernorm: Block
+    self_attention: Block
+    post_self_attn_layernorm: Block | None = None
+    pre_mlp_layernorm: Block
+    mlp: Block
+    post_mlp_layernorm: Block | None = None
 
+    BRANCHES: ClassVar = (
+        ("input_layernorm", "self_attention", "post_self_attn_layernorm"),
+        ("pre_mlp_layernorm", "mlp", "post_mlp_layernorm"),
+    )
 
-@dataclass(frozen=True, kw_only=True)
-class DeltaNetShape:
-    """Linear attention by the gated delta rule, which takes the place of full attention in `layers`."""
+    def blocks(self) -> dict[str, Block]:
+        return {slot: block for slot, block in vars(self).items() if block is not None}
 
-    layers: frozenset[int]
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    kernel: int
+    def weights(self) -> Iterator[Weight]:
+        for slot, block in self.blocks().items():
+            for weight in block.weights():
+                yield replace(weight, megatron=f"{slot}.{weight.megatron}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelShape:
-    """A decoder with RMSNorm, rotary grouped-query attention and a SwiGLU feed-forward layer."""
+    """A decoder: an embedding, the layers, a norm and a head."""
 
     family: str
-    layers: int
+    layer_specs: tuple[LayerSpec, ...]
+    final_norm: Norm
     hidden: int
-    ffn: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     vocab: int
     tied: bool
-    norm_eps: float
-    rope: Mapping[str, Any]
-    """transformers' ``rope_parameters``: ``rope_type``, ``rope_theta`` and that type's own keys."""
+    """Whether the head is the embedding's own weight."""
     max_positions: int
+    embedding_scale: float = 1.0
+    head: Head = "vocabulary"
     prefix: str = "model."
     """What the names of the decoder's tensors start with."""
     language_model: str | None = None
@@ -52,58 +62,69 @@ class ModelShape:
     """Why vLLM would compute another model than the trainer does. A job that samples is then refused."""
     vision: str | None = None
     """For a model with a vision tower, its ``data.energon.model_family``."""
-    rope_axes: tuple[int, ...] = ()
-    """Where an image's tokens have positions in time (0), height (1) and width (2): each rotated pair's axis."""
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    gated_attention: bool = False
-    """Each head's query is followed by a gate for that head's output."""
-    zero_centred_norms: bool = False
-    experts: ExpertShape | None = None
-    delta_net: DeltaNetShape | None = None
 
-    def is_recurrent(self, layer: int) -> bool:
-        return self.delta_net is not None and layer in self.delta_net.layers
+    def __post_init__(self) -> None:
+        for name, size in (("layers", self.layers), ("hidden", self.hidden), ("vocab", self.vocab)):
+            require_size(name, size)
 
+    @property
+    def layers(self) -> int:
+        return len(self.layer_specs)
+
+    @property
+    def head_outputs(self) -> int:
+        return self.vocab if self.head == "vocabulary" else 1
+
+    @cached_property
+    def kinds(self) -> list[LayerSpec]:
+        """The layers that differ."""
+        return list(dict.fromkeys(self.layer_specs))
+
+    @cached_property
+    def kind_of_layer(self) -> list[int]:
+        """For each layer, its index in `kinds`."""
+        numbers = {spec: number for number, spec in enumerate(self.kinds)}
+        return [numbers[spec] for spec in self.layer_specs]
+
+    @cached_property
+    def block_counts(self) -> dict[Block, int]:
+        """How often each block occurs in all the layers."""
+        counts: dict[Block, int] = {}
+        for number, spec in enumerate(self.kinds):
+            for block in spec.blocks().values():
+                counts[block] = counts.get(block, 0) + self.kind_of_layer.count(number)
+        return counts
+
+    def blocks(self, kind: type[_B]) -> list[_B]:
+        """The blocks of that class that differ."""
+        return [block for block in self.block_counts if isinstance(block, kind)]
+
+    @cached_property
+    def experts(self) -> Experts | None:
+        """The first block of experts."""
+        return next(iter(self.blocks(Experts)), None)
+
+    @cached_property
+    def attention(self) -> Attention | None:
+        """The first block of attention."""
+        return next(iter(self.blocks(Attention)), None)
+
+    @property
+    def divisible_experts(self) -> int:
+        """The number that EP must divide."""
+        return gcd(*(block.count for block in self.blocks(Experts))) or 1
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(block.is_recurrent for block in self.block_counts)
+
+    @cached_property
     def tensor_parallel_sizes(self) -> list[int]:
-        divided = [self.heads, *([] if self.experts else [self.ffn])]
-        divided += [self.delta_net.key_heads, self.delta_net.value_heads] if self.delta_net else []
-        return [
-            size
-            for size in range(1, self.heads + 1)
-            if all(count % size == 0 for count in divided)
-            and (self.kv_heads % size == 0 or (size % self.kv_heads == 0 and self.head_dim % size == 0))
-        ]
+        sizes = range(1, _LARGEST_TP + 1)
+        return [size for size in sizes if all(block.allows_tp(size) for block in self.block_counts)]
 
-
-@dataclass(frozen=True)
-class HFTensor:
-    """A Hugging Face tensor. Its ``shape`` is read as rows, and columns for all other axes."""
-
-    name: str
-    shape: tuple[int, ...]
-    sections: tuple[int, ...] = ()
-    """Where it fuses several projections, the rows of each. Ranks then take a slice of every section."""
-
-
-@dataclass(frozen=True)
-class Weight:
-    """One Megatron parameter and the Hugging Face tensors that make it up.
-
-    ``megatron`` is its name inside a layer where ``layer`` is given, and otherwise inside the model.
-    ``split`` says how ranks share it:
-
-    - ``whole``: each holds all of it.
-    - ``rows``, ``columns``: each TP rank holds an equal slice of every source, one source after the other.
-    - ``qkv``: the sources are interleaved by key-value head, and each TP rank holds an equal run of rows.
-    - ``vocabulary``: as ``rows``, after padding to a multiple of the TP ranks.
-    - ``experts``: the sources follow each other, and each EP rank holds an equal run of them.
-    """
-
-    megatron: str
-    sources: tuple[HFTensor, ...]
-    split: Literal["whole", "rows", "columns", "qkv", "vocabulary", "experts"] = "whole"
-    layer: int | None = None
+    def with_head(self, head: Head) -> "ModelShape":
+        return self if head == self.head else replace(self, head=head, tied=False)
 
 
 @dataclass(frozen=True)
@@ -112,5 +133,3 @@ class ModelFamily:
     """The ``model_type`` in config.json."""
     shape: Callable[[Mapping[str, Any]], ModelShape]
     """Translates config.json. It raises `InputError` for a variant that the trainer would get wrong."""
-    weights: Callable[[ModelShape], Iterable[Weight]]
-    """The weight map, in the order of the model. Loading, weight updates and checkpoints all follow it."""

@@ -198,11 +198,11 @@ def find_recipe(name: str) -> Recipe:
         return known[full]
     shipped = _SHIPPED.get(name.partition("/")[0])
     if shipped and all(plugin.name != shipped for plugin in plugins()):
-        raise InputError(printable(f"{name} needs the plugin {shipped}; install it with {_install_command(shipped)}"))
+        raise InputError(printable(f"{name} needs the plugin {shipped}; install it with {install_command(shipped)}"))
     raise missing("recipes", full, f"unknown method {name}; {suggest(full, known)}")
 
 
-def _install_command(name: str) -> str:
+def install_command(name: str) -> str:
     """By path, since a package of that name in an index may be a stranger's."""
     if (folder := Path(__file__).parents[2] / "plugins" / name).is_dir():
         return f"`pip install {shlex.quote(str(folder))}`"

@@ -99,5 +99,5 @@ class SampledPolicyConfig(PolicyConfig):
             yield Finding("model_name", str(error))
         if shape is not None and shape.vision and not shape.language_model:
             yield Finding("model_name", f"tp cannot sample from a {shape.family} model; train it with SFT or DPO")
-        if shape is not None and size not in (sizes := shape.tensor_parallel_sizes()):
+        if shape is not None and size not in (sizes := shape.tensor_parallel_sizes):
             yield Finding(key, f"{size} does not divide this model's heads; choose from {sizes}")

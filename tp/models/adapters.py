@@ -3,8 +3,9 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from tp.extend.family import HFTensor, ModelShape, Weight
-from tp.models.shards import sample_map
+from tp.extend.blocks import MLP
+from tp.extend.family import ModelShape
+from tp.extend.weights import HFTensor, Weight
 
 MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -41,8 +42,9 @@ def peft_name(tensor: str, factor: str) -> str:
 
 
 def adaptable(model: ModelShape) -> tuple[str, ...]:
-    """The modules of this model that can take an adapter."""
-    weights = sample_map(model)
+    """The modules of this model that can take an adapter. In vLLM an MLP's would also reach the experts."""
+    blocks = [block for block in model.block_counts if not (model.experts and isinstance(block, MLP))]
+    weights = [weight for block in blocks for weight in block.weights()]
     return tuple(module for module in MODULES if any(_matching(weight, [module]) for weight in weights))
 
 

@@ -11,8 +11,8 @@ import yaml
 
 from tp.config.schema import Context
 from tp.errors import InputError
-from tp.extend.family import DeltaNetShape, ExpertShape, ModelShape
-from tp.extend.registry import components
+from tp.extend.family import ModelShape
+from tp.extend.registry import components, install_command, missing
 from tp.models import hub
 
 
@@ -25,19 +25,18 @@ def read_shape(folder: Path) -> ModelShape:
         raise InputError(f"{file} is missing or is no model's config; give the folder of a saved model") from None
     families = components("model_families")
     if kind not in families:
-        raise InputError(
-            f"the architecture {kind} is not supported; tp trains {', '.join(sorted(families))}, "
-            "and docs/models.md shows how to add one"
-        )
+        if kind == "gemma3_text":
+            raise missing(
+                "model_families", kind, f"Gemma 3 needs a plugin; install it with {install_command('tp-gemma')}"
+            )
+        known = f"tp trains {', '.join(sorted(families))}, and docs/families.md shows how to add one"
+        raise missing("model_families", kind, f"the architecture {kind} is not supported; {known}")
     try:
         shape: ModelShape = families[kind].shape(config)
     except KeyError as error:
         raise InputError(f"{file} lacks {error}; save the model again with transformers") from None
-    except (TypeError, AttributeError, ZeroDivisionError) as error:
+    except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError) as error:
         raise InputError(f"{file} has a wrong value ({error}); save the model again with transformers") from None
-    for name in ("layers", "hidden", "ffn", "heads", "kv_heads", "head_dim", "vocab"):
-        if type(size := getattr(shape, name)) is not int or size < 1:
-            raise InputError(f"{file} gives {size!r} for the model's {name}; a size is a whole number from 1")
     return shape
 
 
@@ -52,18 +51,12 @@ def check_sampling(shape: ModelShape | None) -> None:
         raise InputError(f"tp cannot sample from this model: {shape.sampling_fault}; use it only for SFT or DPO")
 
 
-def shipped_shape(name: str) -> ModelShape | None:
-    """Enough to count and to plan by, and not to build a model from."""
-    if (given := _shipped().get(re.sub("-(Instruct|Base)$", "", name))) is None:
+def shipped_shape(name: str, **changes: Any) -> ModelShape | None:
+    """It has the real sizes, and defaults for the rest. ``changes`` are other values for keys of config.json."""
+    if (config := _shipped().get(re.sub("-(Instruct|Base)$", "", name))) is None:
         return None
-    fields = {"norm_eps": 0.0, "rope": {}, **given}
-    if experts := given.get("experts"):
-        fields["experts"] = ExpertShape(**experts)
-    if net := dict(given.get("delta_net", {})):
-        period = net.pop("period")
-        layers = frozenset(layer for layer in range(given["layers"]) if (layer + 1) % period)
-        fields["delta_net"] = DeltaNetShape(layers=layers, **net)
-    return ModelShape(**fields)
+    shape: ModelShape = components("model_families")[config["model_type"]].shape(config | changes)
+    return shape
 
 
 @cache

@@ -7,9 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 
-from tp.extend.family import HFTensor, ModelShape, Weight
-from tp.extend.registry import components
+from tp.extend.family import ModelShape
+from tp.extend.weights import HFTensor, Weight
 from tp.models.layout import Layout
+
+SCALAR_HEAD = "score.weight"
+"""As transformers names it in its models for classification."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,32 @@ def matrix(source: HFTensor) -> tuple[int, int]:
 
 
 def weight_map(model: ModelShape) -> list[Weight]:
-    return list(components("model_families")[model.family].weights(model))
+    """Every weight, in the order of the model. Loading, weight updates and checkpoints all follow it."""
+    embedding, *last = weights_outside_layers(model)
+    by_kind = [list(spec.weights()) for spec in model.kinds]
+    in_layers = [
+        replace(_under(f"{model.prefix}layers.{number}.", weight), layer=number)
+        for number, kind in enumerate(model.kind_of_layer)
+        for weight in by_kind[kind]
+    ]
+    return [embedding, *in_layers, *last]
 
 
-def sample_map(model: ModelShape) -> list[Weight]:
-    """With one layer of each kind: 0 has full attention, and 1 linear. A large model's whole map is slow to make."""
-    net = model.delta_net
-    return weight_map(replace(model, layers=2 if net else 1, delta_net=net and replace(net, layers=frozenset([1]))))
+def weights_outside_layers(model: ModelShape) -> list[Weight]:
+    """The embedding, the final norm and any head."""
+    table = HFTensor(f"{model.prefix}embed_tokens.weight", (model.vocab, model.hidden))
+    weights = [Weight("embedding.word_embeddings.weight", (table,), "vocabulary")]
+    for weight in model.final_norm.weights():
+        weights.append(replace(_under(model.prefix, weight), megatron=f"decoder.final_layernorm.{weight.megatron}"))
+    if model.head == "scalar":
+        weights.append(Weight("scalar_head", (HFTensor(SCALAR_HEAD, (1, model.hidden)),)))
+    elif not model.tied:
+        weights.append(Weight("output_layer.weight", (replace(table, name="lm_head.weight"),), "vocabulary"))
+    return weights
+
+
+def _under(prefix: str, weight: Weight) -> Weight:
+    return replace(weight, sources=tuple(replace(source, name=prefix + source.name) for source in weight.sources))
 
 
 def parts(weight: Weight, layout: Layout) -> int:
@@ -78,12 +100,12 @@ def shard_shape(weight: Weight, count: int) -> tuple[int, int]:
     return (rows, columns // count) if weight.split == "columns" else (-(-rows // count), columns)
 
 
-def pieces(weight: Weight, model: ModelShape, number: int, count: int) -> list[Piece]:
+def pieces(weight: Weight, number: int, count: int) -> list[Piece]:
     """What shard ``number`` of ``count`` holds. Rows that no piece covers are padding."""
     height, width = shard_shape(weight, count)
     if weight.split == "columns":
         return [Piece(weight.sources[0], range(height), range(number * width, (number + 1) * width), 0)]
-    groups = {"rows": count, "qkv": model.kv_heads}.get(weight.split, 1)
+    groups = {"rows": count, "qkv": weight.kv_heads}.get(weight.split, 1)
     whole: list[Piece] = []  # all shards, one after the other
     for group in range(groups):
         for source in weight.sources:

@@ -73,7 +73,7 @@ class Supervisor:
         self._record(outcome, reason)
         self._await_loggers(outcome, _LOGGERS_BRIEF if self._terminated else _LOGGERS_LONG)
         self._loggers.end()
-        say(reason if reason.startswith(outcome) else ": ".join(filter(None, [outcome, reason])))
+        say(f"{outcome}: {reason}" if reason else outcome)
         return 0 if outcome == "completed" else 1  # a job that waits on this one starts only after 0
 
     def _try(self) -> tuple[Outcome, str]:

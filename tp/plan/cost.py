@@ -3,7 +3,6 @@
 from math import ceil, log2
 
 from tp.models.layout import Layout
-from tp.plan.activations import crowding
 from tp.plan.choice import Choice
 from tp.plan.memory import MemoryModel
 from tp.plan.parameters import Stage
@@ -23,12 +22,13 @@ def training_seconds(memory_model: MemoryModel, choice: Choice, layout: Layout, 
     batches = max(1, min(max(ceil(total / memory_model.tokens(choice, layout)), layout.pp), round(total / sequence)))
     table = model.vocab * model.hidden
     experts = model.experts
-    unused = counts.experts * (1 - experts.active / experts.count * crowding(experts, layout.ep)) if experts else 0
+    unused = counts.experts * (1 - experts.active / experts.count * experts.crowding(layout.ep)) if experts else 0
     active = (counts.parameters - unused - table * (2 - model.tied)) / model.layers
-    active += model.heads * model.head_dim * work.length * _FILLED
+    if model.attention:
+        active += model.attention.query_width * work.length * _FILLED
     traffic = 4 * model.hidden * (layout.tp - 1) / layout.tp / _link(memory_model, layout.tp)
     if experts:
-        routed = experts.active * crowding(experts, layout.ep) * model.hidden / layout.tp
+        routed = experts.active * experts.crowding(layout.ep) * model.hidden / layout.tp
         traffic += 2 * routed * (layout.ep - 1) / layout.ep / _link(memory_model, layout.ep)
     passes = 2 + choice.recompute + (not work.adapter) + work.demand.reference
     layer = passes * 2 * active / layout.tp / _FLOPS + (2 + choice.recompute) * traffic * memory_model.width

@@ -1,8 +1,10 @@
 """The arithmetic that a training step needs, by the usual count for model FLOPs utilisation: none for recomputing."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from tp.extend.blocks import Attention
 from tp.extend.family import ModelShape
 from tp.models.adapters import Adapter
 from tp.plan.parameters import ParameterCount
@@ -14,19 +16,23 @@ class Flops:
 
     token: float
     target: float
-    """For the logits of a trained token."""
-    pair: float
-    """For one token attending to another."""
+    """For the head's output at a trained token."""
+    pair: Mapping[int | None, float]
+    """For one token attending to another, in all layers that have that window."""
 
     @classmethod
     def of(cls, shape: ModelShape, adapter: Adapter | None) -> Self:
-        counts, table = ParameterCount(shape, adapter), shape.vocab * shape.hidden
-        unused = counts.experts * (1 - shape.experts.active / shape.experts.count) if shape.experts else 0
         each = 4 if adapter else 6  # a frozen weight gets no gradient
-        layers = counts.parameters - unused - table * (2 - shape.tied)
-        attending = shape.layers - (len(shape.delta_net.layers) if shape.delta_net else 0)
-        token = each * layers + (6 * counts.trained if adapter else 0)
-        return cls(token, each * table, 12 * attending * shape.heads * shape.head_dim)
+        in_layers = sum(block.active_parameters * count for block, count in shape.block_counts.items())
+        token = each * (in_layers + shape.final_norm.active_parameters)
+        if adapter:
+            token += 6 * ParameterCount(shape, adapter).trained
+        pair: dict[int | None, float] = {}
+        for block in shape.blocks(Attention):
+            pair[block.window] = pair.get(block.window, 0) + 12 * block.query_width * shape.block_counts[block]
+        return cls(token, each * shape.head_outputs * shape.hidden, pair)
 
-    def total(self, tokens: float, targets: float, pairs: float) -> float:
-        return tokens * self.token + targets * self.target + pairs * self.pair
+    def total(self, tokens: float, targets: float, pairs: Callable[[int | None], float]) -> float:
+        """``pairs`` says how often a token attends to another, within a window."""
+        attention = sum(flops * pairs(window) for window, flops in self.pair.items())
+        return tokens * self.token + targets * self.target + attention

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
 
+from tp.extend.block import StepSettings
 from tp.extend.family import ModelShape
 from tp.models.layout import Layout
 from tp.plan.activations import Activations
@@ -31,9 +32,9 @@ _VLLM_TOKENS, _VLLM_SEQUENCES = 16384, 1024  # in one step of its scheduler, by 
 
 def cpu_cache_bytes(shape: ModelShape, length: int) -> int:
     """The KV cache that vLLM is given on a CPU."""
-    sequence = 8 * shape.layers * shape.kv_heads * shape.head_dim * (length + 32)
-    if net := shape.delta_net:  # vLLM makes every page as large as one layer's state
-        sequence += 16 * shape.layers * net.value_heads * net.key_dim * net.value_dim
+    # vLLM gives every layer pages of one size, and makes a page as large as a recurrent layer's state.
+    token = max(block.cache_per_token(1) for block in shape.block_counts)
+    sequence = int(4 * shape.layers * (token * (length + 32) + 4 * _largest_state(shape, 1)))
     return max(2 * sequence, min(128 * sequence, _CPU_CACHE))
 
 
@@ -102,16 +103,15 @@ class MemoryModel:
         """What micro-batches add, when they are full and every token is trained."""
         work, tokens = self.work, self.tokens(choice, layout)
         tokens += -tokens % ROW_MULTIPLE if self.hardware.gpu else 0
-        frozen, dropout = work.adapter is not None, work.adapter is not None and work.adapter_dropout > 0
-        each = Activations(work.shape, choice, self.width, self.hardware.gpu, frozen, dropout)
-        full, recurrent = each.layer(False), each.layer(True) if stage.recurrent else 0
-        whole = (stage.layers - stage.recurrent) * full + stage.recurrent * recurrent
+        each = Activations(work.shape, self._step_settings(choice))
+        by_kind = [each.layer(spec) if count else 0 for spec, count in zip(work.shape.kinds, stage.kinds, strict=True)]
+        whole = sum(size * count for size, count in zip(by_kind, stage.kinds, strict=True))
         sent_on = each.between * (stage.number < layout.pp - 1)
         one = tokens * ((stage.layers * each.between if choice.recompute else whole) + sent_on)
         kept = one * min(layout.pp - stage.number, self.groups(layout))
         # Without recomputation, Megatron's linear layers add their weights' gradients up in place.
         whole_gradient = choice.recompute or work.shape.experts is not None
-        in_a_layer = tokens * (each.backward + max(full, recurrent) * choice.recompute)
+        in_a_layer = tokens * (each.backward + max(by_kind) * choice.recompute)
         peak = kept + in_a_layer + self.counts.largest_in_a_layer(layout) * self.width * whole_gradient
         vocabulary, logits = work.shape.vocab / layout.tp, 0.0
         # The gradient of the embedding or of the output layer is whole before it is added up.
@@ -124,13 +124,25 @@ class MemoryModel:
             peak = max(peak, kept - one + in_the_embedding) + waiting
         if stage.number == layout.pp - 1:
             chunk = min(work.chunk, tokens) * vocabulary
-            logits = table + chunk * (
-                4 + self.width if self.hardware.gpu else 8
-            )  # with their gradient, or exponentials
+            # In float32, beside their gradient or, on a CPU, their exponentials.
+            logits = table + chunk * (4 + self.width if self.hardware.gpu else 8)
             in_the_head = tokens * (2 * each.between + 2 * work.shape.hidden * self.width) + logits
             peak = max(peak, kept + in_the_head)
         peak += tokens * each.gathered
         return {"activations": peak * _SMALL_TENSORS - logits, "logits": logits}
+
+    def _step_settings(self, choice: Choice) -> StepSettings:
+        work = self.work
+        splits_tokens = choice.sequence_parallel or work.shape.experts is not None
+        return StepSettings(
+            tp=choice.tp,
+            ep=choice.ep,
+            token_sharers=choice.tp if splits_tokens else 1,
+            width=self.width,
+            gpu=self.hardware.gpu,
+            frozen=work.adapter is not None,
+            dropout=work.adapter is not None and work.adapter_dropout > 0,
+        )
 
     def tokens(self, choice: Choice, layout: Layout) -> int:
         """In the largest micro-batch: the budget, but no more than a replica has and no less than one sequence."""
@@ -144,7 +156,8 @@ class MemoryModel:
     def vllm_weights(self, choice: Choice) -> float:
         """Each engine holds every expert."""
         model, size = self.work.shape, choice.vllm_tp
-        repeated = 2 * model.layers * model.hidden * model.head_dim * max(0, size - model.kv_heads)
+        # Ranks that share a key-value head each have its projections.
+        repeated = model.hidden * (_cache_per_token(model, size) * size - _cache_per_token(model, 1))
         adapter = self.counts.trained if self.work.adapter else 0
         return (self.counts.parameters + repeated + adapter) * self.width / size
 
@@ -153,7 +166,7 @@ class MemoryModel:
         model = self.work.shape
         if not self.hardware.gpu:  # these are small there, beside the packed copy of float32 weights
             return self.vllm_weights(choice) * (self.width == 4)
-        inner = model.experts.active * (model.experts.ffn * 3 + model.hidden) if model.experts else 3 * model.ffn
+        inner = max(block.inner_width for block in model.block_counts)
         activations = _VLLM_TOKENS * (inner / choice.vllm_tp + 4 * model.hidden) * self.width
         return activations + _VLLM_SEQUENCES * model.vocab * 24
 
@@ -163,11 +176,9 @@ class MemoryModel:
 
     def sequence_cache(self, choice: Choice) -> float:
         """The cache of one sequence of the full length."""
-        model, net = self.work.shape, self.work.shape.delta_net
-        recurrent = len(net.layers) if net else 0
-        token = 2 * max(1, model.kv_heads / choice.vllm_tp) * model.head_dim * self.width
-        state = 8 * net.value_heads * net.key_dim * net.value_dim / choice.vllm_tp if net else 0
-        return (model.layers - recurrent) * token * self.work.length + recurrent * state
+        model, size = self.work.shape, choice.vllm_tp
+        state = sum(block.state_per_sequence(size) * count for block, count in model.block_counts.items())
+        return _cache_per_token(model, size) * self.width * self.work.length + 8 * state
 
     def kv_cache(self, choice: Choice) -> float:
         """What the share leaves for it, or the one sequence without which vLLM does not start."""
@@ -186,10 +197,17 @@ def most_sequences(shape: ModelShape, ranks: int, share: float, memory: float) -
     vLLM refuses to start with a ``max_num_seqs`` above the cache's number of blocks. Even the shortest sequence has a
     page in every layer, which is several blocks, so this stays well below that number.
     """
-    net = shape.delta_net
-    assert net is not None
     hardware = Hardware(device="cuda", devices=ranks, per_node=ranks, memory=memory)
     memory_model = MemoryModel(Workload(shape=shape, length=1), hardware, ParameterCount(shape))
-    page = 4 * net.value_heads * net.key_dim * net.value_dim / ranks  # as large as one layer's state, in float32
+    page = 4 * _largest_state(shape, ranks)  # as large as one layer's state, in float32
     sequences = memory_model.vllm_room(Choice(vllm_tp=ranks, vllm_share=share)) // (page * shape.layers)
     return int(min(max(sequences, 1), _VLLM_SEQUENCES))
+
+
+def _cache_per_token(shape: ModelShape, tp: int) -> float:
+    """A layer with a window is counted in full, as vLLM holds a whole prompt's keys at first."""
+    return sum(block.cache_per_token(tp) * count for block, count in shape.block_counts.items())
+
+
+def _largest_state(shape: ModelShape, tp: int) -> float:
+    return max(block.state_per_sequence(tp) for block in shape.block_counts)

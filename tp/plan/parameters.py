@@ -1,10 +1,11 @@
-"""Counts parameters from the weight map that the trainer itself loads by: in all, and on each rank."""
+"""Counts parameters from the weights that the trainer itself loads by: in all, and on each rank."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import prod
 
-from tp.extend.family import ModelShape, Weight
+from tp.extend.family import ModelShape
+from tp.extend.weights import Weight
 from tp.models import shards
 from tp.models.adapters import Adapter
 from tp.models.layout import Layout
@@ -25,75 +26,88 @@ class Held:
 @dataclass(frozen=True)
 class Stage:
     number: int
-    layers: int
-    recurrent: int
-    """How many of those layers have linear attention."""
+    kinds: tuple[int, ...]
+    """How many layers it has of each of the shape's ``kinds``."""
     model: Held
     trained: Held
     """The model's parameters again, or an adapter's."""
 
-
-@dataclass(frozen=True)
-class _Entry:
-    """A weight without its sources, of which a layer of experts has hundreds."""
-
-    weight: Weight
-    recurrent: bool
-
-    @classmethod
-    def of(cls, weight: Weight, recurrent: bool) -> "_Entry":
-        return cls(
-            replace(weight, sources=(replace(weight.sources[0], shape=shards.shard_shape(weight, 1)),)), recurrent
-        )
+    @property
+    def layers(self) -> int:
+        return sum(self.kinds)
 
 
 class ParameterCount:
+    """It looks at one layer of each kind, since a large model's whole map is slow to make.
+
+    Here a weight's ``layer`` is the index of that kind.
+    """
+
     def __init__(self, shape: ModelShape, adapter: Adapter | None = None) -> None:
-        self._shape, net = shape, shape.delta_net
-        weights = shards.sample_map(shape)
+        self._shape = shape
+        weights = shards.weights_outside_layers(shape)
+        for kind, spec in enumerate(shape.kinds):
+            weights += [replace(weight, layer=kind) for weight in spec.weights()]
         trained = [own for base in weights for own in adapter.weights(base)] if adapter else weights
-        self._model, self._trained = ([_Entry.of(one, one.layer == 1) for one in some] for some in (weights, trained))
+        self._model = [_as_one_matrix(weight) for weight in weights]
+        self._trained = [_as_one_matrix(weight) for weight in trained]
         self._sizes: dict[tuple[int, int], list[list[int]]] = {}
-        recurrent = len(net.layers) if net else 0
-        copies = {None: 1, 0: shape.layers - recurrent, 1: recurrent}
-
-        def count(some: Iterable[Weight]) -> int:
-            return sum(copies[one.layer] * prod(source.shape) for one in some for source in one.sources if source.name)
-
-        self.parameters, self.trained = count(weights), count(trained)
-        self.experts = count(one for one in weights if one.split == "experts")
-        self.largest = max(prod(entry.weight.sources[0].shape) for entry in self._model)
+        self._kinds: dict[tuple[int, int | None, int | None], list[tuple[int, ...]]] = {}
+        self.parameters = self._count(weights)
+        self.trained = self._count(trained)
+        self.experts = self._count(weight for weight in weights if weight.split == "experts")
+        self.largest = max(prod(weight.sources[0].shape) for weight in self._model)
         """The largest weight, which every rank holds whole for a moment when vLLM is updated."""
 
+    def kinds_by_stage(self, layout: Layout) -> list[tuple[int, ...]]:
+        """`Stage.kinds` for each stage."""
+        if (key := (layout.pp, layout.first_stage_layers, layout.last_stage_layers)) not in self._kinds:
+            self._kinds[key], first = [], 0
+            for count in layout.stage_layers(self._shape.layers):
+                own = self._shape.kind_of_layer[first : first + count]
+                self._kinds[key].append(tuple(own.count(kind) for kind in range(len(self._shape.kinds))))
+                first += count
+        return self._kinds[key]
+
     def stage(self, layout: Layout, number: int) -> Stage:
-        shape, counts = self._shape, layout.stage_layers(self._shape.layers)
-        first = sum(counts[:number])
-        recurrent = sum(map(shape.is_recurrent, range(first, first + counts[number]))) if shape.delta_net else 0
+        shape, kinds = self._shape, self.kinds_by_stage(layout)[number]
 
-        def copies(entry: _Entry) -> int:
-            if entry.weight.layer is not None:
-                return recurrent if entry.recurrent else counts[number] - recurrent
-            tied = shape.tied and entry.weight.split == "vocabulary" and number == layout.pp - 1
-            return tied or shards.stage(entry.weight, shape, layout)[0] == number
+        def copies(weight: Weight) -> int:
+            if weight.layer is not None:
+                return kinds[weight.layer]
+            is_tied_head = shape.tied and weight.split == "vocabulary" and number == layout.pp - 1
+            return is_tied_head or shards.stage(weight, shape, layout)[0] == number
 
-        def held(entries: list[_Entry], sizes: list[int]) -> Held:
-            sums = [0, 0]
-            for entry, size in zip(entries, sizes, strict=True):
-                sums[entry.weight.split == "experts"] += size * copies(entry)
-            return Held(*sums)
+        def held(weights: list[Weight], sizes: list[int]) -> Held:
+            dense = experts = 0
+            for weight, size in zip(weights, sizes, strict=True):
+                if weight.split == "experts":
+                    experts += size * copies(weight)
+                else:
+                    dense += size * copies(weight)
+            return Held(dense, experts)
 
         model, trained = self._shard_sizes(layout)
-        return Stage(number, counts[number], recurrent, held(self._model, model), held(self._trained, trained))
+        return Stage(number, kinds, held(self._model, model), held(self._trained, trained))
 
     def largest_in_a_layer(self, layout: Layout) -> int:
         """The parameters of one rank's share of a layer's largest trained weight."""
         sizes = zip(self._trained, self._shard_sizes(layout)[1], strict=True)
-        return max(size for entry, size in sizes if entry.weight.layer is not None)
+        return max(size for weight, size in sizes if weight.layer is not None)
+
+    def _count(self, weights: Iterable[Weight]) -> int:
+        layers = self._shape.kind_of_layer
+        return sum(weight.size * (1 if weight.layer is None else layers.count(weight.layer)) for weight in weights)
 
     def _shard_sizes(self, layout: Layout) -> list[list[int]]:
         if (key := (layout.tp, layout.ep)) not in self._sizes:
             self._sizes[key] = [
-                [prod(shards.shard_shape(entry.weight, shards.parts(entry.weight, layout))) for entry in entries]
-                for entries in (self._model, self._trained)
+                [prod(shards.shard_shape(weight, shards.parts(weight, layout))) for weight in weights]
+                for weights in (self._model, self._trained)
             ]
         return self._sizes[key]
+
+
+def _as_one_matrix(weight: Weight) -> Weight:
+    """Without its sources, of which a layer of experts has hundreds."""
+    return replace(weight, sources=(replace(weight.sources[0], shape=shards.shard_shape(weight, 1)),))

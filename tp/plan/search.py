@@ -7,6 +7,7 @@ from itertools import product
 from math import ceil, floor, gcd, inf
 from typing import Any, Literal
 
+from tp.extend.blocks import Experts
 from tp.models.layout import Layout
 from tp.plan import cost
 from tp.plan.choice import Choice
@@ -92,7 +93,7 @@ def fewest_devices(work: Workload, hardware: Hardware, node: int) -> int | None:
 def _layouts(work: Workload, hardware: Hardware) -> Iterator[Choice]:
     """TP stays inside a node. On a CPU nothing is cut unless it is pinned."""
     model, devices = work.shape, hardware.devices
-    sizes, experts = model.tensor_parallel_sizes(), model.experts.count if model.experts else 1
+    sizes, experts = model.tensor_parallel_sizes, model.divisible_experts
     free = {
         "tp": [size for size in sizes if min(hardware.per_node, devices) % size == 0],
         "pp": [size for size in range(1, _MOST_STAGES + 1) if devices % size == 0],
@@ -111,8 +112,11 @@ def _values(work: Workload, hardware: Hardware, name: str, free: Iterable[Any]) 
 
 
 def _stages(counts: ParameterCount, layout: Layout) -> list[Stage]:
-    """Those that can be the fullest. Of the middle ones the first has the most layers and micro-batches."""
-    return [counts.stage(layout, number) for number in sorted({0, min(1, layout.pp - 1), layout.pp - 1})]
+    """Those that can be the fullest. Of middle ones with the same layers, the first has the most micro-batches."""
+    first_of_its_kind: dict[tuple[int, ...], int] = {}
+    for number, kinds in list(enumerate(counts.kinds_by_stage(layout)))[1:-1]:
+        first_of_its_kind.setdefault(kinds, number)
+    return [counts.stage(layout, number) for number in sorted({0, *first_of_its_kind.values(), layout.pp - 1})]
 
 
 def _total(parts: Parts) -> float:
@@ -170,9 +174,9 @@ class _Fitting:
 
     def _sampling(self, trained: Choice) -> Iterator[Option]:
         memory_model, model, hardware = self._memory_model, self._work.shape, self._hardware
-        inner = model.experts.ffn if model.experts else model.ffn
-        whole = gcd(min(hardware.per_node, hardware.engines), hardware.engines, inner)
-        sizes = [size for size in model.tensor_parallel_sizes() if whole % size == 0]
+        expert_widths = [block.ffn for block in model.blocks(Experts)]  # vLLM cuts each expert among its ranks
+        whole = gcd(min(hardware.per_node, hardware.engines), hardware.engines, *expert_widths)
+        sizes = [size for size in model.tensor_parallel_sizes if whole % size == 0]
         state = 0 if hardware.samplers else max(held["optimizer"] for held in self._held)
         for size, offload in product(self._values("vllm_tp", sizes), self._values("offload", (False, True))):
             choice = replace(trained, vllm_tp=size, offload=offload)

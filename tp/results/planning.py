@@ -114,7 +114,7 @@ def _fetch_engine_inputs(task: ResultTask, devices: int) -> None:
         config, context = task.subject.training()
         name = config.policy.model_name
     check_sampling(shape := read_shape(hub.fetch_model(name, context)))
-    if devices not in (sizes := shape.tensor_parallel_sizes()):
+    if devices not in (sizes := shape.tensor_parallel_sizes):
         raise InputError(f"{devices} devices do not divide this model's heads; give the profile one of {sizes}")
     if isinstance(task, Benchmarks):
         from tp.results.benchmarks import fetch_tasks

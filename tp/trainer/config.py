@@ -71,9 +71,9 @@ class MegatronConfig(Section):
                 break
         if model is None:
             return
-        if tp not in (sizes := model.tensor_parallel_sizes()):
+        if tp not in (sizes := model.tensor_parallel_sizes):
             yield tp_key, f"TP {tp} does not divide this model's heads; choose from {sizes}"
-        if (experts := model.experts.count if model.experts else 1) % ep:
+        if (experts := model.divisible_experts) % ep:
             has = f"{experts} experts" if model.experts else "no experts"
             yield ep_key, f"EP {ep} does not suit a model with {has}; choose a divisor of {experts}"
         if pp > model.layers:

@@ -15,20 +15,21 @@ from torch import Tensor, nn
 
 from tp.device.fusion import fused
 from tp.device.kernels import counts_on_host, float32_linear, grouped_linear
-from tp.trainer.layers import empty, summed_over_ranks
+from tp.extend.blocks import Experts
+from tp.trainer.layers import LayerContext, empty, summed_over_ranks
 
 
 class MixtureOfExperts(nn.Module):
     """Each token is copied once for each of its experts. The copies travel to the experts' ranks and back."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, block: Experts) -> None:
         super().__init__()
         self.ranks = parallel_state.get_expert_model_parallel_group()
-        self.count = config.num_moe_experts
-        self.router = Router(config)
-        self.experts = Experts(self.count // self.ranks.size(), config)
+        self.count = block.count
+        self.router = Router(config, block)
+        self.experts = LocalExperts(self.count // self.ranks.size(), config, block)
 
-    def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
+    def forward(self, hidden: Tensor, context: LayerContext) -> Tensor:
         tokens = hidden.squeeze(1)
         shares, chosen = self.router(tokens)
         wanted = chosen.flatten()
@@ -40,10 +41,11 @@ class MixtureOfExperts(nn.Module):
         outputs = compute(
             _Copy.apply(tokens, sources, places), _Permute.apply(shares.flatten(), order, inverse), counts
         )
-        return _Add.apply(outputs, sources, places)[:, None], None
+        added: Tensor = _Add.apply(outputs, sources, places)
+        return added[:, None]
 
     def _on_their_ranks(self, copies: Tensor, shares: Tensor, counts: Tensor) -> Tensor:
-        """As `Experts`, for copies that are sorted by all ranks' experts."""
+        """As `LocalExperts`, for copies that are sorted by all ranks' experts."""
         leaving = counts.view(self.ranks.size(), -1)
         arriving = torch.empty_like(leaving)
         dist.all_to_all_single(arriving, leaving, group=self.ranks)
@@ -59,11 +61,11 @@ class MixtureOfExperts(nn.Module):
 
 
 class Router(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, block: Experts) -> None:
         super().__init__()
-        self.weight = empty(config, config.num_moe_experts, config.hidden_size)
-        self.active = config.moe_router_topk
-        self.renormalize = not config.moe_router_pre_softmax
+        self.weight = empty(config, block.count, block.hidden)
+        self.active = block.active
+        self.renormalize = block.renormalize
         summed_over_ranks(self.weight, config.sequence_parallel)
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,13 +77,13 @@ class Router(nn.Module):
         return shares, chosen
 
 
-class Experts(nn.Module):
+class LocalExperts(nn.Module):
     """This rank's experts, as two grouped products."""
 
-    def __init__(self, count: int, config: Any) -> None:
+    def __init__(self, count: int, config: Any, block: Experts) -> None:
         super().__init__()
-        self.fc1 = empty(config, count, 2 * config.moe_ffn_hidden_size, config.hidden_size)
-        self.fc2 = empty(config, count, config.hidden_size, config.moe_ffn_hidden_size)
+        self.fc1 = empty(config, count, 2 * block.ffn, block.hidden)
+        self.fc2 = empty(config, count, block.hidden, block.ffn)
         for weight in self.parameters():
             vars(weight)["allreduce"] = False  # Megatron's mark for reducing over the ranks with the same experts
 

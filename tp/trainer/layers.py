@@ -1,10 +1,12 @@
-"""What tp puts into Megatron's layer spec in place of the stock modules, which cannot take a packed row of trees.
+"""The modules of the shared blocks, and the layer that holds any. Megatron's own cannot take a packed row of trees.
 
 Activations are [tokens, 1, hidden], as Megatron has them. Under sequence parallelism a rank holds its share of the
 tokens between layers, and the linear layers gather and scatter them.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -12,14 +14,14 @@ import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.tensor_parallel.mappings import all_gather_last_dim_from_tensor_parallel_region
-from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tp.device.delta_rule import delta_rule
 from tp.device.fusion import fused
 from tp.device.kernels import rms_norm
-from tp.extend.family import ModelShape
+from tp.extend.blocks import MLP, Attention, LinearAttention, Norm, Rotary
+from tp.extend.family import LayerSpec
 from tp.trainer.packing import Pack
 
 
@@ -28,12 +30,49 @@ class LayerContext:
     """What the layers know of a micro-batch. It travels through Megatron's decoder as the attention mask."""
 
     pack: Pack
-    cos: Tensor
-    sin: Tensor
-    """[tokens, 1, rotated dims / 2], by each token's position."""
+    angles: Mapping[Rotary, tuple[Tensor, Tensor]]
+    """The cosine and the sine, each [tokens, 1, rotated dims / 2]."""
 
-    def rotate(self, heads: Tensor) -> Tensor:
-        return _rotated(heads, self.cos, self.sin)
+    @property
+    def positions(self) -> Tensor:
+        """[tokens]: each token's place in its own sample."""
+        return self.pack.positions
+
+    def rotate(self, heads: Tensor, rotary: Rotary) -> Tensor:
+        return _rotated(heads, *self.angles[rotary])
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, window: int | None = None, scale: float | None = None
+    ) -> Tensor:
+        """Causal attention within each sample. All are [tokens, heads, dim], and keys may have fewer heads."""
+        return self.pack.attention(window)(query, key, value, scale)
+
+
+class DecoderLayer(nn.Module):
+    """Megatron's own recomputation passes only tensors, and loses LoRA's gradients behind a frozen embedding."""
+
+    def __init__(self, config: Any, spec: LayerSpec, number: int, recompute: bool, **_: Any) -> None:
+        super().__init__()
+        self.layer_number = number + 1  # Megatron counts from 1
+        self._recompute = recompute
+        modules = {slot: resolve_name(block.module)(config, block) for slot, block in spec.blocks().items()}
+        for slot, module in modules.items():
+            self.add_module(slot, module)
+        self._branches = [[modules[slot] for slot in slots if slot in modules] for slots in spec.BRANCHES]
+
+    def forward(self, hidden_states: Tensor, attention_mask: LayerContext, **_: Any) -> tuple[Tensor, None]:
+        if self._recompute:
+            options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+            return checkpoint(self._compute, hidden_states, attention_mask, **options), None
+        return self._compute(hidden_states, attention_mask), None
+
+    def _compute(self, hidden: Tensor, context: LayerContext) -> Tensor:
+        for branch in self._branches:
+            output = hidden
+            for module in branch:
+                output = module(output, context)
+            hidden = hidden + output
+        return hidden
 
 
 @fused
@@ -43,36 +82,31 @@ def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
 
 
-class RecomputedLayer(TransformerLayer):
-    """Megatron's own recomputation passes only tensors, and loses LoRA's gradients behind a frozen embedding."""
+class NormModule(nn.Module):
+    """The stock one refuses sequence parallelism and zero-centred weights."""
 
-    def forward(self, **inputs: Any) -> Any:
-        return checkpoint(super().forward, use_reentrant=False, preserve_rng_state=False, **inputs)
-
-
-class Norm(nn.Module):
-    """RMSNorm. The stock one refuses sequence parallelism and zero-centred weights."""
-
-    def __init__(self, config: Any, hidden_size: int, eps: float, per_head: bool = False) -> None:
+    def __init__(self, config: Any, block: Norm, per_head: bool = False, **_: Any) -> None:
         super().__init__()
-        self.weight = empty(config, hidden_size)
-        self.eps, self.centred = eps, config.layernorm_zero_centered_gamma
+        self.block = block
+        self.weight = empty(config, block.hidden)
         summed_over_ranks(self.weight, per_head or config.sequence_parallel)
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.centred:  # bfloat16 would lose most of a small weight in 1 + weight
-            return rms_norm(x.float(), 1 + self.weight.float(), self.eps).to(x.dtype)
-        return rms_norm(x, self.weight, self.eps)
+    def forward(self, x: Tensor, context: LayerContext | None = None) -> Tensor:
+        if self.block.zero_centred:  # bfloat16 would lose most of a small weight in 1 + weight
+            return rms_norm(x.float(), 1 + self.weight.float(), self.block.eps).to(x.dtype)
+        return rms_norm(x, self.weight, self.block.eps)
 
 
-class SwiGlu(nn.Module):
-    """It keeps only its input for the backward pass. The stock one keeps twice that, unless it is compiled."""
+class MLPModule(nn.Module):
+    """Its SwiGLU keeps only its input for the backward pass. The stock one keeps twice that, unless it is compiled."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, block: MLP) -> None:
         super().__init__()
+        self.linear_fc1 = by_outputs(config, block.hidden, 2 * block.ffn)
+        self.linear_fc2 = by_inputs(config, block.ffn, block.hidden)
 
-    def forward(self, both: Tensor) -> Any:
-        return _SwiGlu.apply(both)
+    def forward(self, hidden: Tensor, context: LayerContext) -> Any:
+        return self.linear_fc2(_SwiGlu.apply(self.linear_fc1(hidden)[0]))[0]
 
 
 class _SwiGlu(torch.autograd.Function):
@@ -98,59 +132,57 @@ def _gated_gradient(both: Tensor, upstream: Tensor) -> Tensor:
     return torch.cat([torch.ops.aten.silu_backward(upstream * up, gate), F.silu(gate).mul_(upstream)], -1)
 
 
-class Attention(nn.Module):
-    def __init__(self, config: Any, model: ModelShape, **_: Any) -> None:
+class AttentionModule(nn.Module):
+    def __init__(self, config: Any, block: Attention) -> None:
         super().__init__()
-        self.model, self.ranks = model, config.tensor_model_parallel_size
-        self.query_dim = model.head_dim * (1 + model.gated_attention)
-        width = model.heads * self.query_dim + 2 * model.kv_heads * model.head_dim
-        self.linear_qkv = by_outputs(config, model.hidden, width, bias=model.qkv_bias)
-        self.linear_proj = by_inputs(config, model.heads * model.head_dim, model.hidden)
-        self.q_norm, self.k_norm = (
-            Norm(config, model.head_dim, model.norm_eps, per_head=True) if model.qk_norm else nn.Identity()
-            for _ in "qk"
-        )
+        self.block, self.ranks = block, config.tensor_model_parallel_size
+        self.query_dim = block.head_dim * (1 + block.gated)
+        width = block.heads * self.query_dim + 2 * block.kv_heads * block.head_dim
+        self.linear_qkv = by_outputs(config, block.hidden, width, bias=block.qkv_bias)
+        self.linear_proj = by_inputs(config, block.query_width, block.hidden)
+        self.q_norm = NormModule(config, block.qk_norm, per_head=True) if block.qk_norm else nn.Identity()
+        self.k_norm = NormModule(config, block.qk_norm, per_head=True) if block.qk_norm else nn.Identity()
 
-    def forward(self, hidden: Tensor, attention_mask: LayerContext, **_: Any) -> Any:
-        row, model, dim = attention_mask, self.model, self.model.head_dim
+    def forward(self, hidden: Tensor, context: LayerContext) -> Any:
+        block, dim = self.block, self.block.head_dim
         mixed = self.linear_qkv(hidden)[0].squeeze(1)
-        sharers = max(1, self.ranks // model.kv_heads)  # ranks that need the same key-value head
+        sharers = max(1, self.ranks // block.kv_heads)  # ranks that need the same key-value head
         group, seat = divmod(parallel_state.get_tensor_model_parallel_rank(), sharers)
         if sharers > 1:
-            mixed = all_gather_last_dim_from_tensor_parallel_region(mixed).chunk(model.kv_heads, -1)[group]
-        queries = model.heads // model.kv_heads * self.query_dim
+            mixed = all_gather_last_dim_from_tensor_parallel_region(mixed).chunk(block.kv_heads, -1)[group]
+        queries = block.heads // block.kv_heads * self.query_dim
         query, key, value = mixed.unflatten(-1, (-1, queries + 2 * dim)).split([queries, dim, dim], -1)
         query = query.reshape(len(mixed), -1, self.query_dim)
         if sharers > 1:
             query = query.chunk(sharers, 1)[seat]
-        if model.gated_attention:
+        if block.gated:
             query, gate = query.chunk(2, -1)
-        output = row.pack.attend(row.rotate(self.q_norm(query)), row.rotate(self.k_norm(key)), value)
-        if model.gated_attention:
+        query = context.rotate(self.q_norm(query), block.rotary)
+        key = context.rotate(self.k_norm(key), block.rotary)
+        output = context.attend(query, key, value, block.window, block.scale)
+        if block.gated:
             output = output * gate.sigmoid()
-        return self.linear_proj(output.reshape(len(mixed), 1, -1))
+        return self.linear_proj(output.reshape(len(mixed), 1, -1))[0]
 
 
-class DeltaNet(nn.Module):
-    """Linear attention. Its state runs along the row, so every tree must be a plain sequence with no branches."""
+class LinearAttentionModule(nn.Module):
+    """Its state runs along the row, so every tree must be a plain sequence with no branches."""
 
-    def __init__(self, config: Any, model: ModelShape, **_: Any) -> None:
+    def __init__(self, config: Any, net: LinearAttention) -> None:
         super().__init__()
-        assert model.delta_net is not None
-        self.net = net = model.delta_net
+        self.net = net
         ranks = config.tensor_model_parallel_size
         keys, values, heads = net.key_heads * net.key_dim, net.value_heads * net.value_dim, net.value_heads
         self.qkv = [keys // ranks, keys // ranks, values // ranks]
         self.outputs = [sum(self.qkv), values // ranks, heads // ranks, heads // ranks]
-        self.in_proj = by_outputs(config, model.hidden, sum(self.outputs) * ranks)
+        self.in_proj = by_outputs(config, net.hidden, sum(self.outputs) * ranks)
         self.conv = empty(config, sum(self.qkv), net.kernel)
         self.A_log, self.dt_bias = empty(config, heads // ranks), empty(config, heads // ranks)
-        self.out_norm = Norm(config, net.value_dim, model.norm_eps, per_head=True)
-        self.out_norm.centred = False
-        self.out_proj = by_inputs(config, values, model.hidden)
+        self.out_norm = NormModule(config, net.output_norm, per_head=True)
+        self.out_proj = by_inputs(config, values, net.hidden)
 
-    def forward(self, hidden: Tensor, attention_mask: LayerContext, **_: Any) -> Any:
-        pack, net = attention_mask.pack, self.net
+    def forward(self, hidden: Tensor, context: LayerContext) -> Any:
+        pack, net = context.pack, self.net
         mixed, gate, beta, decay = self.in_proj(hidden)[0].squeeze(1).split(self.outputs, -1)
         blended = mixed * self.conv[:, -1].float()
         for back in range(1, net.kernel):  # a causal convolution that stops at the start of each sequence
@@ -163,7 +195,7 @@ class DeltaNet(nn.Module):
         decay = -self.A_log.float().exp() * F.softplus(decay.float() + self.dt_bias)
         output = delta_rule([tree.trunk for tree in pack.trees], query, key, value, decay, beta.sigmoid())
         output = (self.out_norm(output) * F.silu(gate.float())).to(output.dtype)
-        return self.out_proj(output.reshape(len(output), 1, -1))
+        return self.out_proj(output.reshape(len(output), 1, -1))[0]
 
 
 def empty(config: Any, *shape: int) -> nn.Parameter:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from tp.data.order import draw
-from tp.extend.family import Weight
+from tp.extend.weights import Weight
 from tp.models.adapters import Adapter
 from tp.models.shards import Piece
 from tp.trainer.layers import empty, summed_over_ranks

@@ -3,21 +3,18 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import ModuleSpec, TransformerConfig
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
-from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
 
+from tp.extend.blocks import Attention, Rotary
 from tp.extend.family import ModelShape
 from tp.models.layout import Layout
 from tp.trainer.batch import Media
 from tp.trainer.config import MegatronConfig
-from tp.trainer.experts import MixtureOfExperts
-from tp.trainer.layers import Attention, DeltaNet, LayerContext, Norm, RecomputedLayer, SwiGlu
+from tp.trainer.layers import DecoderLayer, LayerContext, NormModule, empty
 from tp.trainer.logprobs import Vocabulary
 from tp.trainer.packing import Pack
 
@@ -26,29 +23,17 @@ def megatron_config(model: ModelShape, layout: Layout, dtype: torch.dtype, optio
     stages = [["decoder"] * count for count in layout.stage_layers(model.layers)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
-    experts = model.experts and {
-        "num_moe_experts": model.experts.count,
-        "moe_router_topk": model.experts.active,
-        "moe_ffn_hidden_size": model.experts.ffn,
-        "moe_router_pre_softmax": not model.experts.renormalize,
-        "moe_router_dtype": "fp32",  # as tp's router has it; Megatron warns of any other
-    }
+    # The blocks have their own sizes. Megatron gets these to check the layout by, and to know that there are experts.
+    sizes = {"num_attention_heads": layout.tp}
+    if attention := model.attention:
+        sizes = {"num_attention_heads": attention.heads, "num_query_groups": attention.kv_heads}
+    if experts := model.experts:
+        sizes |= {"num_moe_experts": experts.count, "moe_ffn_hidden_size": experts.ffn}
     return TransformerConfig(
         num_layers=model.layers,
         hidden_size=model.hidden,
-        ffn_hidden_size=model.ffn,
-        num_attention_heads=model.heads,
-        num_query_groups=model.kv_heads,
-        kv_channels=model.head_dim,
-        normalization="RMSNorm",
-        layernorm_epsilon=model.norm_eps,
-        layernorm_zero_centered_gamma=model.zero_centred_norms,
-        gated_linear_unit=True,
-        activation_func=F.silu,
         add_bias_linear=False,
-        use_te_activation_func=True,  # which has the MLP build the one in its spec
         hidden_dropout=0.0,
-        attention_dropout=0.0,
         params_dtype=dtype,
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
@@ -64,7 +49,8 @@ def megatron_config(model: ModelShape, layout: Layout, dtype: torch.dtype, optio
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",
         calculate_per_token_loss=True,  # Megatron then adds gradients up, and leaves the loss normaliser to the trainer
-        **experts or {},
+        moe_router_dtype="fp32",  # as tp's router has it; Megatron warns of any other
+        **sizes,
     )
 
 
@@ -74,11 +60,18 @@ class Model(GPTModel):
     def __init__(self, shape: ModelShape, layout: Layout, dtype: torch.dtype, options: MegatronConfig) -> None:
         stage, counts = parallel_state.get_pipeline_model_parallel_rank(), layout.stage_layers(shape.layers)
         first = sum(counts[:stage])
-        layers = [_layer(shape, first + i, options.activation_checkpointing) for i in range(counts[stage])]
+        recompute = options.activation_checkpointing
+        layers = [
+            ModuleSpec(
+                DecoderLayer, params={"spec": shape.layer_specs[number], "number": number, "recompute": recompute}
+            )
+            for number in range(first, first + counts[stage])
+        ]
+        final_norm = ModuleSpec(NormModule, params={"block": shape.final_norm})
         share = -(-shape.vocab // layout.tp)
         super().__init__(
             megatron_config(shape, layout, dtype, options),
-            TransformerBlockSubmodules(layer_specs=layers, layer_norm=Norm),
+            TransformerBlockSubmodules(layer_specs=layers, layer_norm=final_norm),
             vocab_size=share * layout.tp,
             max_sequence_length=shape.max_positions,
             pre_process=stage == 0,
@@ -87,24 +80,31 @@ class Model(GPTModel):
             position_embedding_type="none",  # GPTModel's RoPE counts along the row, which a shared prompt breaks
         )
         self.token_ids = range(shape.vocab)[parallel_state.get_tensor_model_parallel_rank() * share :][:share]
-        self.frequencies, self.magnitude = _rotary(shape)
-        self.axes = list(shape.rope_axes)
+        self.embedding_scale = shape.embedding_scale
+        self.frequencies = {block.rotary: _frequencies(block.rotary) for block in shape.blocks(Attention)}
+        self.scalar_head: torch.nn.Parameter | None = None
+        if shape.head == "scalar" and self.post_process:
+            del self.output_layer
+            self.scalar_head = empty(self.config, 1, shape.hidden)
         for layer in self.decoder.layers if shape.vision else ():
             layer.register_forward_hook(self._after_layer, with_kwargs=True)
 
     def forward(self, pack: Pack, temperature: float, chunk: int) -> Any:
-        """Activations for the next stage or, on the last, the log-probs and entropies of the pack's targets."""
-        positions = pack.positions[:, None]
-        if self.axes and pack.media and pack.media.coordinates is not None:
-            positions = pack.media.coordinates[:, self.axes]
-        angles = positions[:, None] * self.frequencies.to(pack.ids.device)
-        cos, sin = ((wave * self.magnitude).to(self.config.params_dtype) for wave in (angles.cos(), angles.sin()))
+        """Activations for the next stage or, on the last, the head's outputs at the pack's targets.
+
+        Those are log-probs and entropies, or the values of a scalar head.
+        """
+        angles = {rotary: self._angles(rotary, pack) for rotary in self.frequencies}
         hidden = self.embedding(pack.ids[None], None) if self.pre_process else None
+        if hidden is not None and self.embedding_scale != 1:
+            hidden = hidden * torch.tensor(self.embedding_scale, dtype=hidden.dtype)  # rounded first, as vLLM does
         if hidden is not None and pack.media:
             hidden = self._with_images(hidden, pack.media, 0)
-        hidden = self.decoder(hidden, attention_mask=LayerContext(pack, cos, sin))
+        hidden = self.decoder(hidden, attention_mask=LayerContext(pack, angles))
         if not self.post_process:
             return hidden
+        if self.scalar_head is not None:
+            return (self._values(hidden, pack, self.scalar_head),)
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)[pack.predictors, 0]
         else:
@@ -114,6 +114,21 @@ class Model(GPTModel):
         return Vocabulary(self.token_ids, self.pg_collection.tp, temperature, chunk).logprobs(
             hidden, weight, pack.targets
         )
+
+    def _angles(self, rotary: Rotary, pack: Pack) -> tuple[Tensor, Tensor]:
+        positions = pack.positions[:, None]
+        if rotary.axes and pack.media and pack.media.coordinates is not None:
+            positions = pack.media.coordinates[:, list(rotary.axes)]
+        frequencies, magnitude = self.frequencies[rotary]
+        angles = positions[:, None] * frequencies.to(pack.ids.device)
+        dtype = self.config.params_dtype
+        return (angles.cos() * magnitude).to(dtype), (angles.sin() * magnitude).to(dtype)
+
+    def _values(self, hidden: Tensor, pack: Pack, head: Tensor) -> Tensor:
+        """In float32. Every TP rank computes all of them, so each has the whole gradient."""
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
+        return hidden[pack.predictors, 0].float() @ head[0].float()
 
     def _after_layer(self, layer: Any, _: Any, inputs: dict[str, Any], output: tuple[Tensor, Any]) -> Any:
         media = inputs["attention_mask"].pack.media
@@ -130,37 +145,16 @@ class Model(GPTModel):
         return hidden.index_add(0, places, features) if level else hidden.index_copy(0, places, features)
 
 
-def _layer(shape: ModelShape, number: int, recompute: bool) -> Any:
-    linears = MLPSubmodules(
-        linear_fc1=tensor_parallel.ColumnParallelLinear,
-        activation_func=SwiGlu,
-        linear_fc2=tensor_parallel.RowParallelLinear,
-    )
-    parts = TransformerLayerSubmodules(
-        input_layernorm=Norm,
-        self_attention=ModuleSpec(DeltaNet if shape.is_recurrent(number) else Attention, params={"model": shape}),
-        self_attn_bda=_residual,
-        pre_mlp_layernorm=Norm,
-        mlp=MixtureOfExperts if shape.experts else ModuleSpec(MLP, submodules=linears),
-        mlp_bda=_residual,
-    )
-    return ModuleSpec(RecomputedLayer if recompute else TransformerLayer, submodules=parts)
-
-
-def _residual(training: bool, fused: bool) -> Any:
-    """Megatron's bias, dropout and add, for a model that has neither of the first two."""
-    return lambda output, residual, dropout: residual + output[0]
-
-
-def _rotary(shape: ModelShape) -> tuple[Tensor, float]:
+def _frequencies(rotary: Rotary) -> tuple[Tensor, float]:
     """Each pair's angle for one position, and the factor on cosine and sine."""
-    if (kind := shape.rope["rope_type"]) == "default":
-        dims = int(shape.head_dim * shape.rope.get("partial_rotary_factor", 1))
-        return 1 / shape.rope["rope_theta"] ** (torch.arange(0, dims, 2) / dims), 1.0
+    rope = rotary.parameters
+    if (kind := rope["rope_type"]) == "default":
+        dims = int(rotary.head_dim * rope.get("partial_rotary_factor", 1))
+        return 1 / rope["rope_theta"] ** (torch.arange(0, dims, 2) / dims), 1.0
 
     from transformers import LlamaConfig
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    options = {"head_dim": shape.head_dim, "max_position_embeddings": shape.max_positions}
-    scaled: tuple[Tensor, float] = ROPE_INIT_FUNCTIONS[kind](LlamaConfig(rope_parameters=dict(shape.rope), **options))
+    options = {"head_dim": rotary.head_dim, "max_position_embeddings": rotary.max_positions}
+    scaled: tuple[Tensor, float] = ROPE_INIT_FUNCTIONS[kind](LlamaConfig(rope_parameters=dict(rope), **options))
     return scaled

@@ -1,14 +1,15 @@
 """Lays samples out as rows of tokens with no padding between them, and each shared beginning once."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import takewhile
 
 import torch
 from torch import Tensor
 
-from tp.device.attention import Attend, Tree, attention_over
+from tp.device.attention import Attend, Tree, attention_over, causal_pairs
 from tp.trainer.batch import Media, Sample
 
 _LEAST_ROOT = 8  # a shorter one would save less than its masks cost on a CPU
@@ -41,12 +42,17 @@ class Pack:
     trees: list[Tree]
     filler: int
     """Tokens at the end that belong to no sample."""
-    attend: Attend
+    attention: Callable[[int | None], Attend]
+    """The kernel for this row, by its window."""
     predictors: Tensor
     """[targets]: the token before each trained one, as an index into `ids`."""
     targets: Tensor
     media: Media | None = None
     """All the samples' images, as if the row were one sample."""
+
+    def pairs(self, window: int | None) -> float:
+        """How often one of its tokens attends to another."""
+        return causal_pairs(self.root, window) + sum(tree.pairs(self.root, window) for tree in self.trees)
 
 
 def cut_group(group: Sequence[Sample], number: int, budget: float, share: bool) -> Iterator[PrefixGroup]:
@@ -129,9 +135,9 @@ def pack(contents: Sequence[PrefixGroup], multiple: int, device: torch.device) -
         return torch.tensor(values, dtype=torch.long).to(device, non_blocking=True)
 
     samples = [sample for prefix_group in contents for sample in prefix_group.samples]
-    attend = attention_over(trees, device, root)
+    attention = cache(partial(attention_over, trees, device, root))
     media = _joined(pictured, positions, device) if pictured else None
-    layout = (root, trees, filler, attend)
+    layout = (root, trees, filler, attention)
     return Pack(samples, moved(ids), moved(positions), *layout, moved(predictors), moved(targets), media)
 
 

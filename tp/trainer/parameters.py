@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from tp.device import world
 from tp.errors import InputError
-from tp.extend.family import ModelShape, Weight
+from tp.extend.family import ModelShape
+from tp.extend.weights import Weight
 from tp.models import shards
 from tp.models.adapters import Adapter
 from tp.models.layout import Layout
@@ -52,7 +53,7 @@ class Parameters:
         parameter, count = self._module.get_parameter(name), shards.parts(weight, self._layout)
         # Megatron sets this while it initialises weights, which we skip. Without it the gradient norm is wrong.
         vars(parameter)["tensor_model_parallel"] = weight.split != "whole"
-        pieces = shards.pieces(weight, self._shape, _group(weight).rank() % count, count)
+        pieces = shards.pieces(weight, _group(weight).rank() % count, count)
         self.shards.append(Shard(weight, parameter, [piece for piece in pieces if piece.source.name], copy))
 
     @torch.no_grad()
@@ -108,11 +109,7 @@ class Parameters:
                 everyones = [torch.empty_like(mine) for _ in range(count)]
                 dist.all_gather(everyones, mine, _group(weight))
             found: dict[str, list[Tensor]] = {}
-            order = [
-                (piece, flat)
-                for i, flat in enumerate(everyones)
-                for piece in shards.pieces(weight, self._shape, i, count)
-            ]
+            order = [(piece, flat) for i, flat in enumerate(everyones) for piece in shards.pieces(weight, i, count)]
             for piece, flat in sorted(order, key=lambda entry: (entry[0].rows.start, entry[0].columns.start)):
                 found.setdefault(piece.source.name, []).append(region(flat, piece))
             for source in weight.sources:

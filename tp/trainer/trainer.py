@@ -78,7 +78,7 @@ class Trainer:
             replicas=[layout.replica_ranks(number) for number in range(layout.dp)],
             budget=policy.sequence_packing.train_mb_tokens,
             stages=layout.pp,
-            share=shape.delta_net is None,
+            share=not shape.is_recurrent,
         )
         self.is_reporting_rank = self._model.post_process and parallel_state.get_tensor_model_parallel_rank() == 0
         """Whether this is the one rank of its replica whose losses and log-probs count."""
@@ -196,8 +196,7 @@ class Trainer:
             setup.clock.beat()
             row = pack(next(micro_batches), multiple, setup.device)
             if train and self.is_reporting_rank:
-                pairs = row.root**2 / 2 + sum(tree.pairs(row.root) for tree in row.trees)
-                setup.clock.count("flops", self._flops.total(len(row.ids) - row.filler, len(row.targets), pairs))
+                setup.clock.count("flops", self._flops.total(len(row.ids) - row.filler, len(row.targets), row.pairs))
             output = module(row, setup.temperature, setup.policy.logprob_chunk_size)
 
             def finish(output: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, None]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tp.errors import InputError
-from tp.extend.family import ModelFamily, ModelShape
+from tp.families import ModelFamily, ModelShape
 from tp.models.families import llama
 
 # Older configs leave out what equals Llama's defaults.
@@ -19,4 +19,4 @@ def shape(config: Mapping[str, Any]) -> ModelShape:
     return replace(llama.shape({**text, **config}), prefix="model.text_model.", vision="smolvlm")
 
 
-FAMILY = ModelFamily("idefics3", shape, llama.weights)
+FAMILY = ModelFamily("idefics3", shape)

@@ -2,7 +2,16 @@
 
 from dataclasses import replace
 
-from tp.extend.family import ModelFamily
+from tp.families import Attention, ModelFamily, ModelShape
 from tp.models.families import llama
 
-FAMILY = ModelFamily("qwen3", lambda config: replace(llama.shape(config), qk_norm=True), llama.weights)
+
+def shape(config: llama.Config) -> ModelShape:
+    return llama.uniform(config, with_qk_norm(config, llama.attention(config)))
+
+
+def with_qk_norm(config: llama.Config, attention: Attention, *, zero_centred: bool = False) -> Attention:
+    return replace(attention, qk_norm=llama.norm(config, "qk_norm", attention.head_dim, zero_centred=zero_centred))
+
+
+FAMILY = ModelFamily("qwen3", shape)

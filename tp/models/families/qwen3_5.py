@@ -1,54 +1,38 @@
 """Qwen3.5, whose layers mix linear and gated full attention. tp trains its language model."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
-from tp.extend.family import DeltaNetShape, HFTensor, ModelFamily, ModelShape, Weight
-from tp.models.families import llama, qwen_vl
+from tp.families import LayerSpec, LinearAttention, ModelFamily, ModelShape
+from tp.models.families import llama, qwen3, qwen_vl
 
 
-def shape(config: Mapping[str, Any]) -> ModelShape:
-    text = config["text_config"]
-    delta_net = DeltaNetShape(
-        layers=frozenset(i for i, kind in enumerate(text["layer_types"]) if kind == "linear_attention"),
+def shape(config: llama.Config) -> ModelShape:
+    text = qwen_vl.text_config(config)
+    full = replace(qwen_vl.attention(text, [11, 11, 10], interleaved=True), gated=True)
+    full = qwen3.with_qk_norm(text, full, zero_centred=True)
+    linear = LinearAttention(
+        name="linear_attn",
+        hidden=text["hidden_size"],
         key_heads=text["linear_num_key_heads"],
         value_heads=text["linear_num_value_heads"],
         key_dim=text["linear_key_head_dim"],
         value_dim=text["linear_value_head_dim"],
         kernel=text["linear_conv_kernel_dim"],
-    )
-    return replace(
-        qwen_vl.language_model(config, [11, 11, 10], interleaved=True),
-        prefix="model.language_model.",
-        language_model="Qwen3_5ForCausalLM",
-        qk_norm=True,
-        gated_attention=True,
-        zero_centred_norms=True,
-        delta_net=delta_net,
+        output_norm=llama.norm(text, "norm", text["linear_value_head_dim"]),
     )
 
+    def layer(number: int) -> LayerSpec:
+        attention = linear if _is_linear(text, number) else full
+        return llama.layer(text, attention, llama.mlp(text), zero_centred=True)
 
-def linear_attention(model: ModelShape) -> Iterator[Weight]:
-    net = model.delta_net
-    assert net is not None
-    values = net.value_heads * net.value_dim
-    qkv = (net.key_heads * net.key_dim, net.key_heads * net.key_dim, values)
-    inputs = (
-        HFTensor("linear_attn.in_proj_qkv.weight", (sum(qkv), model.hidden), qkv),
-        HFTensor("linear_attn.in_proj_z.weight", (values, model.hidden)),
-        *(HFTensor(f"linear_attn.in_proj_{part}.weight", (net.value_heads, model.hidden)) for part in "ba"),
-    )
-    yield Weight("self_attention.in_proj.weight", inputs, "rows")
-    yield Weight(
-        "self_attention.conv", (HFTensor("linear_attn.conv1d.weight", (sum(qkv), 1, net.kernel), qkv),), "rows"
-    )
-    for name in ("A_log", "dt_bias"):
-        yield Weight(f"self_attention.{name}", (HFTensor(f"linear_attn.{name}", (net.value_heads,)),), "rows")
-    yield Weight("self_attention.out_norm.weight", (HFTensor("linear_attn.norm.weight", (net.value_dim,)),))
-    output = HFTensor("linear_attn.out_proj.weight", (model.hidden, values))
-    yield Weight("self_attention.out_proj.weight", (output,), "columns")
+    model = llama.decoder(text, [layer(number) for number in range(llama.layer_count(text))], zero_centred=True)
+    return replace(model, vision="qwen", prefix="model.language_model.", language_model="Qwen3_5ForCausalLM")
 
 
-FAMILY = ModelFamily("qwen3_5", shape, partial(llama.weights, recurrent=linear_attention))
+def _is_linear(text: llama.Config, number: int) -> bool:
+    if kinds := text.get("layer_types"):
+        return bool(kinds[number] == "linear_attention")
+    return bool((number + 1) % text["full_attention_interval"])
+
+
+FAMILY = ModelFamily("qwen3_5", shape)

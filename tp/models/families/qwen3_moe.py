@@ -1,37 +1,27 @@
-"""Qwen3-MoE: Qwen3 with a mixture of experts in every layer."""
+"""Qwen3-MoE: Qwen3 with a mixture of experts in place of the MLP, in every layer or in some."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from functools import partial
-from typing import Any
-
-from tp.errors import InputError
-from tp.extend.family import ExpertShape, HFTensor, ModelFamily, ModelShape, Weight
+from tp.families import Experts, LayerSpec, ModelFamily, ModelShape
 from tp.models.families import llama, qwen3
 
 
-def shape(config: Mapping[str, Any]) -> ModelShape:
-    if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1:
-        raise InputError("the model mixes dense and expert layers, which tp does not support; choose another variant")
-    experts = ExpertShape(
+def shape(config: llama.Config) -> ModelShape:
+    attention = qwen3.with_qk_norm(config, llama.attention(config))
+    experts = Experts(
+        name="mlp",
+        hidden=config["hidden_size"],
         count=config.get("num_local_experts") or config["num_experts"],
         active=config["num_experts_per_tok"],
         ffn=config["moe_intermediate_size"],
         renormalize=config.get("norm_topk_prob", False),
     )
-    return replace(qwen3.FAMILY.shape(config), experts=experts)
+    dense_layers = config.get("mlp_only_layers") or ()
+    period = config.get("decoder_sparse_step", 1)
+
+    def layer(number: int) -> LayerSpec:
+        is_dense = number in dense_layers or (number + 1) % period != 0
+        return llama.layer(config, attention, llama.mlp(config) if is_dense else experts)
+
+    return llama.decoder(config, [layer(number) for number in range(llama.layer_count(config))])
 
 
-def mixture(model: ModelShape) -> Iterator[Weight]:
-    assert model.experts is not None
-    count, ffn = model.experts.count, model.experts.ffn
-
-    def stacked(parts: tuple[str, ...], *size: int) -> tuple[HFTensor, ...]:
-        return tuple(HFTensor(f"mlp.experts.{i}.{part}_proj.weight", size) for i in range(count) for part in parts)
-
-    yield Weight("mlp.router.weight", (HFTensor("mlp.gate.weight", (count, model.hidden)),))
-    yield Weight("mlp.experts.fc1", stacked(("gate", "up"), ffn, model.hidden), "experts")
-    yield Weight("mlp.experts.fc2", stacked(("down",), model.hidden, ffn), "experts")
-
-
-FAMILY = ModelFamily("qwen3_moe", shape, partial(llama.weights, mlp=mixture))
+FAMILY = ModelFamily("qwen3_moe", shape)

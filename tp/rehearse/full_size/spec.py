@@ -1,6 +1,6 @@
 """What the ranks of a verification are to do, and which ranks those are."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import lcm
 
 from tp.extend.family import ModelShape
@@ -29,8 +29,6 @@ class VerifySpec:
     def of(cls, plan: Plan) -> "VerifySpec":
         memory_model, choice, layout = plan.memory_model, plan.best.choice, plan.best.layout
         shape = memory_model.work.shape
-        if not shape.rope:  # a shipped shape has none, and the angles take no memory to speak of
-            shape = replace(shape, rope={"rope_type": "default", "rope_theta": 1e6})
         return cls(
             policy=resolve_auto(_policy(plan), choice),
             shape=shape,
@@ -72,10 +70,9 @@ def _policy(plan: Plan) -> PolicyConfig:
 def _ranks_that_differ(plan: Plan) -> tuple[int, ...]:
     """The first rank of each kind of stage, and a peer of rank 0 in each of its groups."""
     layout = plan.best.layout
-    kinds: dict[tuple[int, int], int] = {}
-    for number in range(layout.pp):
-        stage = plan.memory_model.counts.stage(layout, number)
-        kinds.setdefault((stage.layers, stage.recurrent), number)
+    kinds: dict[tuple[int, ...], int] = {}
+    for number, layers in enumerate(plan.memory_model.counts.kinds_by_stage(layout)):
+        kinds.setdefault(layers, number)
     ends = {0, 1, layout.pp - 2, layout.pp - 1}.intersection(range(layout.pp))
     ranks = {layout.rank(stage=number, replica=0, shard=0) for number in ends.union(kinds.values())}
     ranks.add(layout.rank(stage=0, replica=0, shard=layout.tp - 1))

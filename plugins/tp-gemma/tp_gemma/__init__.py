@@ -1,0 +1,116 @@
+"""Gemma 3's text models. The login node imports this module, so it imports no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tp
+from tp.families import MLP, Attention, LayerSpec, ModelFamily, ModelShape, Norm, Rotary, StepSettings
+
+_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
+_UNSUPPORTED = (
+    "attention_bias",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "use_bidirectional_attention",
+    "quantization_config",
+)
+_DEFAULTS = {
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131_072,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 6,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+}
+"""transformers' own, which a config.json may leave out."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GeluMLP(MLP):
+    """The weights of SwiGLU, with a GELU on the gate."""
+
+    module = "tp_gemma.mlp:GeluMLPModule"
+
+    def kept_bytes(self, step: StepSettings) -> float:
+        """Autograd also keeps the GELU's output."""
+        return super().kept_bytes(step) + self.ffn / step.tp * step.width
+
+    def backward_bytes(self, step: StepSettings) -> float:
+        """The gradients of gate and up exist apart before they are joined."""
+        return super().backward_bytes(step) + self.ffn / step.tp * step.width
+
+
+def shape(given: Mapping[str, Any]) -> ModelShape:
+    config = _DEFAULTS | dict(given)
+    for key in _UNSUPPORTED:
+        if config.get(key):
+            raise tp.InputError(f"the model sets {key}, which tp-gemma does not support; choose a variant without it")
+    if (activation := config["hidden_activation"]) != "gelu_pytorch_tanh":
+        raise tp.InputError(f"the model's hidden_activation is {activation}, and tp-gemma has only gelu_pytorch_tanh")
+    return ModelShape(
+        family=config["model_type"],
+        layer_specs=tuple(_layer(config, kind) for kind in _layer_types(config)),
+        final_norm=_norm(config, "norm"),
+        hidden=config["hidden_size"],
+        vocab=config["vocab_size"],
+        tied=config["tie_word_embeddings"],
+        max_positions=config["max_position_embeddings"],
+        embedding_scale=config["hidden_size"] ** 0.5,
+    )
+
+
+def _layer_types(config: Mapping[str, Any]) -> list[str]:
+    numbers = range(config["num_hidden_layers"])
+    if kinds := config.get("layer_types"):
+        return [kinds[number] for number in numbers]
+    return [_LOCAL if (number + 1) % config["sliding_window_pattern"] else _GLOBAL for number in numbers]
+
+
+def _layer(config: Mapping[str, Any], kind: str) -> LayerSpec:
+    attention = Attention(
+        name="self_attn",
+        hidden=config["hidden_size"],
+        heads=config["num_attention_heads"],
+        kv_heads=config["num_key_value_heads"],
+        head_dim=config["head_dim"],
+        rotary=_rotary(config, kind),
+        window=config["sliding_window"] if kind == _LOCAL else None,
+        scale=config["query_pre_attn_scalar"] ** -0.5,
+        qk_norm=_norm(config, "qk_norm", "head_dim"),
+    )
+    return LayerSpec(
+        input_layernorm=_norm(config, "input_layernorm"),
+        self_attention=attention,
+        post_self_attn_layernorm=_norm(config, "post_attention_layernorm"),
+        pre_mlp_layernorm=_norm(config, "pre_feedforward_layernorm"),
+        mlp=GeluMLP(name="mlp", hidden=config["hidden_size"], ffn=config["intermediate_size"]),
+        post_mlp_layernorm=_norm(config, "post_feedforward_layernorm"),
+    )
+
+
+def _norm(config: Mapping[str, Any], name: str, size_key: str = "hidden_size") -> Norm:
+    return Norm(name=name, hidden=config[size_key], eps=config["rms_norm_eps"], zero_centred=True)
+
+
+def _rotary(config: Mapping[str, Any], kind: str) -> Rotary:
+    """The published configs have the older keys, whose scaling is for the global layers alone."""
+    theta = config["rope_local_base_freq" if kind == _LOCAL else "rope_theta"]
+    parameters = {"rope_type": "default", "rope_theta": theta}
+    parameters |= (config.get("rope_parameters") or {}).get(kind) or {}
+    if kind == _GLOBAL:
+        parameters |= config.get("rope_scaling") or {}
+    parameters["rope_type"] = parameters.pop("type", parameters["rope_type"])
+    return Rotary(head_dim=config["head_dim"], max_positions=config["max_position_embeddings"], parameters=parameters)
+
+
+@tp.hookimpl
+def tp_model_families() -> list[ModelFamily]:
+    return [ModelFamily("gemma3_text", shape)]

@@ -1,0 +1,236 @@
+"""The blocks that families share. Their bytes follow their modules in tp/trainer, tensor by tensor."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tp.errors import InputError
+from tp.extend.block import Block, StepSettings, require_size
+from tp.extend.weights import Weight
+
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_DELTA_CHUNK = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm(Block):
+    """RMSNorm."""
+
+    eps: float
+    zero_centred: bool = False
+    """Whether it scales by 1 + weight."""
+
+    module = "tp.trainer.layers:NormModule"
+
+    def weights(self) -> Iterator[Weight]:
+        yield Weight("weight", (self.tensor("weight", self.hidden),))
+
+    def kept_bytes(self, step: StepSettings) -> float:
+        return self.bytes_for(self.hidden / step.token_sharers, step)
+
+    def bytes_for(self, numbers: float, step: StepSettings) -> float:
+        """A GPU's fused kernel keeps its input. A CPU does in float32, and the normalised values to train it."""
+        if step.gpu:
+            return numbers * (4 if self.zero_centred else step.width)
+        return numbers * (4 if step.frozen else 8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rotary:
+    """Rotary position embeddings."""
+
+    head_dim: int
+    max_positions: int
+    parameters: Mapping[str, Any] = field(hash=False)
+    """transformers' ``rope_parameters``: ``rope_type``, ``rope_theta`` and that type's own keys."""
+    axes: tuple[int, ...] = ()
+    """Where an image's tokens have positions in time (0), height (1) and width (2): each rotated pair's axis."""
+
+    def __post_init__(self) -> None:
+        if (kind := self.parameters["rope_type"]) not in _ROPE_TYPES:
+            raise InputError(f"the model's rope_type is {kind}, and tp supports {', '.join(_ROPE_TYPES)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Block):
+    """Causal grouped-query attention."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary: Rotary
+    window: int | None = None
+    """How many tokens a token sees, itself included. None is all before it."""
+    scale: float | None = None
+    """The factor on the scores. None is 1 / sqrt(head_dim)."""
+    qkv_bias: bool = False
+    qk_norm: Norm | None = None
+    """A norm over each head, of which queries and keys have one each: ``q_norm`` and ``k_norm``."""
+    gated: bool = False
+    """Each head's query is followed by a gate for that head's output."""
+
+    module = "tp.trainer.layers:AttentionModule"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.window is not None:
+            require_size(f"{self.name}.window", self.window)
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_dim
+
+    def weights(self) -> Iterator[Weight]:
+        key_width = self.kv_heads * self.head_dim
+        rows = {"q": self.query_width * (1 + self.gated), "k": key_width, "v": key_width}
+        matrices = tuple(self.tensor(f"{part}_proj.weight", count, self.hidden) for part, count in rows.items())
+        yield Weight("linear_qkv.weight", matrices, "qkv", kv_heads=self.kv_heads)
+        if self.qkv_bias:
+            biases = tuple(self.tensor(f"{part}_proj.bias", count) for part, count in rows.items())
+            yield Weight("linear_qkv.bias", biases, "qkv", kv_heads=self.kv_heads)
+        if self.qk_norm:
+            for name in ("q_norm.weight", "k_norm.weight"):
+                yield Weight(name, (self.tensor(name, self.head_dim),))
+        yield Weight("linear_proj.weight", (self.tensor("o_proj.weight", self.hidden, self.query_width),), "columns")
+
+    def kept_bytes(self, step: StepSettings) -> float:
+        query = self.query_width / step.tp
+        key = max(1, self.kv_heads / step.tp) * self.head_dim
+        # The values are a view, which keeps the whole projection. Ranks that share a head have gathered all of it.
+        projected_heads = self.heads * (1 + self.gated) + 2 * self.kv_heads
+        projected = projected_heads * self.head_dim / (step.tp if step.tp <= self.kv_heads else 1)
+        outputs = query * (1 + (not step.gpu) + 2 * self.gated)
+        normalised = self.qk_norm.bytes_for(query + key, step) if self.qk_norm else 0
+        dropped = step.dropout_bytes(self.hidden / step.token_sharers + query)
+        return (projected + query + key + outputs) * step.width + normalised + dropped
+
+    def allows_tp(self, size: int) -> bool:
+        ranks_share_a_head = size % self.kv_heads == 0 and self.head_dim % size == 0
+        return self.heads % size == 0 and (self.kv_heads % size == 0 or ranks_share_a_head)
+
+    def cache_per_token(self, tp: int) -> float:
+        return 2 * max(1, self.kv_heads / tp) * self.head_dim
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearAttention(Block):
+    """The gated delta rule."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    kernel: int
+    output_norm: Norm
+
+    module = "tp.trainer.layers:LinearAttentionModule"
+    is_recurrent = True
+
+    def weights(self) -> Iterator[Weight]:
+        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        qkv = (keys, keys, values)
+        inputs = (
+            replace(self.tensor("in_proj_qkv.weight", sum(qkv), self.hidden), sections=qkv),
+            self.tensor("in_proj_z.weight", values, self.hidden),
+            self.tensor("in_proj_b.weight", self.value_heads, self.hidden),
+            self.tensor("in_proj_a.weight", self.value_heads, self.hidden),
+        )
+        yield Weight("in_proj.weight", inputs, "rows")
+        yield Weight("conv", (replace(self.tensor("conv1d.weight", sum(qkv), 1, self.kernel), sections=qkv),), "rows")
+        for name in ("A_log", "dt_bias"):
+            yield Weight(name, (self.tensor(name, self.value_heads),), "rows")
+        yield Weight("out_norm.weight", (self.tensor("norm.weight", self.value_dim),))
+        yield Weight("out_proj.weight", (self.tensor("out_proj.weight", self.hidden, values),), "columns")
+
+    def kept_bytes(self, step: StepSettings) -> float:
+        values = self.value_heads * self.value_dim / step.tp
+        repeated_keys = self.value_heads * self.key_dim / step.tp
+        mixed = 2 * self.key_heads * self.key_dim / step.tp + values
+        convolution = (values + self.kernel * mixed) * step.width + 4 * mixed
+        chunks = _DELTA_CHUNK * self.value_heads / step.tp
+        if step.gpu:
+            rule = (mixed + 2 * repeated_keys + chunks) * step.width
+        else:  # transformers' reference, in float32, with a state for each chunk
+            rule = 4 * (8 * repeated_keys + 4 * values + 6 * chunks + values * self.key_dim / _DELTA_CHUNK)
+        normalised = values * (4 if step.gpu or step.frozen else 8)
+        return convolution + rule + values * (8 + 2 * step.width) + normalised
+
+    def allows_tp(self, size: int) -> bool:
+        return self.key_heads % size == 0 and self.value_heads % size == 0
+
+    def state_per_sequence(self, tp: int) -> float:
+        return self.value_heads * self.key_dim * self.value_dim / tp
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLP(Block):
+    """SwiGLU."""
+
+    ffn: int
+
+    module = "tp.trainer.layers:MLPModule"
+
+    def weights(self) -> Iterator[Weight]:
+        inner = tuple(self.tensor(f"{part}_proj.weight", self.ffn, self.hidden) for part in ("gate", "up"))
+        yield Weight("linear_fc1.weight", inner, "rows")
+        yield Weight("linear_fc2.weight", (self.tensor("down_proj.weight", self.hidden, self.ffn),), "columns")
+
+    def kept_bytes(self, step: StepSettings) -> float:
+        """Gate, up, and their product."""
+        ffn = self.ffn / step.tp
+        return 3 * ffn * step.width + step.dropout_bytes(self.hidden / step.token_sharers + ffn)
+
+    def backward_bytes(self, step: StepSettings) -> float:
+        """Under LoRA there is also the adapter's output."""
+        return (3 if step.frozen else 2) * self.ffn / step.tp * step.width
+
+    def allows_tp(self, size: int) -> bool:
+        return self.ffn % size == 0
+
+    @property
+    def inner_width(self) -> int:
+        return 3 * self.ffn
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(Block):
+    """SwiGLU experts, of which each token uses `active` out of `count`."""
+
+    count: int
+    active: int
+    ffn: int
+    renormalize: bool
+
+    module = "tp.trainer.experts:MixtureOfExperts"
+
+    def weights(self) -> Iterator[Weight]:
+        numbers = range(self.count)
+        inner = [f"experts.{number}.{part}_proj.weight" for number in numbers for part in ("gate", "up")]
+        outer = [f"experts.{number}.down_proj.weight" for number in numbers]
+        yield Weight("router.weight", (self.tensor("gate.weight", self.count, self.hidden),))
+        yield Weight("experts.fc1", tuple(self.tensor(name, self.ffn, self.hidden) for name in inner), "experts")
+        yield Weight("experts.fc2", tuple(self.tensor(name, self.hidden, self.ffn) for name in outer), "experts")
+
+    def kept_bytes(self, step: StepSettings) -> float:
+        """The router's probabilities and orders, and for each copy of a token its input, gate, up and their product."""
+        routing = (4 * self.count + 32 * self.active) / step.token_sharers
+        return routing + self._copies(step) * ((self.hidden + 3 * self.ffn) * step.width + 20)
+
+    def backward_bytes(self, step: StepSettings) -> float:
+        return self._copies(step) * (self.hidden + 2 * self.ffn) * step.width
+
+    def crowding(self, ep: int) -> float:
+        """An allowance for the busiest rank's tokens over the mean, which grows as each rank has fewer experts."""
+        return float(1 + 0.5 * ((ep - 1) / self.count) ** 0.5)
+
+    @property
+    def active_parameters(self) -> float:
+        return self.hidden * (self.count + 3 * self.active * self.ffn)
+
+    @property
+    def inner_width(self) -> int:
+        return self.active * (3 * self.ffn + self.hidden)
+
+    def _copies(self, step: StepSettings) -> float:
+        """How many copies the busiest rank's experts take, for each token of the micro-batch."""
+        return self.active * self.crowding(step.ep) / step.token_sharers
