@@ -8,7 +8,7 @@ import time
 
 from tp.models.shapes import shipped_shape
 from tp.plan.search import plan
-from tp.plan.workload import GIB, Demand, Hardware, Workload
+from tp.plan.workload import GIB, Hardware, Workload
 
 TARGET_SECONDS = 1.0
 # From comments in the Megatron examples of modelscope/ms-swift: model, job, GPUs, layout, tokens, and GiB.
@@ -24,8 +24,8 @@ def compare() -> None:
     print("| Job | GPUs | Layout | Tokens | Published | Planned | Miss |\n" + "|---" * 7 + "|")
     for name, job, devices, sizes, length, published in PUBLISHED:
         pins = {"tp": 1, "pp": 1, "ep": 1, "recompute": True, "tokens": length} | sizes
-        demand = Demand(together=2, reference=True) if job == "DPO" else Demand()
-        work = Workload(shape=shipped_shape(name), length=length, demand=demand, pins=pins)
+        pairs = {"together": 2, "reference": True} if job == "DPO" else {}
+        work = Workload(shape=shipped_shape(name), length=length, pins=pins, **pairs)
         found = plan(work, Hardware(device="cuda", devices=devices, per_node=min(devices, 8), memory=80 * GIB))
         parts = found.fullest[1]["train"]
         total = (sum(parts.values()) - parts["optimizer"] * ("CPU" in job)) / GIB

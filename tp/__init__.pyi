@@ -30,6 +30,9 @@ from tp.extend.reward import Reward as Reward
 from tp.loop.config import BatchedPolicyConfig as BatchedPolicyConfig
 from tp.loop.config import CheckpointingConfig as CheckpointingConfig
 from tp.loop.config import LoopConfig as LoopConfig
+from tp.loop.method import MethodConfig as MethodConfig
+from tp.loop.method import ModelSpec as ModelSpec
+from tp.loop.method import Requirements as Requirements
 from tp.loop.training import Training as Training
 from tp.methods.grpo.config import GRPOConfig as GRPOConfig
 from tp.methods.grpo.loop import run_grpo as run_grpo
@@ -37,5 +40,6 @@ from tp.runs.job import Job as Job
 from tp.trainer.batch import Batch as Batch
 from tp.trainer.batch import Loss as Loss
 from tp.trainer.batch import Sample as Sample
+from tp.trainer.batch import ValueBatch as ValueBatch
 
 __version__: str

@@ -31,6 +31,9 @@ LIGHT = {
     "per_node folder files from_folder(folder)",
     "Job": "config context dir rank local_rank world_size device log(self,step,metrics) "
     "log_samples(self,step,samples) plan_steps(self,total) beat",
+    "MethodConfig": "requirements(self)",
+    "Requirements": "loop samples together reference models",
+    "ModelSpec": "(name,head,learning_rate)",
     "LoopConfig": "max_num_steps max_num_epochs seed",
     "BatchedPolicyConfig": "train_global_batch_size max_total_sequence_length",
     "DataConfig": "need",
@@ -55,6 +58,7 @@ LIGHT = {
 }
 HEAVY = {
     "Sample": "(ids,trained,extras) targets",
+    "ValueBatch": "values sum mean spread",
     "Loss": "(function,per)",
     "Batch": "logprobs entropy sum mean spread __getitem__",
     "Training": "(job,loop,reference) run(self,size,encode,step,validate)",

@@ -7,8 +7,7 @@ import pytest
 from tests.support.jobs import SUMS, run_method, write_rows
 from tests.support.memory import RESIDENT, compare
 from tp.models.shapes import shipped_shape
-from tp.plan.choice import pins
-from tp.plan.workload import GIB, Demand
+from tp.plan.workload import GIB
 from tp.trainer.config import PolicyConfig
 
 pytestmark = pytest.mark.slow
@@ -44,13 +43,13 @@ def placed_on_cards(gibs):
     import torch
 
     from tp.device import world
-    from tp.loop.placing import place
+    from tp.loop.placing import plan_here
 
     world.start("cpu")
     torch.cuda.get_device_properties = lambda device: SimpleNamespace(total_memory=gibs[world.rank()] * GIB)
     policy, shape = PolicyConfig(model_name="unused"), shipped_shape("Qwen/Qwen3-8B")
-    policy, predicted = place(policy, shape, Demand(), torch.device("cuda"), 0)
-    return dict(pins(policy)), predicted
+    best = plan_here(policy, policy.workload(shape), torch.device("cuda"), 0).best
+    return vars(best.choice), best.peak / GIB
 
 
 def test_ranks_that_plan_for_themselves_agree_on_the_smallest_card(ranks):

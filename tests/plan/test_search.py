@@ -9,7 +9,7 @@ import pytest
 from tp.models.adapters import Adapter, adaptable
 from tp.models.shapes import shipped_shape
 from tp.plan.search import COMFORTABLE, fewest_devices, judge, plan
-from tp.plan.workload import GIB, Demand, Hardware, Workload
+from tp.plan.workload import GIB, Hardware, Workload
 from tp.trainer.config import MegatronConfig
 
 BASES = ["Qwen/Qwen2.5-7B", "Qwen/Qwen3-32B", "meta-llama/Llama-3.1-70B", "Qwen/Qwen3-30B-A3B", "Qwen/Qwen3.5-9B"]
@@ -36,7 +36,9 @@ def random_job(draw):
     work = Workload(
         shape=shape,
         length=length,
-        demand=Demand(samples=draw.choice([2, 64, 512]), together=draw.choice([1, 2]), reference=draw.random() < 0.5),
+        samples=draw.choice([2, 64, 512]),
+        together=draw.choice([1, 2]),
+        reference=draw.random() < 0.5,
         new_tokens=draw.choice([None, length]),
         adapter=Adapter(16, 32, adaptable(shape)) if draw.random() < 0.2 else None,
         pins={name: value for name, value in pins.items() if draw.random() < 0.15},

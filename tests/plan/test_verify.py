@@ -7,7 +7,7 @@ import pytest
 
 from tp.models.shapes import shipped_shape
 from tp.plan.search import plan
-from tp.plan.workload import GIB, Demand, Hardware
+from tp.plan.workload import GIB, Hardware
 from tp.rehearse.full_size.findings import Findings
 from tp.rehearse.full_size.spec import VerifySpec
 from tp.trainer.config import PolicyConfig
@@ -29,7 +29,7 @@ def planned(model, layers, devices, length, settings, **more):
     megatron["activation_checkpointing"] = settings.get("recompute", False)
     given = {"model_name": model, "max_total_sequence_length": length, "megatron_cfg": megatron, **more}
     given |= {"sequence_packing": {"train_mb_tokens": length}, "precision": settings.get("precision", "auto")}
-    work = PolicyConfig.model_validate(given).workload(shape, Demand())
+    work = PolicyConfig.model_validate(given).workload(shape)
     hardware = Hardware(device="cuda", devices=devices, per_node=min(8, devices), memory=140 * GIB)
     return plan(replace(work, new_tokens=length), hardware)
 

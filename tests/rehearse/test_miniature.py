@@ -64,7 +64,7 @@ def test_only_sizes_change(experiment, tmp_path):
     small = small_config(real, tmp_path, Choice(pp=2))
     assert (small.policy.model_name, small.policy.tokenizer.name) == (str(tmp_path), real.policy.model_name)
     assert small.policy.megatron_cfg.layout(2).stage_layers(2) == [1, 1]
-    assert (small.grpo.max_num_steps, small.demand().samples, small.policy.train_global_batch_size) == (2, 4, 2)
+    assert (small.grpo.max_num_steps, small.requirements().samples, small.policy.train_global_batch_size) == (2, 4, 2)
     assert (small.checkpointing.enabled, small.grpo.overlong_filtering) == (True, False)
     assert (small.grpo.seed, small.policy.max_total_sequence_length) == (7, 9000)
     assert (small.data, small.rewards, small.loss_fn) == (real.data, real.rewards, real.loss_fn)

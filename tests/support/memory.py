@@ -1,6 +1,7 @@
 """What the trainer really allocates on a rank, beside what the planner predicts for that rank."""
 
 import random
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -10,7 +11,7 @@ from tp.models.shapes import read_shape
 from tp.plan.choice import Choice
 from tp.plan.memory import MemoryModel
 from tp.plan.parameters import ParameterCount
-from tp.plan.workload import Demand, Hardware
+from tp.plan.workload import Hardware
 from tp.trainer.batch import Sample
 
 RESIDENT = ("weights", "gradients", "optimizer", "reference")
@@ -31,7 +32,7 @@ def compare(folder, length=256, rows=8, reference=False, device="cpu", **setting
     measured = {"passing": peak(lambda: trainer.step(mine(groups), WEIGHTED))} | _resident(trainer)
 
     policy = trainer._setup.policy.model_copy(update={"max_total_sequence_length": length})
-    work = policy.workload(shape, Demand(samples=rows, reference=reference))
+    work = replace(policy.workload(shape), samples=rows, reference=reference)
     hardware = Hardware(device=device, devices=world.size(), per_node=world.size(), memory=None)
     memory_model, choice = MemoryModel(work, hardware, ParameterCount(shape, work.adapter)), Choice(**work.pins)
     layout = work.layout(choice, world.size())
@@ -51,13 +52,13 @@ def _resident(trainer):
         seen.update(storages)
         return fresh
 
-    parameters = list(trainer._model.parameters())
-    states = [item for part in trainer._optimizer._parts for item in part.optimizer.state.items()]
+    parameters = list(trainer._policy.module.parameters())
+    states = [item for part in trainer._policy.optimizer._parts for item in part.optimizer.state.items()]
     return {
         "weights": size(parameters),
         "gradients": size(parameter.main_grad for parameter in parameters if parameter.requires_grad),
         "optimizer": size(tensor for master, state in states for tensor in (master, *state.values())),
-        "reference": size(trainer._frozen.parameters() if trainer._frozen else ()),
+        "reference": size(trainer._models["reference"].module.parameters() if "reference" in trainer._models else ()),
     }
 
 

@@ -62,7 +62,7 @@ def embeddings(folder, pp):
     copies = []
     for groups in [None, *batches(2)]:
         figures(trainer, [groups] if groups else [])
-        weight = trainer._model.shared_embedding_or_output_weight()
+        weight = trainer._policy.module.shared_embedding_or_output_weight()
         copies.append(None if weight is None else weight.detach().clone())
     return copies
 

@@ -22,7 +22,7 @@ _PARTS = {
     "weights": ("W", "blue", "weights"),
     "gradients": ("G", "cyan", "gradients"),
     "optimizer": ("O", "green", "optimizer"),
-    "reference": ("R", "bright_blue", "reference model"),
+    "reference": ("R", "bright_blue", "frozen models"),
     "activations": ("A", "yellow", "activations"),
     "logits": ("L", "red", "logits"),
     "vllm_weights": ("V", "magenta", "vLLM's weights"),

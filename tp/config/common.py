@@ -20,6 +20,17 @@ class ClusterConfig(Section):
     )
 
 
+class PoolUser(Section):
+    """The root of a config whose method may sample on a separate rollout pool."""
+
+    def takes_pool(self) -> bool:
+        return False
+
+    def trainer_devices(self) -> int | None:
+        """Where the config gives the trainer a number of devices, the profile's others are a pool."""
+        return None
+
+
 @cache
 def with_common_keys(schema: type[Section], logger: type[Section]) -> type[Section]:
     common: dict[str, Any] = {

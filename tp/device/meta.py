@@ -24,14 +24,17 @@ _aten = torch.ops.aten
 _IN_PLACE_WITHOUT_META_KERNEL = (_aten._fused_adamw_.default, _aten._fused_adam_.default)
 
 
-def start(rank: int, size: int, between_stages: Sequence[int]) -> torch.device:
-    """``between_stages`` is the shape of a micro-batch's activations, which a real neighbour would announce."""
+def start(rank: int, size: int) -> torch.device:
     dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
-    P2PCommunicator._communicate_shapes = lambda *_: (list(between_stages), list(between_stages))
     dist.all_gather_object = _gather_objects  # Megatron compares the ranks' groups of parameters
     dist.batch_isend_irecv = _one_by_one  # it would ask for a backend that knows this device
     torch._dynamo.config.disable = True  # Megatron would compile a few functions
     return torch.device("meta")
+
+
+def announce(between_stages: Sequence[int]) -> None:
+    """The shape of the next micro-batches' activations, which a real neighbour in the pipeline would send."""
+    P2PCommunicator._communicate_shapes = lambda *_: (list(between_stages), list(between_stages))
 
 
 def _gather_objects(object_list: Any, obj: Any, group: Any = None) -> None:

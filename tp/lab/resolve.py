@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tp.config.changes import Change
+from tp.config.common import PoolUser
 from tp.config.keys import aliases, declared
 from tp.config.layers import Layer, canonical, read_chain, read_overrides
 from tp.config.node import OVERRIDE, Node, Place, dotted, merge
@@ -92,12 +93,17 @@ class Resolved:
 
     @property
     def project(self) -> str:
-        return str(getattr(self.config, "project", None) or self.experiment.lab.name)
+        with suppress(NotKnownYet):
+            if self.config.project:
+                return str(self.config.project)
+        return self.experiment.lab.name
 
     @property
     def env(self) -> dict[str, str]:
         """The config's environment variables, where the profile does not set them."""
-        own = getattr(getattr(self.config, "cluster", None), "env_vars", {})  # either may not be known yet
+        own = {}
+        with suppress(AttributeError):  # it is not known yet, or a plugin has a `cluster` of its own
+            own = self.config.cluster.env_vars
         return {**own, **(self.profile.env if self.profile else {})}
 
     @property
@@ -212,10 +218,9 @@ def _resolve(
 def _samplers(config: Any, profile: ProfileView, recipe: Recipe) -> int:
     """The rollout pool that the profile names or, failing that, all that the config does not give the trainer."""
     with suppress(NotKnownYet):
-        policy = config.policy if "policy" in type(config).model_fields else vars(config).get("policy")
-        if profile.samplers and not getattr(policy, "takes_pool", False):
+        if profile.samplers and not (isinstance(config, PoolUser) and config.takes_pool()):
             raise InputError(f"--profile rollout=: {recipe.name} has no use for a rollout pool; give one profile")
-        if not profile.samplers and hasattr(type(config), "trainer_devices") and (share := config.trainer_devices()):
+        if not profile.samplers and isinstance(config, PoolUser) and (share := config.trainer_devices()):
             return max(0, profile.nodes * profile.devices_per_node - int(share))
     return profile.samplers
 

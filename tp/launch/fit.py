@@ -11,17 +11,18 @@ from tp.cluster.gpus import visible_gpus
 from tp.cluster.profiles import Profile
 from tp.cluster.site import mebibytes
 from tp.config.node import printable
-from tp.config.schema import NotKnownYet
+from tp.config.schema import Context, NotKnownYet
 from tp.errors import InputError
 from tp.lab.lab import Experiment
 from tp.lab.resolve import Resolved, resolve
+from tp.loop.models import require_one_vocabulary
+from tp.loop.undeclared import UndeclaredMethod, as_method
 from tp.models import hub
 from tp.models.shapes import known_shape
 from tp.plan.choice import KEYS
 from tp.plan.search import Plan, fewest_devices, plan
 from tp.plan.summary import checkpoint_bytes, in_words, kept
-from tp.plan.workload import GIB, Hardware, Workload, demand_of
-from tp.trainer.config import PolicyConfig
+from tp.plan.workload import GIB, Hardware, Workload
 
 _plans: dict[str, Plan | None] = {}  # the variants of a sweep mostly share theirs
 
@@ -33,6 +34,8 @@ class Fit:
     plan: Plan | None
     """None where too little is known here. The ranks then plan for themselves."""
     unknown: str = ""
+    reference_in_doubt: bool = False
+    """The method does not say whether it loads a reference model, and the plan has no room for one."""
 
     @property
     def record(self) -> dict[str, Any] | None:
@@ -47,6 +50,11 @@ class Fit:
         if self.plan is None:
             return []
         lines = list(self._waste(self.plan)) if self.profile.device == "cuda" else []
+        if self.reference_in_doubt:
+            method = self.resolved.recipe.name
+            lines.append(
+                f"{method} does not say whether it loads a reference model; if it does, it will stop at its start"
+            )
         if self.plan.verdict != "fits":
             lines.append(self._shortfall(self.plan))
         if self.refused:
@@ -55,13 +63,14 @@ class Fit:
 
     def disk_bytes(self) -> int:
         """Of the checkpoints that exist at one time: the best, the latest, and the one being written."""
-        with suppress(AttributeError):  # NotKnownYet is one
-            saving = self.resolved.config.checkpointing
-            if self.plan and saving.enabled:
-                saves = -(-self.plan.memory_model.work.demand.steps // saving.save_period)
-                return checkpoint_bytes(self.plan) * min(
-                    saves, 10 if saving.keep_top_k is None else saving.keep_top_k + 2
-                )
+        if self.plan is None or (method := as_method(self.resolved.config)) is None:
+            return 0
+        with suppress(NotKnownYet):
+            saving = method.checkpointing
+            if saving.enabled:
+                saves = -(-method.requirements().loop.max_num_steps // saving.save_period)
+                most = 10 if saving.keep_top_k is None else saving.keep_top_k + 2
+                return checkpoint_bytes(self.plan) * min(saves, most)
         return 0
 
     def _shortfall(self, found: Plan) -> str:
@@ -93,7 +102,7 @@ class Fit:
         for field in ("tp", "vllm_tp"):
             if self.profile.nodes > 1 and node % (size := getattr(choice, field)):
                 yield f"policy.{KEYS[field]} {size} spans nodes of {node} GPUs, which is slow; set it to auto"
-        if (rows := work.demand.samples // work.demand.together) < layout.dp:
+        if (rows := work.samples // work.together) < layout.dp:
             idle = f"a batch of {rows} leaves some replicas of {in_words(vars(layout))} with no work"
             yield f"{idle}; raise the batch size, or take fewer GPUs"
 
@@ -102,12 +111,16 @@ def fit(resolved: Resolved, profile: Profile) -> Fit:
     def unplanned(reason: str) -> Fit:
         return Fit(resolved, profile, None, reason)
 
-    if (policy := policy_of(resolved)) is None:
+    if (method := as_method(resolved.config)) is None:
         return unplanned(f"{resolved.recipe.name} does not run on tp's trainer, whose memory alone tp knows")
     try:
-        if (shape := known_shape(policy.model_name, resolved.context)) is None:
-            return unplanned(f"the model {policy.model_name} is not on this machine")
-        work = policy.workload(shape, demand_of(resolved.config))
+        requirements = method.requirements()
+        shapes = {}
+        for role, name in requirements.model_names(method.policy).items():
+            if (shape := known_shape(name, resolved.context)) is None:
+                return unplanned(f"the model {name} is not on this machine")
+            shapes[role] = shape
+        work = requirements.workload(method.policy, shapes.__getitem__)
     except NotKnownYet as error:
         return unplanned(f"the value of {error} is known only on the node; give it with -s")
     except InputError as error:  # past --no-validate
@@ -115,9 +128,20 @@ def fit(resolved: Resolved, profile: Profile) -> Fit:
     hardware = _hardware(profile, resolved.context.samplers)
     if hardware.gpu and hardware.memory is None:
         return unplanned(f"the size of the GPUs is not known; set device_memory_gib in {profile.path}")
+    found = _planned(work, hardware)
+    if isinstance(method, UndeclaredMethod) and found and (found.verdict == "too large" or not hardware.gpu):
+        found = _planned(replace(work, reference=False), hardware)
+        return Fit(resolved, profile, found, reference_in_doubt=hardware.gpu and not work.adapter)
+    if found is None and work.others and _planned(replace(work, others={}), hardware):
+        unsuited = f"no layout of the policy also suits the {' and the '.join(work.others)}"
+        raise InputError(f"--profile {profile.spec}: {unsuited}; set the parallel sizes to auto, or lower them")
+    return Fit(resolved, profile, found, "no layout suits both the model and the parallel sizes that are set")
+
+
+def _planned(work: Workload, hardware: Hardware) -> Plan | None:
     if (key := repr((work, hardware))) not in _plans:
         _plans[key] = plan(work, hardware)
-    return Fit(resolved, profile, _plans[key], "no layout suits both the model and the parallel sizes that are set")
+    return _plans[key]
 
 
 def resolve_for(experiment: Experiment, profile: Profile, overrides: Sequence[str], validate: bool = True) -> Resolved:
@@ -132,17 +156,35 @@ def confirmed(resolved: Resolved, profile: Profile) -> Resolved:
 
 
 def fetch_shape(resolved: Resolved, *, exact: bool = True) -> bool:
-    """Downloads the model's config.json, and says whether it had to. Without ``exact`` a shipped shape will do."""
+    """Downloads each model's config.json, and says whether it had to. Without ``exact`` a shipped shape will do."""
     find = hub.cached_folder if exact else known_shape
-    with suppress(NotKnownYet):
-        if (policy := policy_of(resolved)) and not find(policy.model_name, resolved.context):
-            return bool(hub.fetch_config(policy.model_name, resolved.context))
-    return False
+    absent = [name for name in _model_names(resolved).values() if not find(name, resolved.context)]
+    for name in absent:
+        hub.fetch_config(name, resolved.context)
+    return bool(absent)
 
 
-def policy_of(resolved: Resolved) -> PolicyConfig | None:
-    policy = vars(resolved.config).get("policy")
-    return policy if isinstance(policy, PolicyConfig) else None
+def fetch_inputs(resolved: Resolved) -> None:
+    """Downloads what the job will read."""
+    resolved.fetch()
+    names = _model_names(resolved)
+    if len(names) > 1:
+        require_one_vocabulary({role: _fetch_with_tokenizer(name, resolved.context) for role, name in names.items()})
+
+
+def _fetch_with_tokenizer(name: str, context: Context) -> Path:
+    hub.fetch_tokenizer(name, context)
+    return hub.fetch_model(name, context)
+
+
+def _model_names(resolved: Resolved) -> dict[str, str]:
+    """By role, as far as they are known here."""
+    names = {}
+    if method := as_method(resolved.config):
+        with suppress(NotKnownYet):
+            names["policy"] = method.policy.model_name
+            names |= method.requirements().model_names(method.policy)
+    return names
 
 
 def disk_warnings(every: Sequence[Resolved], profile: Profile, folder: Path) -> list[str]:

@@ -5,19 +5,21 @@ import json
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tp.cluster.profiles import find_profile
 from tp.config.node import dotted, printable
+from tp.config.schema import NotKnownYet
 from tp.config.validation import sections
 from tp.errors import InputError, JobError
 from tp.lab import snapshot
 from tp.lab.lab import Experiment, Lab
 from tp.lab.resolve import Resolved
 from tp.launch.dispatch import Dispatch, Queueing, submitted
-from tp.launch.fit import confirmed, disk_warnings, fit, policy_of, resolve_for
+from tp.launch.fit import confirmed, disk_warnings, fetch_inputs, fit, resolve_for
+from tp.loop.undeclared import as_method
 from tp.runs.compare import flatten
 from tp.runs.init_from import adopt_weights, find_origin
 from tp.runs.records import ConfigRecord, EarlyStop, Origin, RunRecord, SweepRecord
@@ -59,14 +61,14 @@ def plan_run(
     lab = lab or experiment.lab
     dispatch = queueing.dispatch(lab, find_profile(profile, lab.root), None, experiment.recipe)
     resolved = resolve_for(experiment, dispatch.profile, overrides, validate)
-    if queueing.trace and policy_of(resolved) is None:
+    if queueing.trace and as_method(resolved.config) is None:
         raise InputError(f"--trace: {resolved.recipe.name} does not run on tp's trainer; drop it")
     origin = find_origin(dispatch.store, init_from, queueing.after)
 
     def start(attached: bool) -> Started:
         dispatch.require_scheduler()
         checked = confirmed(resolved, dispatch.profile) if validate else resolved
-        resolved.fetch()
+        fetch_inputs(resolved)
         expected = _expected_start(dispatch, script)
         run = Run(dispatch.store.create(experiment.name))
         with unless_submitted([run], run.dir):
@@ -86,7 +88,7 @@ def plan_run(
 
 
 def _torch_warnings(resolved: Resolved, dispatch: Dispatch) -> list[str]:
-    return dispatch.torch_warnings() if policy_of(resolved) else []
+    return dispatch.torch_warnings() if as_method(resolved.config) else []
 
 
 def _expected_start(dispatch: Dispatch, script: str) -> str | None:
@@ -152,9 +154,13 @@ def plan_sweep(
 def _require_rungs(resolved: Resolved) -> None:
     """A run is judged when it validates, so one that never does would silently go on to its end."""
     objective = resolved.recipe.objective
-    for key, section in sections(resolved.config):
-        if objective.startswith("val/") and getattr(section, "val_period", None) == 0:
-            name = dotted((*key, "val_period"))
+    if not objective.startswith("val/") or (method := as_method(resolved.config)) is None:
+        return
+    with suppress(NotKnownYet):
+        loop = method.requirements().loop
+        if loop.val_period == 0:
+            keys = [dotted((*key, "val_period")) for key, section in sections(resolved.config) if section is loop]
+            name = keys[0] if keys else "the period of validation"
             raise InputError(f"--early-stop compares runs by {objective}, and {name} is 0; set it to a number of steps")
 
 
@@ -211,7 +217,7 @@ def fetch_all(every: Sequence[Resolved]) -> None:
         return str([item for item in flatten(resolved.stored).items() if type(item[1]) not in (int, float)])
 
     for resolved in {names(resolved): resolved for resolved in every}.values():
-        resolved.fetch()
+        fetch_inputs(resolved)
 
 
 def write_config(run: Run, resolved: Resolved) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import field_validator
 
@@ -12,7 +12,7 @@ from tp.extend.family import ModelShape
 from tp.inference.config import GenerationConfig
 from tp.models.shapes import check_sampling, known_shape
 from tp.plan.choice import resolve_auto
-from tp.plan.workload import Demand, Workload
+from tp.plan.workload import Workload
 from tp.trainer.config import PolicyConfig
 
 
@@ -26,6 +26,10 @@ class LoopConfig(Section):
     val_at_end: bool = setting(True, "Validate after the last step.")
     max_val_samples: int | None = setting(256, "Most rows to validate on; null is all.", ge=1)
     seed: int = setting(42, "Every random draw derives from it.", ge=0, lt=2**32)
+
+    @property
+    def trains_last_turn_only(self) -> bool:
+        return False
 
     def miniature(self) -> dict[str, Any]:
         """Enough epochs for two steps on a single row."""
@@ -72,11 +76,9 @@ class SampledPolicyConfig(PolicyConfig):
 
     generation: GenerationConfig = GenerationConfig()
 
-    takes_pool: ClassVar[bool] = True
-
-    def workload(self, shape: ModelShape, demand: Demand) -> Workload:
+    def workload(self, shape: ModelShape) -> Workload:
         longest = min(self.generation.max_new_tokens or self.max_total_sequence_length, self.max_total_sequence_length)
-        return replace(super().workload(shape, demand), new_tokens=longest)
+        return replace(super().workload(shape), new_tokens=longest)
 
     def check(self, context: Context) -> Iterable[Finding]:
         yield from super().check(context)

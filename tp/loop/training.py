@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -15,10 +16,10 @@ from tp.data.splits import open_data
 from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.device.clock import Clock
-from tp.device.colocation import Colocation
 from tp.device.rate import peak_rate
 from tp.device.weight_sync import WeightSyncGroup
 from tp.envs.tasks import blank_data
+from tp.errors import InputError
 from tp.inference.engine import Engine, EngineSetup
 from tp.inference.pool import PoolSampler, Start, start_pool
 from tp.inference.sampler import LocalSampler, Sampler
@@ -26,17 +27,18 @@ from tp.loop.agreement import Agreement, Tolerance
 from tp.loop.config import LoopConfig, SampledPolicyConfig
 from tp.loop.data_loader import DataLoader, DataStream, EncodedRow, Prefetcher
 from tp.loop.end_of_step import EndOfStep
+from tp.loop.models import model_folders
 from tp.loop.performance import PerformanceMetrics
-from tp.loop.placing import place
+from tp.loop.placing import plan_here, require_room_for_reference
 from tp.loop.saving import Saver
-from tp.models import hub
+from tp.loop.undeclared import UndeclaredMethod, as_method
 from tp.models.shapes import read_shape
-from tp.plan.workload import demand_of
+from tp.plan.choice import resolve_auto
+from tp.plan.workload import GIB
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.job import Job
-from tp.trainer.optimizer import learning_rate
-from tp.trainer.stored import stored_weights
-from tp.trainer.trainer import Setup, Trainer
+from tp.trainer.stored import Safetensors, stored_weights
+from tp.trainer.trainer import OtherModel, Setup, Trainer
 
 _T = TypeVar("_T")
 _Work = Callable[[list[_T]], Mapping[str, float]]
@@ -44,70 +46,100 @@ _Opener = Callable[[], DataStream[_T]]
 
 
 class Training:
-    """It reads the config's ``policy``, ``data`` and ``checkpointing``. A policy with ``generation`` gets a sampler."""
+    """It starts the models that the config's `MethodConfig.requirements` name, and a sampler if the policy has one."""
 
     sampler: Sampler
     agreement: Agreement
     loader: DataStream[Any]
 
-    def __init__(self, job: Job, loop: LoopConfig, *, reference: bool = False) -> None:
-        self._job, self._loop, policy = job, loop, job.config.policy
+    def __init__(self, job: Job, loop: LoopConfig | None = None, *, reference: bool = False) -> None:
+        """``loop`` and ``reference`` are for a config that declares no requirements."""
+        if (method := as_method(job.config)) is None:
+            raise InputError("tp.Training needs a config with tp's `policy` section; derive it from tp.MethodConfig")
+        declared = method.without_reference() if isinstance(method, UndeclaredMethod) else method.requirements()
+        requirements = replace(declared, loop=loop or declared.loop, reference=reference or declared.reference)
+        self._job, self._method, self._loop = job, method, requirements.loop
         self.step = 0
         """The step that is being taken, from 1, or the one that is being validated."""
         self.state: dict[str, Any] = {}
         """A method's own state, as JSON values, the same on all ranks. Checkpoints keep it."""
         job.beat()
-        self.clock, colocation, device = Clock(job.beat), Colocation(), world.start(job.device)
+        self.clock = Clock(job.beat)
+        device = world.start(job.device)
         sync_group = WeightSyncGroup(job.rank, job.world_size, job.samplers, device) if job.samplers else None
-        folder = hub.fetch_model(policy.model_name, job.context)
-        shape, demand = read_shape(folder), replace(demand_of(job.config), reference=reference)
-        policy, predicted = place(policy, shape, demand, device, job.samplers)
+
+        folders = model_folders(job, method.policy, requirements)
+        work = requirements.workload(method.policy, lambda role: read_shape(folders[role]))
+        plan = plan_here(method.policy, work, device, job.samplers)
+        if requirements.reference and not declared.reference:
+            require_room_for_reference(plan)
+        policy = resolve_auto(method.policy, plan.best.choice)
         dtype = world.precision(policy.precision, device)
         self.bfloat16 = dtype == torch.bfloat16
-        self._performance = PerformanceMetrics(job, self.clock, predicted, peak_rate(device, dtype))
+        self._performance = PerformanceMetrics(job, self.clock, plan.best.peak / GIB, peak_rate(device, dtype))
+
         self.tokenizer = ChatTokenizer(policy.tokenizer, policy.model_name, job.context)
-        data = job.config.data
-        if not isinstance(data, EnergonData):  # shards are streamed, and come in through `run_on`
-            self._data = open_data(data, job.context, seed=loop.seed) if data else blank_data(loop.max_val_samples)
+        self._open_data()
         world.await_others(job.beat)
-        generation = policy.generation if isinstance(policy, SampledPolicyConfig) else None
-        if generation:
-            setup = EngineSetup(
-                model=folder,
-                tokenizer=self.tokenizer.folder,
-                shape=shape,
-                generation=generation,
-                length=policy.max_total_sequence_length,
-                device=device,
-                dtype=dtype,
-                adapter=policy.lora_cfg.adapter(shape),
+
+        others = {
+            role: OtherModel(
+                shape=work.others[role].shape, weights=Safetensors(folders[role]), learning_rate=model.learning_rate
             )
-            if sync_group:
-                start_pool(sync_group, Start(setup, (policy.tokenizer, policy.model_name, job.context)))
-            else:
-                engine = Engine(setup, colocation)
-        self.trainer = Trainer(
-            Setup(
-                policy=policy,
-                shape=shape,
-                weights=stored_weights(folder, job.init_from),
-                device=device,
-                seed=loop.seed,
-                temperature=generation.temperature if generation else 1.0,
-                reference=reference,
-                offload=bool(generation and generation.offload_optimizer),
-                colocation=colocation,
-                clock=self.clock,
-            )
+            for role, model in requirements.models.items()
+        }
+        setup = Setup(
+            policy=policy,
+            shape=work.shape,
+            weights=stored_weights(folders["policy"], job.init_from),
+            device=device,
+            seed=self._loop.seed,
+            reference=requirements.reference,
+            others=others,
+            clock=self.clock,
         )
-        if generation:
-            dropout = policy.lora_cfg.enabled and policy.lora_cfg.dropout > 0
-            tolerance = Tolerance(generation, shape, dtype, self.state)
-            self.agreement = Agreement(self.trainer, tolerance, dropout=dropout, pool=sync_group is not None)
-        if generation and sync_group:
-            self.sampler = PoolSampler(self.trainer, self.tokenizer, setup, self.clock, sync_group)
-        elif generation:
-            self.sampler = LocalSampler(self.trainer, self.tokenizer, generation, setup.length, self.clock, engine)
+        if isinstance(policy, SampledPolicyConfig):
+            self._start_with_sampler(setup, policy, folders["policy"], sync_group)
+        else:
+            self.trainer = Trainer(setup)
+
+    def _open_data(self) -> None:
+        data, loop = self._method.data, self._loop
+        self._shuffle_seed = loop.seed if data and data.shuffle else None
+        if not isinstance(data, EnergonData):  # shards are streamed, and come in through `run_on`
+            self._data = (
+                open_data(data, self._job.context, seed=loop.seed) if data else blank_data(loop.max_val_samples)
+            )
+
+    def _start_with_sampler(
+        self, setup: Setup, policy: SampledPolicyConfig, folder: Path, sync_group: WeightSyncGroup | None
+    ) -> None:
+        """vLLM starts first, since it insists on finding its share of a GPU free."""
+        generation = policy.generation
+        engine_setup = EngineSetup(
+            model=folder,
+            tokenizer=self.tokenizer.folder,
+            shape=setup.shape,
+            generation=generation,
+            length=policy.max_total_sequence_length,
+            device=setup.device,
+            dtype=world.precision(policy.precision, setup.device),
+            adapter=policy.lora_cfg.adapter(setup.shape),
+        )
+        setup = replace(setup, temperature=generation.temperature, offload=generation.offload_optimizer)
+        if sync_group:
+            start_pool(sync_group, Start(engine_setup, (policy.tokenizer, policy.model_name, self._job.context)))
+            self.trainer = Trainer(setup)
+            self.sampler = PoolSampler(self.trainer, self.tokenizer, engine_setup, self.clock, sync_group)
+        else:
+            engine = Engine(engine_setup, setup.colocation)
+            self.trainer = Trainer(setup)
+            self.sampler = LocalSampler(
+                self.trainer, self.tokenizer, generation, engine_setup.length, self.clock, engine
+            )
+        dropout = policy.lora_cfg.enabled and policy.lora_cfg.dropout > 0
+        tolerance = Tolerance(generation, setup.shape, engine_setup.dtype, self.state)
+        self.agreement = Agreement(self.trainer, tolerance, dropout=dropout, pool=sync_group is not None)
 
     def run(
         self,
@@ -123,8 +155,7 @@ class Training:
         ``encode`` turns a row into tokens, or into None where it is too long. With ``ahead``, `loader` shows the
         rows of that many later steps.
         """
-        data, loop = self._job.config.data, self._loop
-        loader = DataLoader(self._data.train, encode, loop.max_num_epochs, loop.seed if data and data.shuffle else None)
+        loader = DataLoader(self._data.train, encode, self._loop.max_num_epochs, self._shuffle_seed)
         held_out = None if self._data.validation is None else partial(DataLoader, self._data.validation, encode)
         self.run_on(Prefetcher(loader, ahead) if ahead else loader, held_out, size, step, validate)
 
@@ -145,7 +176,7 @@ class Training:
         self.loader = loader
         saver = Saver(
             Checkpoints(job.dir),
-            job.config.checkpointing,
+            self._method.checkpointing,
             self.trainer,
             loader,
             loop.seed,
@@ -167,7 +198,7 @@ class Training:
         while rows is not None:
             self.step += 1
             with job._time_limit.timing("step"):
-                self.trainer.learning_rate = learning_rate(job.config.policy, self.step, total)
+                self.trainer.schedule(self.step, total)
                 metrics = self._step(rows, step)
                 job.log(self.step, metrics)
                 # Looking ahead shows whether this step is the last. A checkpoint has the position from before.

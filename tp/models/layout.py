@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tp.extend.family import ModelShape
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -20,6 +22,16 @@ class Layout:
     def replica_ranks(self, replica: int) -> list[int]:
         stages, shards = range(self.pp), range(self.tp)
         return [self.rank(stage=stage, replica=replica, shard=shard) for stage in stages for shard in shards]
+
+    def for_other_model(self, shape: ModelShape) -> "Layout":
+        """The same ranks for a model beside the policy, whose layers are cut evenly."""
+        return Layout(self.tp, self.pp, self.dp, self.ep if shape.experts else 1)
+
+    def suits_other_model(self, shape: ModelShape) -> bool:
+        own = self.for_other_model(shape)
+        return (
+            own.tp in shape.tensor_parallel_sizes and shape.divisible_experts % own.ep == 0 and own.cuts(shape.layers)
+        )
 
     def cuts(self, layers: int) -> bool:
         """Whether every layer has a stage, and every stage a layer."""

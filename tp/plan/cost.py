@@ -17,8 +17,8 @@ _DOUBT = 1.04  # for each doubling of a parallel size: with so rough a model, th
 
 def training_seconds(memory_model: MemoryModel, choice: Choice, layout: Layout, stages: list[Stage]) -> float:
     work, counts, model = memory_model.work, memory_model.counts, memory_model.work.shape
-    sequence = work.demand.together * work.length * _FILLED
-    total = ceil(work.demand.samples / work.demand.together / layout.dp) * sequence
+    sequence = work.together * work.length * _FILLED
+    total = ceil(work.samples / work.together / layout.dp) * sequence
     batches = max(1, min(max(ceil(total / memory_model.tokens(choice, layout)), layout.pp), round(total / sequence)))
     table = model.vocab * model.hidden
     experts = model.experts
@@ -30,7 +30,7 @@ def training_seconds(memory_model: MemoryModel, choice: Choice, layout: Layout, 
     if experts:
         routed = experts.active * experts.crowding(layout.ep) * model.hidden / layout.tp
         traffic += 2 * routed * (layout.ep - 1) / layout.ep / _link(memory_model, layout.ep)
-    passes = 2 + choice.recompute + (not work.adapter) + work.demand.reference
+    passes = 2 + choice.recompute + (not work.adapter) + work.reference
     layer = passes * 2 * active / layout.tp / _FLOPS + (2 + choice.recompute) * traffic * memory_model.width
 
     def micro_batch(stage: Stage) -> float:
@@ -50,7 +50,7 @@ def training_seconds(memory_model: MemoryModel, choice: Choice, layout: Layout, 
 def sampling_seconds(memory_model: MemoryModel, choice: Choice, offloaded: float) -> float:
     """Decoding reads the weights once for each token, and sequences that the cache cannot hold wait their turn."""
     work, size = memory_model.work, choice.vllm_tp
-    sequences = max(1, work.demand.samples * size / memory_model.hardware.engines)
+    sequences = max(1, work.samples * size / memory_model.hardware.engines)
     cache = memory_model.sequence_cache(choice) * _FILLED
     running = min(sequences, memory_model.kv_cache(choice) / cache)
     step = (memory_model.vllm_weights(choice) + running * cache) / _HBM + running * _SCHEDULING

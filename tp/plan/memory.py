@@ -1,7 +1,7 @@
 """The memory of one rank in each phase of a step, in bytes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
 
@@ -43,6 +43,7 @@ class MemoryModel:
     work: Workload
     hardware: Hardware
     counts: ParameterCount
+    is_trained: bool = True
 
     @cached_property
     def width(self) -> int:
@@ -71,6 +72,9 @@ class MemoryModel:
         """``load`` is the start, when Megatron copies the trained weights into its buffer."""
         held = self.held(choice, layout, stage)
         copy = {"workspace": stage.trained.total * self.width, "optimizer": 0.0, "reference": 0.0}
+        if self.work.others:  # the last to be loaded has all the rest beside it
+            trained = [own.trained.total for other, _, own in self._beside(layout, stage) if other.is_trained]
+            copy = {"workspace": max([stage.trained.total, *trained]) * self.width}
         phases: dict[str, Parts] = {"load": held | copy}
         if self.work.new_tokens is not None:
             idle = self.idle(choice, held) | {"vllm_weights": self.vllm_weights(choice)}
@@ -79,14 +83,25 @@ class MemoryModel:
         return phases | {"train": held | self.passing(choice, layout, stage)}
 
     def held(self, choice: Choice, layout: Layout, stage: Stage) -> dict[str, float]:
-        """What stays while the trainer has its turn."""
+        """What stays while the trainer has its turn. ``reference`` is all frozen models."""
+        parts = self._held_alone(choice, layout, stage)
+        for other, own_layout, own_stage in self._beside(layout, stage):
+            theirs = other._held_alone(choice, own_layout, own_stage)
+            if other.is_trained:
+                for part in ("weights", "gradients", "optimizer"):
+                    parts[part] += theirs[part]
+            else:
+                parts["reference"] += theirs["weights"]
+        return parts
+
+    def _held_alone(self, choice: Choice, layout: Layout, stage: Stage) -> dict[str, float]:
         work, trained, weights = self.work, stage.trained, stage.model.total * self.width
         owned = trained.dense / layout.dp + trained.experts * layout.ep / (layout.dp * layout.tp)
         parts = {
             "weights": weights + (trained.total * self.width if work.adapter else 0),
             "gradients": 4.0 * trained.total,
             "optimizer": owned * (8 if self.width == 4 else 12),  # in float32 the model is its own master copy
-            "reference": weights if work.demand.reference and not work.adapter else 0,
+            "reference": weights if work.reference and not work.adapter else 0,
             "runtime": self.runtime,
         }
         if self._colocated and work.adapter and not self.hardware.gpu:  # on a GPU they wait on the host
@@ -100,7 +115,34 @@ class MemoryModel:
         return {**held, "gradients": 0.0} | ({"optimizer": 0.0} if choice.offload and self.hardware.gpu else {})
 
     def passing(self, choice: Choice, layout: Layout, stage: Stage) -> dict[str, float]:
-        """What micro-batches add, when they are full and every token is trained."""
+        """What micro-batches add, when they are full and every token is trained. The models take turns."""
+        each_model = [self._passing_alone(choice, layout, stage)]
+        for other, own_layout, own_stage in self._beside(layout, stage):
+            # A pass with no gradients takes no more than one that recomputes.
+            own_choice = replace(choice, ep=own_layout.ep, recompute=choice.recompute or not other.is_trained)
+            each_model.append(other._passing_alone(own_choice, own_layout, own_stage))
+        return max(each_model, key=lambda parts: sum(parts.values()))
+
+    def _beside(self, layout: Layout, stage: Stage) -> Iterator[tuple["MemoryModel", Layout, Stage]]:
+        """Each other model, with its layout and its part on the same stage."""
+        for other in self._others:
+            own_layout = layout.for_other_model(other.work.shape)
+            yield other, own_layout, other.counts.stage(own_layout, stage.number)
+
+    @cached_property
+    def _others(self) -> list["MemoryModel"]:
+        alone = replace(self.work, reference=False, others={}, new_tokens=None, adapter=None)
+        return [
+            MemoryModel(replace(alone, shape=other.shape), self.hardware, ParameterCount(other.shape), other.trained)
+            for other in self.work.others.values()
+        ]
+
+    @property
+    def trained_parameters(self) -> int:
+        """Of all models."""
+        return self.counts.trained + sum(other.counts.trained for other in self._others if other.is_trained)
+
+    def _passing_alone(self, choice: Choice, layout: Layout, stage: Stage) -> dict[str, float]:
         work, tokens = self.work, self.tokens(choice, layout)
         tokens += -tokens % ROW_MULTIPLE if self.hardware.gpu else 0
         each = Activations(work.shape, self._step_settings(choice))
@@ -122,7 +164,9 @@ class MemoryModel:
             summed = waiting * self.hardware.gpu
             in_the_embedding = table + summed + tokens * (each.between + each.gathered)
             peak = max(peak, kept - one + in_the_embedding) + waiting
-        if stage.number == layout.pp - 1:
+        if stage.number == layout.pp - 1 and work.shape.head == "scalar":
+            peak = max(peak, kept + tokens * (2 * each.between + 8 * work.shape.hidden))  # it reads them in float32
+        elif stage.number == layout.pp - 1:
             chunk = min(work.chunk, tokens) * vocabulary
             # In float32, beside their gradient or, on a CPU, their exponentials.
             logits = table + chunk * (4 + self.width if self.hardware.gpu else 8)
@@ -146,12 +190,12 @@ class MemoryModel:
 
     def tokens(self, choice: Choice, layout: Layout) -> int:
         """In the largest micro-batch: the budget, but no more than a replica has and no less than one sequence."""
-        least = self.work.demand.together * self.work.length
+        least = self.work.together * self.work.length
         return max(least, min(choice.tokens, least * self.groups(layout)))
 
     def groups(self, layout: Layout) -> int:
         """The most micro-batches that a replica can have in a step."""
-        return ceil(self.work.demand.samples / self.work.demand.together / layout.dp)
+        return ceil(self.work.samples / self.work.together / layout.dp)
 
     def vllm_weights(self, choice: Choice) -> float:
         """Each engine holds every expert."""

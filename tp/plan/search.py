@@ -57,8 +57,7 @@ class Plan:
         """The pipeline stage that needs the most memory, and its phases."""
         choice, layout = self.best.choice, self.best.layout
         stages = [
-            (one.number, self.memory_model.phases(choice, layout, one))
-            for one in _stages(self.memory_model.counts, layout)
+            (one.number, self.memory_model.phases(choice, layout, one)) for one in _stages(self.memory_model, layout)
         ]
         return max(stages, key=lambda stage: max(map(_total, stage[1].values())))
 
@@ -103,7 +102,8 @@ def _layouts(work: Workload, hardware: Hardware) -> Iterator[Choice]:
         if tp in sizes and not (experts % ep or devices % (tp * pp) or devices % (ep * pp)):
             split = tp > 1 and (hardware.gpu or model.experts is not None)
             choice = Choice(**{"tp": tp, "pp": pp, "ep": ep, "sequence_parallel": split, **work.pins})
-            if work.layout(choice, devices).cuts(model.layers):
+            layout = work.layout(choice, devices)
+            if layout.cuts(model.layers) and all(layout.suits_other_model(one.shape) for one in work.others.values()):
                 yield choice
 
 
@@ -111,8 +111,11 @@ def _values(work: Workload, hardware: Hardware, name: str, free: Iterable[Any]) 
     return [work.pins[name]] if name in work.pins else list(free) if hardware.gpu else [getattr(Choice, name)]
 
 
-def _stages(counts: ParameterCount, layout: Layout) -> list[Stage]:
+def _stages(memory_model: MemoryModel, layout: Layout) -> list[Stage]:
     """Those that can be the fullest. Of middle ones with the same layers, the first has the most micro-batches."""
+    counts = memory_model.counts
+    if memory_model.work.others:
+        return [counts.stage(layout, number) for number in range(layout.pp)]
     first_of_its_kind: dict[tuple[int, ...], int] = {}
     for number, kinds in list(enumerate(counts.kinds_by_stage(layout)))[1:-1]:
         first_of_its_kind.setdefault(kinds, number)
@@ -142,7 +145,7 @@ class _Fitting:
             memory_model.hardware,
         )
         self._layout = memory_model.work.layout(choice, memory_model.hardware.devices)
-        self._stages = _stages(memory_model.counts, self._layout)
+        self._stages = _stages(memory_model, self._layout)
         self._held = [memory_model.held(choice, self._layout, stage) for stage in self._stages]
 
     def may_fit(self) -> bool:
@@ -164,7 +167,7 @@ class _Fitting:
 
     def _training(self) -> Iterator[Option]:
         memory_model, layout = self._memory_model, self._layout
-        least = self._work.demand.together * self._work.length
+        least = self._work.together * self._work.length
         budgets = [budget for budget in _BUDGETS if budget > least] + [least] * (least >= _BUDGETS[-1])
         for recompute, tokens in product(self._values("recompute", (False, True)), self._values("tokens", budgets)):
             choice = replace(self._choice, recompute=recompute, tokens=tokens)
@@ -199,7 +202,7 @@ class _Fitting:
             memory_model.vllm_weights(choice) + memory_model.vllm_workspace(choice),
             memory_model.sequence_cache(choice),
         )
-        rollout = sequence * ceil(self._work.demand.samples * choice.vllm_tp / self._hardware.engines)
+        rollout = sequence * ceil(self._work.samples * choice.vllm_tp / self._hardware.engines)
         room = COMFORTABLE * memory - idle - (memory_model.sampling_room(choice) - memory_model.vllm_workspace(choice))
         wanted = room if self._hardware.samplers else min(engine + max(rollout, _LEAST_CACHE * memory), room)
         return min(1.0, max(floor(100 * wanted / memory), ceil(100 * (engine + sequence) / memory)) / 100)

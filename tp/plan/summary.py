@@ -45,7 +45,7 @@ def kept(plan: Plan) -> dict[str, Any]:
 
 def checkpoint_bytes(plan: Plan) -> int:
     """Master weights and Adam's two moments, in float32."""
-    return 12 * plan.memory_model.counts.trained
+    return 12 * plan.memory_model.trained_parameters
 
 
 def in_words(layout: Mapping[str, int]) -> str:

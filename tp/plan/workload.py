@@ -14,27 +14,32 @@ GIB = 2**30
 
 @dataclass(frozen=True, kw_only=True)
 class Demand:
-    """What a method asks of the engines. A method's config tells it through a method ``demand()``."""
+    """What a plugin for tp 0.1.0 returns from its config's ``demand()``. `tp.Requirements` has taken its place."""
 
     samples: int = 512
-    """Sequences that are trained in one step."""
     together: int = 1
-    """Sequences that must share a micro-batch, as the two of a preference pair do."""
     reference: bool = False
-    """Whether the initial model's log-probs are needed."""
     steps: int = 1_000_000
-    """The most that the run can take."""
 
 
-def demand_of(config: Any) -> Demand:
-    return config.demand() if hasattr(type(config), "demand") else Demand()
+@dataclass(frozen=True)
+class PlannedModel:
+    """A model beside the policy and its reference."""
+
+    shape: ModelShape
+    trained: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     shape: ModelShape
     length: int
-    demand: Demand = field(default_factory=Demand)
+    samples: int = 512
+    """Sequences that are trained in one step."""
+    together: int = 1
+    """Sequences that must share a micro-batch."""
+    reference: bool = False
+    others: Mapping[str, PlannedModel] = field(default_factory=dict)
     new_tokens: int | None = None
     """The longest response, or None where nothing is sampled."""
     precision: str = "auto"

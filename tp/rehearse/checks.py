@@ -16,10 +16,10 @@ from tp.envs.config import EnvironmentConfig
 from tp.envs.pool import EnvironmentPool
 from tp.errors import InputError, JobError
 from tp.extend.reward import Completion
-from tp.loop.config import LoopConfig
+from tp.loop.undeclared import as_method
 from tp.models import hub
 from tp.rehearse.report import ReportLine
-from tp.rewards.config import ScoringConfig
+from tp.rewards.config import RewardConfig, ScoringConfig
 from tp.rewards.scorer import Scorer
 
 _SCORED, _MEASURED = 32, 500
@@ -43,9 +43,11 @@ def examine(config: Any, context: Context) -> Iterator[ReportLine]:
         found, options = environment.load(context)
         EnvironmentPool(found.name, found.factory, options, environment.step_timeout_seconds).close()
         yield ReportLine(check="environment", detail=f"{environment.name} loads")
-    loop = next((part for part in parts if isinstance(part, LoopConfig)), LoopConfig())
-    data = getattr(config, "data", None)
-    rewards, scoring = getattr(config, "rewards", None), getattr(config, "scoring", ScoringConfig())
+    method = as_method(config)
+    assert method is not None
+    loop, data = method.requirements().loop, method.data
+    rewards = [part for part in parts if isinstance(part, RewardConfig)]
+    scoring = next((part for part in parts if isinstance(part, ScoringConfig)), ScoringConfig())
     with Scorer(rewards, scoring, context) if rewards else nullcontext() as scorer:
         splits = open_data(data, context, seed=loop.seed) if isinstance(data, DataConfig) else None
         if splits:
@@ -57,7 +59,7 @@ def examine(config: Any, context: Context) -> Iterator[ReportLine]:
     yield ReportLine(check="tokenizer", detail=f"its chat template renders, and a reply ends with {ends or 'no token'}")
     if splits:
         assert isinstance(data, DataConfig)
-        last_only = getattr(loop, "only_unmask_final", False)
+        last_only = loop.trains_last_turn_only
         yield from _Lengths(tokenizer, data.need, last_only, config.policy.max_total_sequence_length).measure(splits)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tp.config.schema import Section
+from tp.extend.family import Head
 from tp.models.shapes import read_shape
 from tp.plan.choice import KEYS, Choice
 
@@ -90,7 +91,7 @@ def small_dimensions(config: Mapping[str, Any]) -> dict[str, Any]:
     return small
 
 
-def save_small_model(real: Path, folder: Path) -> int:
+def save_small_model(real: Path, folder: Path, head: Head = "vocabulary") -> int:
     """Returns the number of its parameters."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -104,6 +105,8 @@ def save_small_model(real: Path, folder: Path) -> int:
     torch.manual_seed(0)
     kind = AutoModelForImageTextToText if read_shape(folder).vision else AutoModelForCausalLM
     model = kind.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
+    if head == "scalar":
+        model.score = torch.nn.Linear(read_shape(folder).hidden, 1, bias=False)
     model.save_pretrained(folder)
     (folder / "config.json").write_text(dimensions)  # in the form that the real one has
     return int(model.num_parameters())

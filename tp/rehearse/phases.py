@@ -10,6 +10,7 @@ from typing import Any
 from tp.config.schema import Context
 from tp.errors import Interrupted, JobError
 from tp.lab.resolve import resolve_on_node
+from tp.loop.undeclared import as_method
 from tp.models import hub
 from tp.models.shapes import read_shape
 from tp.node.placement import Placement
@@ -34,6 +35,12 @@ def prepare(scratch: Scratch) -> Iterator[ReportLine]:
     yield from checks.examine(_small(scratch)[1], context)
     parameters = save_small_model(real, scratch.model)
     yield ReportLine(check="model", detail=f"a random {family} of {parameters / 1e6:.1f}M parameters stands in")
+    method = as_method(resolved.config)
+    assert method is not None
+    scratch.other_models.mkdir()
+    for role, model in method.requirements().models.items():
+        save_small_model(hub.fetch_config(model.name, context), scratch.other_models / role, model.head)
+        yield ReportLine(check="model", detail=f"another stands in for the {role}")
 
 
 def train(scratch: Scratch, step: int, port: int, rank: int) -> Iterator[ReportLine]:
@@ -51,6 +58,7 @@ def train(scratch: Scratch, step: int, port: int, rank: int) -> Iterator[ReportL
         context=context,
         dir=scratch.run,
         rehearsal=True,
+        stand_ins={folder.name: folder for folder in scratch.other_models.iterdir()},
         attempt=attempt,
         rank=rank,
         local_rank=rank,

@@ -52,6 +52,11 @@ class Scratch:
         return self.dir / "model"
 
     @property
+    def other_models(self) -> Path:
+        """It has a folder for each role."""
+        return self.dir / "models"
+
+    @property
     def run(self) -> Path:
         return self.dir / "run"
 

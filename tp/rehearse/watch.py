@@ -16,20 +16,20 @@ from tp.cluster import toolchain
 from tp.errors import InputError
 from tp.lab import snapshot
 from tp.lab.resolve import Resolved
+from tp.loop.undeclared import as_method
 from tp.node.placement import IDLE_THREADS
 from tp.plan.choice import Choice
 from tp.plan.workload import GIB
 from tp.process import children
 from tp.rehearse.miniature import small_choice
 from tp.rehearse.report import CORES, RehearsalSpec, ReportLine, Scratch
-from tp.trainer.config import PolicyConfig
 
 MEMORY, PATIENCE = 8 * GIB, 1200
 
 
 def rehearse(resolved: Resolved, planned: Choice) -> Generator[ReportLine, None, None]:
     """The report, line by line as it comes. It ends with the first failure, or with what the rehearsal took."""
-    if not isinstance(vars(resolved.config).get("policy"), PolicyConfig):
+    if as_method(resolved.config) is None:
         raise InputError(f"{resolved.recipe.name} does not run on tp's trainer, so it cannot be rehearsed; submit it")
     if problem := toolchain.mixed_builds():
         raise InputError(problem)

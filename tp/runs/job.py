@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, SupportsFloat
+from typing import Any, Generic, Literal, SupportsFloat
+
+from typing_extensions import TypeVar
 
 from tp.config.schema import Context
 from tp.errors import JobError
@@ -15,19 +17,20 @@ from tp.runs.records import Progress
 from tp.runs.run import AttemptFolder
 from tp.runs.time_limit import TimeLimit
 
+_Config = TypeVar("_Config", default=Any, covariant=True)
 Listener = Callable[[int, Mapping[str, float | None], Progress], None]
 """Called on rank 0 with the step and the metrics that were just logged."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class Job(Generic[_Config]):
     """A rank's view of its run. Every rank may call every method; only rank 0 writes.
 
     Outside a launch, ``Job(config=config, context=Context(folder, folder), dir=folder)`` is a whole job of one CPU
     rank. To ask such a job to stop, give it ``attempt=AttemptFolder(folder)`` and call ``raise_flag("halt")`` on that.
     """
 
-    config: Any
+    config: _Config
     """An instance of the recipe's schema."""
     context: Context
     dir: Path
@@ -41,6 +44,8 @@ class Job:
     """A checkpoint whose weights replace the model's, when the run has no checkpoint of its own yet."""
     rehearsal: bool = False
     """Whether this is `tp rehearse`, whose model is random and whose results nobody keeps."""
+    stand_ins: Mapping[str, Path] = field(default_factory=dict)
+    """In a rehearsal, the small model that takes the place of each other model, by role."""
     trace: bool = False
     attempt: AttemptFolder | None = None
     pulse: Path | None = None

@@ -1,8 +1,10 @@
 """Moves samples from the ranks that have them to the replicas that compute them, balanced by tokens."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from tp.device import world
 from tp.trainer.batch import Sample
@@ -18,6 +20,19 @@ class ReplicaBatch:
     """The rank that each of those prefix groups came from."""
     tokens: int
     """What all replicas compute together."""
+
+    def send_back(self, numbers: Sequence[float] | None) -> dict[tuple[int, int], list[float]]:
+        """Brings a number for each trained token to the rank that has the sample. One rank of a replica gives them.
+
+        Returns this rank's own, by each sample's group and number in it.
+        """
+        outgoing = defaultdict(list)
+        if numbers is not None:
+            remaining = iter(numbers)
+            for prefix_group, sender in zip(chain(*self.micro_batches), chain(*self.senders), strict=True):
+                for place, sample in zip(prefix_group.places, prefix_group.samples, strict=True):
+                    outgoing[sender].append((place, list(islice(remaining, sample.targets))))
+        return dict(chain(*world.exchange(outgoing).values()))
 
 
 @dataclass(frozen=True)

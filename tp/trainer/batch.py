@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -48,16 +48,10 @@ def with_extra(
     ]
 
 
-@dataclass(frozen=True)
-class Batch:
+class _TrainedTokens:
     """The trained tokens of one micro-batch, sample after sample."""
 
-    logprobs: Tensor
-    """[tokens], in float32, with gradient."""
-    entropy: Tensor
-    """[tokens], without gradient."""
     lengths: Tensor
-    """[samples]: how many of the tokens each sample has."""
     _samples: list[Sample]
 
     def __getitem__(self, name: str) -> Tensor:
@@ -66,7 +60,7 @@ class Batch:
         for sample in self._samples:
             value = sample.extras[name]
             values += value if isinstance(value, list) else [value] * sample.targets
-        return torch.tensor(values, dtype=torch.float32, device=self.logprobs.device)
+        return torch.tensor(values, dtype=torch.float32, device=self.lengths.device)
 
     def __contains__(self, name: str) -> bool:
         return all(name in sample.extras for sample in self._samples)
@@ -81,7 +75,30 @@ class Batch:
 
     def spread(self, values: Tensor) -> Tensor:
         """[samples] to [tokens]."""
-        return values.repeat_interleave(self.lengths, output_size=len(self.logprobs))
+        return values.repeat_interleave(self.lengths, output_size=sum(sample.targets for sample in self._samples))
+
+
+@dataclass(frozen=True)
+class Batch(_TrainedTokens):
+    """What a model with a vocabulary head gives for the trained tokens of one micro-batch."""
+
+    logprobs: Tensor
+    """[tokens], in float32, with gradient."""
+    entropy: Tensor
+    """[tokens], without gradient."""
+    lengths: Tensor
+    """[samples]: how many of the tokens each sample has."""
+    _samples: list[Sample]
+
+
+@dataclass(frozen=True)
+class ValueBatch(_TrainedTokens):
+    """The same for a model with a scalar head."""
+
+    values: Tensor
+    """[tokens], in float32, with gradient: the head's output for all that comes before the token."""
+    lengths: Tensor
+    _samples: list[Sample]
 
 
 @dataclass(frozen=True)
@@ -92,5 +109,6 @@ class Loss:
     by the number of those in the whole step. With ``group``, a group is never split between micro-batches.
     """
 
-    function: Callable[[Batch], tuple[Tensor, Mapping[str, Tensor]]]
+    function: Callable[[Any], tuple[Tensor, Mapping[str, Tensor]]]
+    """It takes a `Batch` or, for a model with a scalar head, a `ValueBatch`."""
     per: Literal["token", "sample", "group"] = "token"

@@ -14,7 +14,7 @@ from tp.models.adapters import Adapter, adaptable
 from tp.models.layout import Layout
 from tp.models.shapes import known_shape
 from tp.plan.choice import AUTO, AutoCount, AutoFlag, pins, resolve_auto
-from tp.plan.workload import Demand, Workload
+from tp.plan.workload import Workload
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 Module = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -140,12 +140,26 @@ class PolicyConfig(Section):
                 f"{', '.join(sorted(absent))} cannot take an adapter here; choose from {', '.join(adaptable(model))}",
             )
 
-    def workload(self, shape: ModelShape, demand: Demand) -> Workload:
+    def for_other_model(self, learning_rate: float) -> "PolicyConfig":
+        """A model beside the policy has its settings, but no adapter, and a peak learning rate of its own."""
+        schedule = self.megatron_cfg.scheduler
+        floors = {
+            "lr_warmup_init": min(schedule.lr_warmup_init, learning_rate),
+            "min_lr": min(schedule.min_lr, learning_rate),
+        }
+        changes = {
+            "optimizer": OptimizerConfig(kwargs=self.optimizer.kwargs.model_copy(update={"lr": learning_rate})),
+            "megatron_cfg": self.megatron_cfg.model_copy(update={"scheduler": schedule.model_copy(update=floors)}),
+            "lora_cfg": LoraConfig(),
+        }
+        return self.model_copy(update=changes)
+
+    def workload(self, shape: ModelShape) -> Workload:
+        """What these settings decide of it. The method's requirements give the rest."""
         parallel = self.megatron_cfg
         return Workload(
             shape=shape,
             length=self.max_total_sequence_length,
-            demand=demand,
             precision=self.precision,
             chunk=self.logprob_chunk_size,
             adapter=self.lora_cfg.adapter(shape),

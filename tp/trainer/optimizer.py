@@ -7,7 +7,6 @@ owns, where Megatron's own reshardable format would first gather a replica's who
 
 import math
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from tp.device import checkpoint_io, megatron, world
+from tp.device import megatron, world
 from tp.models.shards import Piece, matrix
 from tp.trainer.config import PolicyConfig
 from tp.trainer.parameters import Parameters, Shard, region
@@ -111,12 +110,9 @@ class Optimizer:
                 self._beat()
         world.await_others(self._beat)
 
-    def stage(self, folder: Path, copy: bool) -> Callable[[], None]:
-        return checkpoint_io.stage(self._sharded(copy), folder, self._device, self._beat)
-
     @torch.no_grad()
-    def load(self, folder: Path, updates: int) -> None:
-        checkpoint_io.load(self._sharded(), folder, self._beat)
+    def finish_loading(self, updates: int) -> None:
+        """Once a checkpoint has been read into the tensors of `sharded`."""
         for part in self._parts:
             for state in part.optimizer.state.values():
                 state["step"].fill_(updates)
@@ -145,14 +141,15 @@ class Optimizer:
                     tensors = {"weight": state["param"].detach(), **{name: state[name] for name in _MOMENTS}}
                     yield shard, pieces, tensors
 
-    def _sharded(self, copy: bool = False) -> dict[str, Any]:
-        sharded: dict[str, Any] = {}
+    def sharded(self, prefix: str, copy: bool) -> list[Any]:
+        """This rank's part of the checkpoint. With ``copy`` it is on the host, and no later step changes it."""
+        sharded = []
         for shard, pieces, tensors in self._owned():
             for piece in pieces:
                 for kind, flat in tensors.items():
                     data = region(flat, piece).to("cpu", copy=True) if copy else region(flat, piece)
-                    sharded[str(len(sharded))] = dist_checkpointing.ShardedTensor(
-                        key=f"{kind}.{piece.source.name}",
+                    tensor = dist_checkpointing.ShardedTensor(
+                        key=f"{prefix}{kind}.{piece.source.name}",
                         data=data,
                         dtype=data.dtype,
                         local_shape=tuple(data.shape),
@@ -161,4 +158,5 @@ class Optimizer:
                         axis_fragmentations=None,
                         replica_id=int(shard.copy),
                     )
+                    sharded.append(tensor)
         return sharded

@@ -16,8 +16,10 @@ from torch import Tensor
 from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
 
 from tp.errors import InputError
+from tp.extend.family import ModelShape
 from tp.models.adapters import Adapter, peft_name
 from tp.models.hub import WEIGHT_INDEX
+from tp.models.shards import SCALAR_HEAD
 from tp.runs.checkpoints import Checkpoint
 
 TENSORS = "tensors"
@@ -96,6 +98,24 @@ class Trained:
         planner.set_up_planner({key: tensor}, self._metadata)
         self._reader.read_data(planner.create_local_plan(), planner).wait()
         return tensor
+
+
+class _WithZeroHead:
+    def __init__(self, base: Stored, hidden: int) -> None:
+        self._base, self._head = base, torch.zeros(1, hidden)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return self._base.shapes() | {SCALAR_HEAD: tuple(self._head.shape)}
+
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
+        return self._head[index] if name == SCALAR_HEAD else self._base.read(name, index)
+
+
+def with_new_head(stored: Stored, shape: ModelShape) -> Stored:
+    """A scalar head that the model's files lack starts at zero."""
+    if shape.head == "scalar" and SCALAR_HEAD not in stored.shapes():
+        return _WithZeroHead(stored, shape.hidden)
+    return stored
 
 
 def stored_weights(model: Path, checkpoint: Path | None) -> Stored:

@@ -14,11 +14,14 @@ class Pairs(tp.DataConfig):
     need = "pairs"
 
 
-class Config(tp.Section):
+class Config(tp.MethodConfig):
     simpo: SimPO = SimPO()
     policy: tp.BatchedPolicyConfig
     data: Pairs
     checkpointing: tp.CheckpointingConfig = tp.CheckpointingConfig()
+
+    def requirements(self) -> tp.Requirements:
+        return tp.Requirements(loop=self.simpo, samples=2 * self.policy.train_global_batch_size, together=2)
 
 
 @tp.hookimpl

@@ -9,9 +9,9 @@ import tp
 from tp_simpo import Config, SimPO
 
 
-def run(job: tp.Job) -> None:
-    config: Config = job.config
-    training = tp.Training(job, config.simpo)
+def run(job: tp.Job[Config]) -> None:
+    config = job.config
+    training = tp.Training(job)
     loss = tp.Loss(partial(simpo_loss, config.simpo), per="group")
 
     def encode(example: tp.Example) -> list[tp.Sample] | None:

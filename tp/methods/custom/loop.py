@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tp
 from tp.errors import Interrupted, JobError
-from tp.methods.custom.config import SCRIPT
+from tp.methods.custom.config import SCRIPT, CustomConfig
 from tp.process import children
 from tp.process.reaper import kept
 from tp.runs.job import Job
@@ -19,7 +19,7 @@ _OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 """These would tell a framework that the script is a rank, when it is the script that starts the ranks."""
 
 
-def run(job: Job) -> None:
+def run(job: Job[CustomConfig]) -> None:
     shared = job.attempt.dir if job.attempt else job.dir
     relay = Relay(job, shared / "reported.jsonl")
     env = _environment(job, shared / f"node{job.rank}") | {"TUNEPLANE_REPORT_FILE": str(shared / "reported.jsonl")}
@@ -38,7 +38,7 @@ def run(job: Job) -> None:
     _await_other_nodes(job, shared, relay)
 
 
-def _await_other_nodes(job: Job, shared: Path, relay: Relay) -> None:
+def _await_other_nodes(job: Job[CustomConfig], shared: Path, relay: Relay) -> None:
     """The rank that reports may be on a node that finishes later."""
     (shared / f"node{job.rank}.done").touch()
     while job.rank == 0 and sum(name.endswith(".done") for name in os.listdir(shared)) < job.world_size:
@@ -49,7 +49,7 @@ def _await_other_nodes(job: Job, shared: Path, relay: Relay) -> None:
     relay.poll()
 
 
-def _environment(job: Job, own: Path) -> dict[str, str]:
+def _environment(job: Job[CustomConfig], own: Path) -> dict[str, str]:
     (output := job.dir / "output").mkdir(exist_ok=True)
     own.mkdir(exist_ok=True)
     (own / "config.json").write_text(json.dumps(Run(job.dir).config().values, indent=2) + "\n")
@@ -71,7 +71,7 @@ def _environment(job: Job, own: Path) -> dict[str, str]:
     return {"PYTHONUNBUFFERED": "1"} | env
 
 
-def _located(value: str | None, job: Job) -> Path | str | None:
+def _located(value: str | None, job: Job[CustomConfig]) -> Path | str | None:
     """The script runs in the snapshot, which may have left the file out."""
     return path if value and os.path.exists(path := job.context.locate(value)) else value
 

@@ -1,9 +1,9 @@
 """DPO's settings, under NeMo-RL's key names."""
 
-from tp.config.schema import Section, setting
+from tp.config.schema import setting
 from tp.data.config import PairData
 from tp.loop.config import BatchedPolicyConfig, CheckpointingConfig, LoopConfig
-from tp.plan.workload import Demand
+from tp.loop.method import MethodConfig, Requirements
 
 
 class DPOLoopConfig(LoopConfig):
@@ -16,12 +16,12 @@ class DPOLoopConfig(LoopConfig):
     sft_average_log_probs: bool = setting(False, "Divide that loss by the response's length.")
 
 
-class DPOConfig(Section):
+class DPOConfig(MethodConfig):
     dpo: DPOLoopConfig = DPOLoopConfig()
     policy: BatchedPolicyConfig
     data: PairData
     checkpointing: CheckpointingConfig = CheckpointingConfig()
 
-    def demand(self) -> Demand:
+    def requirements(self) -> Requirements:
         pairs = self.policy.train_global_batch_size
-        return Demand(samples=2 * pairs, together=2, reference=True, steps=self.dpo.max_num_steps)
+        return Requirements(loop=self.dpo, samples=2 * pairs, together=2, reference=True)

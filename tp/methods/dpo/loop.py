@@ -14,9 +14,9 @@ from tp.runs.job import Job
 from tp.trainer.batch import Batch, Loss, Sample, with_extra
 
 
-def run(job: Job) -> None:
-    config: DPOConfig = job.config
-    training = Training(job, config.dpo, reference=True)
+def run(job: Job[DPOConfig]) -> None:
+    config = job.config
+    training = Training(job)
     trainer, loss = training.trainer, Loss(partial(preference_loss, config.dpo), per="group")
 
     def encode(example: Example) -> list[Sample] | None:

@@ -10,7 +10,7 @@ from tp.config.schema import Context, Finding, NotKnownYet, Section, setting
 from tp.data.config import PromptData
 from tp.envs.config import EnvironmentConfig, check_single_player
 from tp.loop.config import CheckpointingConfig, LoopConfig, SampledPolicyConfig
-from tp.plan.workload import Demand
+from tp.loop.method import MethodConfig, Requirements
 from tp.rewards.config import RewardConfig, ScoringConfig
 
 _new_in_1_1 = partial(changed_in, "tp/grpo", "1.1")
@@ -153,7 +153,7 @@ class GRPOPolicyConfig(SampledPolicyConfig):
         return super().miniature() | {"train_global_batch_size": self.train_global_batch_size and 2}
 
 
-class GRPOConfig(Section):
+class GRPOConfig(MethodConfig):
     grpo: GRPOLoopConfig = GRPOLoopConfig()
     loss_fn: LossConfig = LossConfig()
     policy: GRPOPolicyConfig
@@ -170,10 +170,10 @@ class GRPOConfig(Section):
             with suppress(NotKnownYet):
                 yield from check(context)
 
-    def demand(self) -> Demand:
+    def requirements(self) -> Requirements:
         samples = self.grpo.num_prompts_per_step * self.grpo.num_generations_per_prompt
         reference = self.loss_fn.reference_policy_kl_penalty > 0
-        return Demand(samples=samples, reference=reference, steps=self.grpo.max_num_steps)
+        return Requirements(loop=self.grpo, samples=samples, reference=reference)
 
     def _check_sources(self, context: Context) -> Iterable[Finding]:
         yield from check_single_player(self.environment, self.rewards, context, has_data=self.data is not None)

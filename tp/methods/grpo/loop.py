@@ -19,16 +19,16 @@ from tp.trainer.batch import Loss, Sample, with_extra
 Estimator = Callable[[list[float]], Sequence[float]]
 
 
-def run(job: Job) -> None:
+def run(job: Job[GRPOConfig]) -> None:
     run_grpo(job, lambda rewards: advantages(rewards, job.config.grpo))
 
 
-def run_grpo(job: Job, estimator: Estimator) -> None:
+def run_grpo(job: Job[GRPOConfig], estimator: Estimator) -> None:
     """``estimator`` turns the rewards of one group into an advantage for each."""
-    config: GRPOConfig = job.config
+    config = job.config
     environment = EnvironmentRunner(config.environment, job.context) if config.environment else nullcontext()
     with Scorer(config.rewards, config.scoring, job.context) as scorer, environment as runner:
-        training = Training(job, config.grpo, reference=config.loss_fn.reference_policy_kl_penalty > 0)
+        training = Training(job)
         rollouts, ahead = Rollouts(job, training, scorer, runner), config.grpo.async_grpo.ahead
 
         def step(prompts: list[Prompt]) -> dict[str, float]:

@@ -17,6 +17,7 @@ from tp.inference.sampler import Future
 from tp.loop.data_loader import EncodedRow, Prefetcher
 from tp.loop.failures import log_failures
 from tp.loop.training import Training
+from tp.methods.grpo.config import GRPOConfig
 from tp.methods.grpo.loss import overlong_penalty
 from tp.rewards.scorer import Score, Scorer
 from tp.rollout.episode import Episode, score_episodes
@@ -50,7 +51,7 @@ class _Started:
 
 @dataclass(frozen=True)
 class Rollouts:
-    job: Job
+    job: Job[GRPOConfig]
     training: Training
     scorer: Scorer
     runner: EnvironmentRunner | None = None

@@ -38,9 +38,11 @@ class Collector:
 
     dropped = 0
 
-    def __init__(self, job: Job, pools: EnvironmentPools, league: League | None, training: Training) -> None:
+    def __init__(
+        self, job: Job[ReinforceConfig], pools: EnvironmentPools, league: League | None, training: Training
+    ) -> None:
         self._job, self._pools, self._league, self._training = job, pools, league, training
-        self._config: ReinforceConfig = job.config
+        self._config = job.config
         self._watch, self._turn_store = Watch("self-play"), TurnStore()
         self._results: Callable[[], list[Result]] | None = None
         """Of the games in flight."""

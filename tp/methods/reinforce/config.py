@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tp.config.derived import omitting
 from tp.config.schema import Context, Finding, NotKnownYet, Section, setting
 from tp.envs.config import EnvironmentConfig
 from tp.errors import InputError
 from tp.loop.config import CheckpointingConfig, LoopConfig
+from tp.loop.method import MethodConfig, Requirements
 from tp.methods.reinforce.components import (
     ActionSamplerConfig,
     BufferConfig,
@@ -31,12 +32,11 @@ from tp.methods.reinforce.opponents import EndpointConfig, fixed_opponent, read_
 from tp.methods.reinforce.start import StartConfig
 from tp.models.adapters import Adapter, adaptable
 from tp.models.shapes import known_shape
-from tp.plan.workload import Demand
 
 _Limits = omitting(EnvironmentConfig, ["name", "options", "concurrency"])
 
 
-class ReinforceConfig(Section):
+class ReinforceConfig(MethodConfig):
     model_name: str = setting(..., "A Hugging Face model id, or a folder with safetensors.", min_length=1, often=True)
     training_iterations: int = setting(2000, "The run ends after this many batches.", ge=1, often=True)
     run: str = setting("default", "Names the folder in logging_dir, and the W&B run.", pattern=r"^\w[^/\x00]*$")
@@ -75,9 +75,8 @@ class ReinforceConfig(Section):
             wandb = wandb.model_copy(update=names | {"id": self.checkpoint.wandb_id or wandb.id})
             vars(self)["logger"] = logger.model_copy(update={"wandb": wandb})  # type: ignore[union-attr]
 
-    @property
-    def data(self) -> None:
-        return None
+    if not TYPE_CHECKING:
+        data: ClassVar[None] = None
 
     @property
     def batch_size(self) -> int:
@@ -101,8 +100,8 @@ class ReinforceConfig(Section):
     def trainer_devices(self) -> int | None:
         return self.learner.num_gpus
 
-    def demand(self) -> Demand:
-        return Demand(samples=self.batch_size, steps=self.training_iterations)
+    def requirements(self) -> Requirements:
+        return Requirements(loop=self.loop, samples=self.batch_size)
 
     def miniature(self) -> dict[str, Any]:
         sizes = {"training_iterations": 2, "evaluation_runs_per_env": 2, "games_to_log": 4, "logging_dir": "outputs"}

@@ -25,9 +25,9 @@ from tp.selfplay import Checkpoint, Game, Turn
 
 
 class League:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job[ReinforceConfig]) -> None:
         self._job, context = job, job.context
-        self._config: ReinforceConfig = job.config
+        self._config = job.config
         config = self._config
         self.opponent_pool, self.replay = OpponentPool(_folder(job)), Replay(config.replay_buffer, context)
         self._env_sampler, self._model_sampler = config.env_sampler.build(context), config.model_sampler.build(context)
@@ -154,7 +154,7 @@ class League:
         ]
 
 
-def _folder(job: Job) -> Path:
+def _folder(job: Job[ReinforceConfig]) -> Path:
     """Outside the run's own folder, each run gets one of its own."""
     home = job.dir.resolve()
     folder = (home / os.path.expanduser(job.config.logging_dir) / job.config.run).resolve()

@@ -22,11 +22,11 @@ _OLDEST_CHECKED = 2
 """On a pool no turn is fresh, so there turns up to this many iterations old are checked against the trainer."""
 
 
-def run(job: Job) -> None:
-    config: ReinforceConfig = job.config
+def run(job: Job[ReinforceConfig]) -> None:
+    config = job.config
     with closing(EnvironmentPools(job.context)) as pools:
         league = League(job) if job.rank == 0 else None  # a component that cannot be built fails before the engines
-        training = Training(job, config.loop)
+        training = Training(job)
         collector = Collector(job, pools, league, training)
         collector.begin()
 

@@ -10,13 +10,17 @@ from tp.data.config import ConversationData
 from tp.data.energon.config import Backend, EnergonData
 from tp.errors import InputError
 from tp.loop.config import BatchedPolicyConfig, CheckpointingConfig, LoopConfig
+from tp.loop.method import MethodConfig, Requirements
 from tp.models import hub
 from tp.models.shapes import known_shape
-from tp.plan.workload import Demand
 
 
 class SFTLoopConfig(LoopConfig):
     only_unmask_final: bool = setting(False, "Train only the last assistant turn, and not all of them.", often=True)
+
+    @property
+    def trains_last_turn_only(self) -> bool:
+        return self.only_unmask_final
 
 
 class FileData(ConversationData):
@@ -39,7 +43,7 @@ def _reader(data: Any) -> str:
     return "Shards" if backend == "energon" else "Files"
 
 
-class SFTConfig(Section):
+class SFTConfig(MethodConfig):
     sft: SFTLoopConfig = SFTLoopConfig()
     policy: BatchedPolicyConfig
     data: Annotated[Annotated[FileData, Tag("Files")] | Annotated[EnergonData, Tag("Shards")], Discriminator(_reader)]
@@ -61,8 +65,8 @@ class SFTConfig(Section):
                 warning=True,
             )
 
-    def demand(self) -> Demand:
-        return Demand(samples=self.policy.train_global_batch_size, steps=self.sft.max_num_steps)
+    def requirements(self) -> Requirements:
+        return Requirements(loop=self.sft, samples=self.policy.train_global_batch_size)
 
     def fetch(self, context: Context) -> None:
         super().fetch(context)

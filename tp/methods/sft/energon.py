@@ -28,10 +28,10 @@ _WITHOUT_EFFECT_ON_ORDER = {"prefetch_factor", "checkpoint_every_sec", "watchdog
 
 
 def open_loaders(
-    job: Job, data: EnergonData, training: Training
+    job: Job[SFTConfig], data: EnergonData, training: Training
 ) -> tuple[ShardLoader, Callable[[], ShardLoader] | None]:
     """The training rows, and what opens the validation rows."""
-    config: SFTConfig = job.config
+    config = job.config
     policy, loop, size = config.policy, config.sft, config.policy.train_global_batch_size
     replicas = world.gather(parallel_state.get_data_parallel_rank())
     readers = [replicas.index(replica) for replica in range(max(replicas) + 1)]

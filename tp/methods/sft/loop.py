@@ -14,12 +14,12 @@ from tp.trainer.batch import Loss, Sample
 LOSS = Loss(lambda batch: (-batch.logprobs, {"entropy": batch.entropy}))
 
 
-def run(job: Job) -> None:
-    config: SFTConfig = job.config
+def run(job: Job[SFTConfig]) -> None:
+    config = job.config
     if isinstance(config.data, EnergonData):
         _run_on_shards(job, config.data)
         return
-    training = Training(job, config.sft)
+    training = Training(job)
 
     def encode(example: Example) -> list[Sample] | None:
         tokens = training.tokenizer.conversation(example, last_only=config.sft.only_unmask_final)
@@ -34,12 +34,12 @@ def run(job: Job) -> None:
     )
 
 
-def _run_on_shards(job: Job, data: EnergonData) -> None:
+def _run_on_shards(job: Job[SFTConfig], data: EnergonData) -> None:
     if not find_spec("megatron.energon"):
         raise JobError(INSTALL)
     from tp.methods.sft.energon import open_loaders
 
-    training = Training(job, job.config.sft)
+    training = Training(job)
     loader, held_out = open_loaders(job, data, training)
 
     def step(packs: list[list[Sample]]) -> dict[str, float]:

@@ -69,7 +69,7 @@ class Findings:
         work, choice = self.plan.memory_model.work, self.plan.best.choice
         if not choice.recompute:
             return "set policy.megatron_cfg.activation_checkpointing to true"
-        if choice.tokens > work.demand.together * work.length:
+        if choice.tokens > work.together * work.length:
             return "lower policy.sequence_packing.train_mb_tokens"
         return "lower policy.max_total_sequence_length"
 

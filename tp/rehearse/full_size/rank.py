@@ -7,6 +7,7 @@ import gc
 import os
 import pickle
 import sys
+from dataclasses import replace
 from multiprocessing import get_context
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -22,7 +23,9 @@ from tp.rehearse.full_size.findings import Observed
 from tp.rehearse.full_size.spec import VerifySpec
 from tp.rehearse.report import CORES
 from tp.trainer.batch import Loss, Sample
-from tp.trainer.trainer import Setup, Trainer
+from tp.trainer.trainer import OtherModel, Setup, Trainer
+
+_LOSSES = {"vocabulary": Loss(lambda batch: (-batch.logprobs, {})), "scalar": Loss(lambda batch: (batch.values, {}))}
 
 
 class _NoWeights:
@@ -43,16 +46,27 @@ class _NoWeights:
 def observe(spec: VerifySpec, rank: int) -> Observed:
     """Call it once in a process."""
     layout = spec.layout
-    device = meta.start(rank, layout.tp * layout.pp * layout.dp, spec.between_stages)
+    device = meta.start(rank, layout.tp * layout.pp * layout.dp)
     # The other ranks bring no samples, so this one has those of all replicas to share out.
     groups = [_micro_batch(spec, first_id) for first_id in range(spec.micro_batches)] * layout.dp
     weights = _NoWeights(spec.shape)
+    others = {
+        role: OtherModel(
+            shape=model.shape, weights=_NoWeights(model.shape), learning_rate=1e-6 if model.trained else None
+        )
+        for role, model in spec.others.items()
+    }
     gc.disable()  # a real run cannot count on a collection at the right moment
     with meta.Recorder() as recorder:
         setup = Setup(policy=spec.policy, shape=spec.shape, weights=weights, device=device, reference=spec.reference)
-        trainer = Trainer(setup)
+        trainer = Trainer(replace(setup, others=others))
         before = recorder.held
-        trainer.step(groups, Loss(lambda batch: (-batch.logprobs, {})))
+        meta.announce(spec.between_stages(spec.shape))
+        trainer.step(groups, _LOSSES["vocabulary"])
+        for role, model in spec.others.items():
+            meta.announce(spec.between_stages(model.shape))
+            work = trainer.step if model.trained else trainer.evaluate
+            work(groups, _LOSSES[model.shape.head], model=role)
         peak, left = recorder.peak, recorder.held - before
         for _ in trainer.weights() if spec.pushes else ():
             pass

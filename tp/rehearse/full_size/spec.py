@@ -1,5 +1,6 @@
 """What the ranks of a verification are to do, and which ranks those are."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import lcm
 
@@ -8,6 +9,7 @@ from tp.models.layout import Layout
 from tp.plan.choice import resolve_auto
 from tp.plan.memory import ROW_MULTIPLE
 from tp.plan.search import Plan
+from tp.plan.workload import PlannedModel
 from tp.trainer.config import PolicyConfig
 
 
@@ -21,6 +23,7 @@ class VerifySpec:
     micro_batches: int
     """Of each replica."""
     reference: bool
+    others: Mapping[str, PlannedModel]
     pushes: bool
     """Whether the weights are gathered for a sampler after the step."""
     ranks: tuple[int, ...]
@@ -36,18 +39,18 @@ class VerifySpec:
             tokens=memory_model.tokens(choice, layout),
             # One more than fills the pipeline, so that what a micro-batch leaves behind shows in the peak.
             micro_batches=min(layout.pp + 1, memory_model.groups(layout)),
-            reference=memory_model.work.demand.reference,
+            reference=memory_model.work.reference,
+            others=memory_model.work.others,
             pushes=memory_model.work.new_tokens is not None,
             ranks=_ranks_that_differ(plan),
         )
 
-    @property
-    def between_stages(self) -> tuple[int, int, int]:
-        """The shape of a micro-batch's activations."""
-        split = self.policy.megatron_cfg.sequence_parallel or self.shape.experts is not None
+    def between_stages(self, shape: ModelShape) -> tuple[int, int, int]:
+        """The shape of a micro-batch's activations in that model."""
+        split = self.policy.megatron_cfg.sequence_parallel or shape.experts is not None
         sharers = self.layout.tp if split else 1
         filled = self.tokens + -self.tokens % lcm(ROW_MULTIPLE, sharers)
-        return filled // sharers, 1, self.shape.hidden
+        return filled // sharers, 1, shape.hidden
 
 
 def _policy(plan: Plan) -> PolicyConfig:

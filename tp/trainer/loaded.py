@@ -1,0 +1,109 @@
+"""One of the trainer's models on this rank: its weights, its optimizer if it is trained, and its passes."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from tp.device import attention, megatron, world
+from tp.device.clock import Clock
+from tp.extend.family import ModelShape
+from tp.models.layout import Layout
+from tp.models.shards import weight_map
+from tp.plan.flops import Flops
+from tp.trainer.balancing import BatchBalancer, ReplicaBatch
+from tp.trainer.batch import Batch, ValueBatch
+from tp.trainer.config import PolicyConfig
+from tp.trainer.model import Model
+from tp.trainer.optimizer import Optimizer
+from tp.trainer.packing import pack
+from tp.trainer.parameters import Parameters
+from tp.trainer.stored import Stored
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSetup:
+    config: PolicyConfig
+    """With no ``auto`` left. For another model than the policy, see `PolicyConfig.for_other_model`."""
+    shape: ModelShape
+    weights: Stored
+    trained: bool
+    temperature: float = 1.0
+
+
+class LoadedModel:
+    """Megatron's process groups must exist."""
+
+    def __init__(self, setup: ModelSetup, layout: Layout, device: torch.device, clock: Clock, seed: int) -> None:
+        self.setup, self._device, self._clock = setup, device, clock
+        config, shape = setup.config, setup.shape
+        with megatron.placed(device):
+            self.module = Model(shape, layout, world.precision(config.precision, device), config.megatron_cfg)
+        self.base = Parameters(self.module, shape, layout, weight_map(shape))
+        self.base.load(setup.weights, clock.beat)
+        self.adapter = config.lora_cfg.adapter(shape)
+        self.trained = self.base.adapt(self.adapter, seed) if self.adapter else self.base
+        """The adapter's parameters, or else the model's own."""
+        self.optimizer = self._start_optimizer() if setup.trained else None
+        if not setup.trained:
+            self.module.requires_grad_(False)
+        self.learning_rate = config.optimizer.kwargs.lr
+        self.updates = 0
+        self.balancer = BatchBalancer(
+            replicas=[layout.replica_ranks(number) for number in range(layout.dp)],
+            budget=config.sequence_packing.train_mb_tokens,
+            stages=layout.pp,
+            share=not shape.is_recurrent,
+        )
+        self._flops = Flops.of(shape, self.adapter)
+        token_sharers = layout.tp if self.module.config.sequence_parallel else 1
+        self._row_multiple = math.lcm(attention.granularity(device), token_sharers)
+
+    def run(self, replica_batch: ReplicaBatch, reduce: Callable[[Any], Tensor], train: bool) -> None:
+        """``reduce`` turns each `Batch` or `ValueBatch` into the number that is differentiated."""
+        setup = self.setup
+        batch_type: Any = Batch if setup.shape.head == "vocabulary" else ValueBatch
+
+        def forward(micro_batches: Iterator[Any], module: Any) -> tuple[Any, Callable[[Any], Any]]:
+            self._clock.beat()
+            row = pack(next(micro_batches), self._row_multiple, self._device)
+            if train and is_reporting_rank():
+                self._clock.count("flops", self._flops.total(len(row.ids) - row.filler, len(row.targets), row.pairs))
+            output = module(row, setup.temperature, setup.config.logprob_chunk_size)
+
+            def finish(output: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, None]:
+                lengths = torch.tensor([sample.targets for sample in row.samples], device=self._device)
+                # An empty micro-batch still goes backward, because the other ranks wait for it.
+                total = reduce(batch_type(*output, lengths, row.samples)) if row.samples else output[0].sum()
+                return total, torch.zeros((), dtype=torch.int), None
+
+            return output, finish
+
+        model = self.optimizer.model if self.optimizer else self.module
+        with torch.set_grad_enabled(train):
+            get_forward_backward_func()(
+                forward_step_func=forward,
+                data_iterator=iter(replica_batch.micro_batches),
+                model=model,
+                num_microbatches=len(replica_batch.micro_batches),
+                seq_length=1,  # unused: stages tell each other every micro-batch's length
+                micro_batch_size=1,
+                forward_only=not train,
+            )
+        megatron.forget_micro_batch(model)
+
+    def _start_optimizer(self) -> Optimizer:
+        optimizer = Optimizer(self.module, self.trained, self.setup.config, self._device, self._clock.beat)
+        if self.module.config.bf16 and not self.adapter:
+            optimizer.refine_masters(self.setup.weights)
+        return optimizer
+
+
+def is_reporting_rank() -> bool:
+    """Whether this is the one rank of its replica whose losses and log-probs count."""
+    return bool(parallel_state.is_pipeline_last_stage() and parallel_state.get_tensor_model_parallel_rank() == 0)
