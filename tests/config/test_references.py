@@ -1,10 +1,13 @@
 """``${...}`` on the login node, and on the node that runs the job."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
 from tp.cluster.profiles import find_profile
+from tp.config.interpolation import References
 from tp.errors import InputError
 from tp.lab.resolve import resolve, resolve_on_node
 from tp.lab.snapshot import take
@@ -127,3 +130,29 @@ def test_the_profile_reaches_the_node_as_it_was(lab, experiment, on_node):
     node = on_node(made, profile="site:16")
     assert (node.stored, node.config, node.context.devices) == (login.stored, login.config, 16)
     assert (node.project, node.config.policy.generation.top_k) == ("010", None)
+
+
+@pytest.mark.parametrize(
+    ("text", "resolved"),
+    [
+        (r"\${seed} and ${x^2}$\\", r"\42 and ${x^2}$\\"),
+        (r"${quoted} ${l[1]}", r"it's \${nothing}\ 42"),
+        ("${oc.env:SET,${oc.env:UNSET}}", "${seed}"),
+        (r"${oc.env:UNSET,it's ${seed}\}", "it's 42\\"),
+        ("${oc.env:UNSET,010}", "010"),
+        ("${oc.env:UNSET,${l}}", [1, 42]),
+        ("${max:a,b} ${oc.decode:1}", "${max:a,b} ${oc.decode:1}"),
+    ],
+)
+def test_omegaconfs_own_syntax_does_not_reach_into_text(text, resolved):
+    data = {"seed": 42, "quoted": "it's \\${nothing}\\", "l": [1, "${seed}"], "text": text}
+    assert References(data, {"SET": "${seed}"}).value(("text",)) == resolved
+
+
+def test_omegaconf_is_imported_only_for_a_config_with_references(experiment):
+    program = "import sys; from tp.cli.main import cli; cli(['validate', 'x'], standalone_mode=False)"
+    command = [sys.executable, "-c", f"{program}; print('omegaconf' in sys.modules)"]
+    made = experiment("grpo: {val_period: 2}")
+    assert subprocess.check_output(command) == b"False\n"
+    made.config_file.write_text(made.config_file.read_text().replace("val_period: 2", "val_period: '${grpo.seed}'"))
+    assert subprocess.check_output(command) == b"True\n"

@@ -11,7 +11,8 @@ import pytest
 import yaml
 
 from tp.config.keys import declared
-from tp.extend.registry import find_recipe
+from tp.extend.registry import components, find_recipe
+from tp.lab import catalogue
 from tp.lab.catalogue import reference_page
 
 REPOSITORY = Path(__file__).parents[2]
@@ -51,7 +52,9 @@ def test_a_new_experiment(tp, lab, method):
     folder, recipe = lab.root / "experiments/a", find_recipe(method)
     assert sorted(file.name for file in folder.iterdir()) == ["README.md", "config.yaml", "recipe.lock.json"]
     text = (folder / "config.yaml").read_text()
-    assert re.search(r"^#\s+policy.optimizer.kwargs.lr\s+≥ 0, ≤ 1", text, re.MULTILINE)
+    value, low, high = re.search(r"^#\s+policy.optimizer.kwargs.lr\s+(\S+)\s+(\S+) to (\S+)", text, re.M).groups()
+    assert float(value) == tp("config", "a", "--json").json()["policy"]["optimizer"]["kwargs"]["lr"]
+    assert 1e-7 < float(low) <= float(value) <= float(high) < 1e-4
     assert list(yaml.safe_load(text)) == ["defaults"]
     assert json.loads((folder / "recipe.lock.json").read_text()) == {
         "format": 1,
@@ -61,6 +64,11 @@ def test_a_new_experiment(tp, lab, method):
     }
     named = set(re.findall(r"`(\w+\.[\w.]+)`", (folder / "README.md").read_text()))
     assert named and named <= declared(recipe.load_schema()).keys()
+
+
+def test_usual_ranges_are_of_keys_on_the_cheat_sheet():
+    for recipe in components("recipes").values():
+        assert set(recipe.usual) <= {key["key"] for key in catalogue.keys(recipe) if key["often"]}, recipe.name
 
 
 @pytest.mark.parametrize("method", METHODS)

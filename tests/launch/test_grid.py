@@ -3,8 +3,8 @@ import pytest
 from tp.errors import InputError
 from tp.lab.lab import Lab
 from tp.lab.resolve import resolve
+from tp.launch.downloads import fetch_all
 from tp.launch.grid import variants
-from tp.launch.submit import fetch_all
 
 
 def test_every_combination():

@@ -138,7 +138,7 @@ def test_a_failing_setup_line_is_the_reason(toy, tp):
 
 
 def test_doctor_reports_its_job(toy, tp, monkeypatch):
-    monkeypatch.setattr("tp.launch.submit.SELFTEST", "toy_method:selftest")
+    monkeypatch.setattr("tp.launch.selftest.ENTRY", "toy_method:selftest")
     found, verdict = tp("doctor", "--profile", "local:1", "--json").json()[-2:]
     assert (found["name"], found["detail"], verdict["result"]) == ("ranks", "1", "ok")
     code, out, _ = tp("doctor", "--profile", "local:2")

@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import pytest
 
 from tp.cluster import sbatch
-from tp.launch import fit
 from tp.models import hub
 from tp.node import worker
 from tp.node.placement import Placement
@@ -43,7 +42,7 @@ def offline(monkeypatch, tmp_path, experiment):
 
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(hub, "_fetch_optional", refuse)
-    monkeypatch.setattr(fit.shutil, "disk_usage", lambda _: SimpleNamespace(free=2**50))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**50))
     experiment()
 
 
@@ -197,7 +196,7 @@ def test_the_ranks_get_the_stored_choice_and_status_shows_the_memory(tp, queued,
     stored = run.launch.plan | {"choice": run.launch.plan["choice"] | {"tp": 2, "pp": 8, "tokens": 777}}
     run.save(run.record.but(launches=(run.launch.but(plan=stored),)))
     monkeypatch.setenv("TP_PULSE", "unused")
-    monkeypatch.setattr(worker, "resolve_name", lambda entry: None)
+    monkeypatch.setattr(worker, "load", lambda entry: None)
     monkeypatch.setenv("WORLD_SIZE", "16")  # the worker sets it, and later tests would inherit that
     policy = worker._prepare(run, run.attempt(0), Placement(0, 0, 16, 8, "node", "node"))[1].config.policy
     assert (policy.megatron_cfg.layout(16).pp, policy.sequence_packing.train_mb_tokens) == (8, 777)
@@ -214,7 +213,7 @@ def test_the_ranks_get_the_stored_choice_and_status_shows_the_memory(tp, queued,
 
 
 def test_submit_warns_of_a_small_disk(tp, monkeypatch):
-    monkeypatch.setattr(fit.shutil, "disk_usage", lambda _: SimpleNamespace(free=1000 * 2**30))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000 * 2**30))
     submit = ("submit", "x", "--profile", "h200:32", *LLAMA, "--dry-run")
     # 12 bytes a parameter, for the best three, the latest, and the one that is being written.
     assert f"checkpoints may take {5 * 12 * 70_553_706_496 / 2**30:,.0f} GiB" in tp(*submit).err

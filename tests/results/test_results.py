@@ -48,7 +48,7 @@ def run_task(folder):
 @pytest.fixture
 def queued(tp, monkeypatch):
     """Gives a command all but the job's start, so that the test's own ranks, which start faster, can do the work."""
-    monkeypatch.setattr("tp.launch.dispatch.Dispatch.one", lambda *_, **__: None)
+    monkeypatch.setattr("tp.launch.dispatch.Dispatch.queue", lambda *_, **__: None)
     return lambda *arguments: Path(tp(*arguments, "--json").json()["dir"])
 
 

@@ -8,11 +8,11 @@ from random import Random
 import pytest
 
 from tp import selfplay
+from tp.methods.reinforce.parts.buffers import EpisodeBuffer, StepBuffer
+from tp.methods.reinforce.parts.samplers import Asynchronous, MajorityVoting, Mirror, WinRate
+from tp.methods.reinforce.parts.templates import Qwen3ZeroShot
+from tp.methods.reinforce.parts.transformations import FormatReward, InvalidMovePenalty, NormalizeByEnv, RoleAdvantage
 from tp.selfplay import Checkpoint, Turn
-from tp.selfplay.buffers import EpisodeBuffer, StepBuffer
-from tp.selfplay.samplers import Asynchronous, MajorityVoting, Mirror, WinRate
-from tp.selfplay.templates import Qwen3ZeroShot
-from tp.selfplay.transformations import FormatReward, InvalidMovePenalty, NormalizeByEnv, RoleAdvantage
 
 CHECKPOINTS = [Checkpoint(f"iteration-{i}", i, 25, 8) for i in range(5)]
 PUBLIC = {

@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tp.api.code import Code
+from tp.config.document import MAX_DEPTH
 from tp.config.node import Key, dotted
-from tp.config.reader import MAX_DEPTH
 from tp.config.writer import to_yaml
 from tp.errors import InputError
 from tp.extend.recipe import Recipe

@@ -22,8 +22,9 @@ from tp.extend import pickled
 from tp.lab import snapshot
 from tp.lab.lab import Experiment, Lab
 from tp.launch.dispatch import Queueing
-from tp.launch.submit import Started, plan_run
-from tp.results.planning import plan_task
+from tp.launch.submission import Started
+from tp.launch.submit import prepare_run
+from tp.results.submit import prepare_task
 from tp.results.tasks import Export, Subject
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.run import Run
@@ -56,9 +57,10 @@ def train(
         draft = snapshot.draft(lab, Path(scratch, lab.name or "tp"), name or recipe.name.rpartition("/")[2])
         experiment = write_experiment(Lab(draft.root), draft.name, recipe, config)
         with _as_from_a_dict(experiment):
-            plan = plan_run(experiment, profile, (), Queueing(flags=flags), init_from, lab=lab)
-            warn(_without_file(line, experiment) for line in plan.warnings)
-            started = plan.start(True)
+            hardware = find_profile(profile, lab.root)
+            submission = prepare_run(experiment, hardware, (), Queueing(flags=flags), init_from, lab=lab)
+            warn(_without_file(line, experiment) for line in submission.warnings)
+            started = submission.start(attached=True)
             warn(_without_file(line, experiment) for line in started.notices)
     run = _wait(started)
     flags.pop("time", None)
@@ -100,8 +102,9 @@ def _weights(run: Run, lab: Lab, queueing: Queueing) -> Path:
     target, merge = run.dir / "export", bool(run.record.init_from)
     if not find_spec("torch"):  # only the nodes have it
         task = Export(subject=Subject.of_run(run, None), to=str(target), merge=merge)
-        one_device = f"{find_profile(run.launch.profile, lab.root).name}:1"
-        _wait(plan_task(lab, task, one_device, queueing).start(True))
+        name = find_profile(run.launch.profile, lab.root).name
+        one_device = find_profile(f"{name}:1", lab.root)
+        _wait(prepare_task(lab, task, one_device, queueing).start(attached=True))
         return target
     command = [sys.executable, "-P", "-m", "tp", "export", str(run.dir), "--to", str(target), *["--merge"] * merge]
     done = subprocess.run(command, env=os.environ | {"TP_RUNS_DIR": str(lab.runs)}, capture_output=True, text=True)

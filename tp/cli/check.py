@@ -9,7 +9,7 @@ from tp.config.node import printable
 from tp.config.writer import explained, inline, to_yaml
 from tp.lab.lab import Experiment
 from tp.lab.resolve import Resolved, resolve
-from tp.launch.fit import resolve_for
+from tp.launch.preflight import check_run
 
 
 def _resolve(experiment: Experiment, spec: str | None, overrides: tuple[str, ...], **how: bool) -> Resolved:
@@ -25,12 +25,12 @@ def _resolve(experiment: Experiment, spec: str | None, overrides: tuple[str, ...
 def validate(experiment: Experiment, profile: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
     """Check an experiment. Success prints nothing."""
     if profile is None:
-        resolved = resolve(experiment, None, overrides)
+        warnings = resolve(experiment, None, overrides).warnings
     else:
-        resolved = resolve_for(experiment, find_profile(profile, experiment.lab.root), overrides)
-    warn(resolved.warnings)
+        warnings = check_run(experiment, find_profile(profile, experiment.lab.root), overrides).warnings
+    warn(warnings)
     if as_json:
-        print_json({"warnings": resolved.warnings})
+        print_json({"warnings": warnings})
 
 
 @click.command()

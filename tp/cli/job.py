@@ -16,8 +16,8 @@ from tp.lab.lab import Lab
 from tp.lab.snapshot import Snapshot
 from tp.launch import control
 from tp.launch.dispatch import Queueing
-from tp.launch.resume import plan_resume
-from tp.launch.submit import Submission
+from tp.launch.resume import prepare_resume
+from tp.launch.submission import Submission
 from tp.runs import cleanup
 from tp.runs.follow import Tail, watch
 from tp.runs.metrics import read_metrics, read_samples, sample_steps
@@ -206,7 +206,7 @@ def resume(name: str, profile: str | None, settings: tuple[str, ...], queueing: 
     if settings:
         experiment = Snapshot.read((found.dir if isinstance(found, Sweep) else found.home) / "snapshot").experiment()
         settings = tuple(absolute_setting(setting, experiment) for setting in settings)
-    return plan_resume(Lab.of_runs(), found, profile, settings, queueing)
+    return prepare_resume(Lab.of_runs(), found, profile, settings, queueing)
 
 
 @job.command()

@@ -12,7 +12,8 @@ from tp.errors import InputError, JobError
 from tp.lab.lab import Experiment
 from tp.lab.resolve import resolve
 from tp.launch.dispatch import use_caches
-from tp.launch.fit import fetch_shape, fit
+from tp.launch.downloads import fetch_model_configs
+from tp.launch.fit import fit
 from tp.plan.search import Plan
 from tp.plan.summary import in_words, summarise
 from tp.rehearse.full_size import launch as full_size
@@ -38,12 +39,14 @@ _PARTS = {
 @json_option
 def plan(experiment: Experiment, profile: str | None, overrides: tuple[str, ...], verify: bool, as_json: bool) -> None:
     """Show how an experiment would be laid out on a profile, and its memory."""
-    use_caches(hardware := find_profile(required_profile(profile, experiment), experiment.lab.root))
+    hardware = find_profile(required_profile(profile, experiment), experiment.lab.root)
+    use_caches(hardware)
     resolved = resolve(experiment, hardware, overrides)
-    if fetch_shape(resolved, exact=False):
+    if fetch_model_configs(resolved, exact=False):
         resolved = resolve(experiment, hardware, overrides)
     warn(resolved.warnings)
-    if (found := fit(resolved, hardware)).plan is None:
+    found = fit(resolved, hardware)
+    if found.plan is None:
         raise InputError(f"cannot plan {experiment.name}: {cell(found.unknown)}")
     model = resolved.config.policy.model_name
     summary = {"model": model, "profile": hardware.spec} | summarise(found.plan)

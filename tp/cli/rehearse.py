@@ -13,7 +13,7 @@ from tp.errors import InputError, JobError
 from tp.lab.lab import Experiment
 from tp.lab.resolve import Resolved, resolve
 from tp.launch.dispatch import use_caches
-from tp.launch.fit import confirmed, fit, resolve_for
+from tp.launch.preflight import CheckedRun, check_run, with_model_configs
 from tp.plan.choice import Choice
 from tp.rehearse import watch
 from tp.rehearse.report import ReportLine
@@ -26,22 +26,25 @@ _MARKS = {"passed": ("✓", "green"), "warning": ("!", "yellow"), "skipped": ("-
 @json_option
 def rehearse(experiment: Experiment, profile: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
     """Run an experiment for two steps on this machine's CPU, with a small random model."""
-    resolved, planned = cast(experiment, profile, overrides)
-    warn(resolved.warnings)
-    perform(resolved, planned, as_json=as_json)
+    if profile is None:
+        resolved = resolve(experiment, None, overrides)
+        warn(resolved.warnings)
+        _run(resolved, Choice(), as_json=as_json)
+        return
+    hardware = find_profile(profile, experiment.lab.root)
+    use_caches(hardware)
+    (checked,) = with_model_configs([check_run(experiment, hardware, overrides)])
+    warn(checked.warnings)
+    _run(checked.resolved, checked.fit.choice, as_json=as_json)
 
 
-def cast(experiment: Experiment, spec: str | None, overrides: tuple[str, ...]) -> tuple[Resolved, Choice]:
-    """The job as it would be submitted."""
-    if spec is None:
-        return resolve(experiment, None, overrides), Choice()
-    use_caches(profile := find_profile(spec, experiment.lab.root))
-    resolved = confirmed(resolve_for(experiment, profile, overrides), profile)
-    plan = fit(resolved, profile).plan
-    return resolved, plan.best.choice if plan else Choice()
+def rehearse_before_submitting(checked: CheckedRun) -> None:
+    """The report goes to standard error, which leaves standard output to the submission."""
+    (checked,) = with_model_configs([checked])
+    _run(checked.resolved, checked.fit.choice, err=True)
 
 
-def perform(resolved: Resolved, planned: Choice, *, as_json: bool = False, err: bool = False) -> None:
+def _run(resolved: Resolved, planned: Choice, *, as_json: bool = False, err: bool = False) -> None:
     entries: list[ReportLine] = []
     with closing(watch.rehearse(resolved, planned)) as report:
         for entry in report:

@@ -12,13 +12,14 @@ import click
 
 from tp.cli import completion
 from tp.cli.live import wait_for_run
-from tp.cli.submit import print_plan, print_started, queueing_options
+from tp.cli.submit import print_dry_run, print_started, queueing_options
 from tp.cli.terminal import plain, print_fields, print_json, print_table
+from tp.cluster.profiles import find_profile
 from tp.errors import InputError, JobError
 from tp.lab.lab import Lab
 from tp.launch.dispatch import Queueing
-from tp.results.planning import plan_task
 from tp.results.settings import FLAGS
+from tp.results.submit import prepare_task
 from tp.results.tasks import Address, Benchmarks, Evaluation, Export, ResultTask, Serving, Subject
 from tp.runs.follow import watch
 from tp.runs.run import Run
@@ -33,11 +34,12 @@ def _profile(text: str, *, required: bool) -> Any:
 
 
 def _start(task: ResultTask, profile: str, queueing: Queueing, dry_run: bool, as_json: bool, wait: bool) -> Run | None:
-    plan = plan_task(Lab.of_runs(), task, profile, queueing)
+    lab = Lab.of_runs()
+    submission = prepare_task(lab, task, find_profile(profile, lab.root), queueing)
     if dry_run:
-        print_plan(plan, as_json)
+        print_dry_run(submission, as_json)
         return None
-    started = plan.start(wait)
+    started = submission.start(attached=wait)
     if not (as_json and wait and task.name == "eval"):
         print_started(started, as_json, wait)
     if wait:
@@ -160,11 +162,11 @@ def serve(
     name = Run(Path(subject.run)).record.experiment if subject.run else target
     digest = sha256(key.encode()).hexdigest()
     task = Serving(subject=subject, served_name=name, key_digest=digest, length=max_length, port=port)
-    plan = plan_task(lab, task, profile, queueing)
+    submission = prepare_task(lab, task, find_profile(profile, lab.root), queueing)
     if dry_run:
-        print_plan(plan, as_json)
+        print_dry_run(submission, as_json)
         return
-    run = plan.start(False).runs[0]
+    run = submission.start(attached=False).runs[0]
     click.echo(f"Waiting for {run.id} to answer. Ctrl-C leaves it running; its log will have the address.", err=True)
     if not as_json:
         print_fields([("key", f"{key}  (shown only now)")])

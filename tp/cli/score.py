@@ -19,7 +19,7 @@ from tp.data.tokens import ChatTokenizer
 from tp.errors import InputError, JobError
 from tp.extend.reward import Completion
 from tp.rewards.config import RewardConfig, ScoringConfig, find_reward
-from tp.rewards.local import FOLDER
+from tp.rewards.from_source import FOLDER
 from tp.rewards.scorer import Score, Scorer
 from tp.rewards.trial import read_groups
 

@@ -102,10 +102,11 @@ def doctor(profile: str | None, as_json: bool, **flags: str | None) -> None:
 
 def _try_nodes(profile: str, flags: dict[str, str]) -> list[Check]:
     from tp.cli.live import wait_for_run
-    from tp.launch.submit import plan_selftest
+    from tp.launch.selftest import start_selftest
     from tp.node.checks import node_checks
 
-    (run,) = plan_selftest(Lab.find(), profile, flags).start(True).runs
+    lab = Lab.find()
+    run = start_selftest(lab, find_profile(profile, lab.root), flags)
     click.echo(f"Started {run.id}", err=True)
     try:
         wait_for_run(run)

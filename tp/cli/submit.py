@@ -10,11 +10,14 @@ import click
 from tp.cli.live import wait_for_run, wait_for_sweep
 from tp.cli.options import absolute_setting, experiment_options, required_profile, warn
 from tp.cli.terminal import cell, json_option, print_json
+from tp.cluster.profiles import find_profile
 from tp.errors import InputError
 from tp.lab.lab import Experiment
 from tp.launch import grid
 from tp.launch.dispatch import Queueing
-from tp.launch.submit import Started, Submission, plan_run, plan_sweep
+from tp.launch.submission import Started, Submission
+from tp.launch.submit import prepare_run
+from tp.launch.sweep import prepare_sweep
 from tp.runs.records import EarlyStop
 
 _init_from = click.option(
@@ -44,18 +47,18 @@ def queueing_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def launching(command: Callable[..., Submission]) -> Callable[..., None]:
-    """For a command that takes ``queueing`` and returns its plan."""
+    """For a command that takes ``queueing`` and returns a submission."""
 
     @click.option("--wait", is_flag=True, help="Show progress until the end, and exit with 1 unless it completes.")
     @queueing_options
     @wraps(command)
     def wrapper(dry_run: bool, wait: bool, as_json: bool, **rest: Any) -> None:
-        plan = command(**rest)
-        warn(plan.warnings)
+        submission = command(**rest)
+        warn(submission.warnings)
         if dry_run:
-            print_plan(plan, as_json)
+            print_dry_run(submission, as_json)
             return
-        started = plan.start(wait)
+        started = submission.start(attached=wait)
         warn(started.notices)
         print_started(started, as_json, wait)
         if wait and started.sweep:
@@ -67,13 +70,15 @@ def launching(command: Callable[..., Submission]) -> Callable[..., None]:
     return wrapper
 
 
-def print_plan(plan: Submission, as_json: bool) -> None:
+def print_dry_run(submission: Submission, as_json: bool) -> None:
     if as_json:
-        print_json({"script": plan.script} | ({"variants": plan.variants} if plan.variants else {}))
+        variants = {"variants": submission.variants} if submission.variants else {}
+        print_json({"script": submission.script, **variants})
         return
-    click.echo(plan.script, nl=False)
-    for index, variant in enumerate(plan.variants):
-        click.echo(f"# {index}: {cell(' '.join(map('='.join, variant.items())))}")
+    click.echo(submission.script, nl=False)
+    for index, variant in enumerate(submission.variants):
+        settings = " ".join(f"{key}={value}" for key, value in variant.items())
+        click.echo(f"# {index}: {cell(settings)}")
 
 
 def print_started(started: Started, as_json: bool, wait: bool) -> None:
@@ -119,17 +124,20 @@ def submit(
     queueing: Queueing,
 ) -> Submission:
     """Check an experiment, and run it."""
-    profile = required_profile(profile, experiment)
-    plan = plan_run(experiment, profile, overrides, replace(queueing, trace=trace), init_from, validate=not no_validate)
+    hardware = find_profile(required_profile(profile, experiment), experiment.lab.root)
+    run = prepare_run(
+        experiment, hardware, overrides, replace(queueing, trace=trace), init_from, validate=not no_validate
+    )
+    submission: Submission = run
     if then:
-        from tp.results.planning import chained
+        from tp.results.chain import prepare_chain
 
-        plan = chained(plan, experiment, overrides, then, profile, queueing)
+        submission = prepare_chain(run, then)
     if rehearse:
-        from tp.cli.rehearse import cast, perform
+        from tp.cli.rehearse import rehearse_before_submitting
 
-        perform(*cast(experiment, profile, overrides), err=True)
-    return plan
+        rehearse_before_submitting(run.checked)
+    return submission
 
 
 @click.command()
@@ -175,8 +183,13 @@ def sweep(
         dict(absolute_setting(f"{key}={value}", experiment).split("=", 1) for key, value in variant.items())
         for variant in grid.variants(axes, draws, seed or 0)
     ]
-    return plan_sweep(
-        *(experiment, required_profile(profile, experiment), overrides, queueing, init_from),
+    hardware = find_profile(required_profile(profile, experiment), experiment.lab.root)
+    return prepare_sweep(
+        experiment,
+        hardware,
+        overrides,
+        queueing,
+        init_from,
         variants=variants,
         max_parallel=max_parallel,
         early_stop=EarlyStop(first_rung=first_rung, factor=keep_one_in or 2) if early_stop else None,

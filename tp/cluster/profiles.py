@@ -127,7 +127,7 @@ def read_site(name: str, lab: Path | None) -> tuple[Site, tuple[Path, ...]]:
     chain = list(_lineage(name, lab))
     whole = Site()
     for _, site in reversed(chain):
-        own: dict[str, Any] = {key: getattr(site, key) for key in site.model_fields_set}
+        own: dict[str, Any] = {key: value for key, value in site if key in site.model_fields_set}
         if site.config and not isinstance(site.config.to_data(), dict | None):
             raise InputError(f"{site.config.place}: config takes a mapping of experiment settings, as in config.yaml")
         whole = whole.model_copy(update=own | {"env": whole.env | site.env})

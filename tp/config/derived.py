@@ -1,12 +1,14 @@
 """For a method whose own key names stand for some keys of a shared section."""
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 from pydantic import create_model
 
-from tp.config.schema import NotKnownYet, Section
+from tp.config.incomplete import set_if_known
+from tp.config.schema import Section
 
 _S = TypeVar("_S", bound=Section)
 
@@ -25,14 +27,20 @@ def omitting(schema: type[Section], keys: Collection[str]) -> Any:
 
 def completed(schema: type[_S], given: Section | None, values: Mapping[str, Callable[[], Any]]) -> _S:
     """The whole section again, from what `omitting` left of it. A value that is not known yet stays so."""
-    whole: Any = schema.model_construct()
-    for name, field in schema.model_fields.items():
-        has, inner = given is not None and name in type(given).model_fields, _below(name, values)
-        if has or inner or name in values:
-            vars(whole).pop(name, None)
-            with suppress(NotKnownYet):
-                value = values[name]() if name in values else getattr(given, name) if has else None
-                vars(whole)[name] = completed(field.annotation, value, inner) if inner else value  # type: ignore[arg-type]
+    whole = schema.model_construct()
+    given_keys = type(given).model_fields if given is not None else {}
+
+    def value_of(name: str) -> Any:
+        if name in values:
+            return values[name]()
+        own = attrgetter(name)(given) if name in given_keys else None
+        if inner := _below(name, values):
+            return completed(cast(type[Section], schema.model_fields[name].annotation), own, inner)
+        return own
+
+    for name in schema.model_fields:
+        if name in values or name in given_keys or _below(name, values):
+            set_if_known(whole, name, partial(value_of, name))
     return cast(_S, whole)
 
 

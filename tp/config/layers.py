@@ -9,10 +9,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from tp.config.document import MAX_DEPTH
 from tp.config.keys import aliases, annotation_at, choices, section_of, takes_text
 from tp.config.node import Key, Node, Place, merge, printable
 from tp.config.problems import Problem, show
-from tp.config.reader import MAX_DEPTH, read_value, read_yaml
+from tp.config.reader import read_value, read_yaml
 from tp.config.values import is_section, typed
 from tp.errors import InputError, suggest
 

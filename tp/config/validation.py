@@ -5,18 +5,18 @@ built without them, so that the checks that don't read them can still run.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from tp.config.incomplete import known_values, set_if_known
 from tp.config.keys import annotation_at, item_of, section_of, takes_text, value_at
 from tp.config.node import Key, Node, dotted
 from tp.config.problems import Problem, explain, show
-from tp.config.references import DATA_FOLDERS, References, Unresolved, Unset, holding_references
+from tp.config.references import DATA_FOLDERS, Unresolved, Unset, holding_references
 from tp.config.schema import Context, NotKnownYet, Section
 from tp.config.values import typed, with_defaults
 from tp.errors import InputError
@@ -56,8 +56,11 @@ def _follow(
     problems: list[Problem] = []
     if not (keys := list(holding_references(data))):
         return data, unknown, deferred, problems
+    from tp.config.interpolation import References
+
     visible = environment if on_node else {name: environment[name] for name in DATA_FOLDERS if name in environment}
-    references, followed = References(with_defaults(data, schema), visible, complete=on_node), deepcopy(data)
+    references = References(with_defaults(data, schema), visible, complete=on_node)
+    followed = deepcopy(data)
     for key in keys:
         place, annotation = node.follow(key)[-1].place, annotation_at(schema, key, data)
         try:
@@ -103,9 +106,7 @@ def _build(annotation: Any, data: Any, hidden: set[Key]) -> Any:
     instance = section.model_construct()
     for name, field in section.model_fields.items():
         if name in data or below(name):
-            vars(instance).pop(name, None)
-            with suppress(NotKnownYet):
-                vars(instance)[name] = _build(field.annotation, data.get(name, {}), below(name))
+            set_if_known(instance, name, partial(_build, field.annotation, data.get(name, {}), below(name)))
     if instance.model_extra is not None:  # the keys that a component hands on are known all together or not at all
         extra = {name: data[name] for name in data if name not in section.model_fields}
         instance.__pydantic_extra__ = None if any(map(below, extra)) else extra
@@ -123,7 +124,7 @@ def sections(value: Any, key: Key = ()) -> Iterator[tuple[Key, Section]]:
     if isinstance(value, Section):
         yield key, value
     if isinstance(value, BaseModel | dict | list | tuple):
-        members = vars(value) if isinstance(value, BaseModel) else value
+        members = known_values(value) if isinstance(value, BaseModel) else value
         for part, member in members.items() if isinstance(members, dict) else enumerate(members):
             yield from sections(member, (*key, part))
 

@@ -54,7 +54,8 @@ class Columns:
 
 
 def _mapped(config: ReadingConfig) -> dict[str, str]:
-    given = {part: getattr(config, key) for part, key in _SETTINGS.items()}
+    values = dict(config)
+    given = {part: values[key] for part, key in _SETTINGS.items()}
     given["prompt"] = config.input_key or config.prompt_key
     return {part: name for part, name in given.items() if name}
 

@@ -76,7 +76,7 @@ class DataConfig(Section):
 
     def sources(self, part: Literal["train", "validation"]) -> dict[str, SourceConfig]:
         """The sources of one part, by their key."""
-        given = getattr(self, part) or []
+        given = (self.train if part == "train" else self.validation) or []
         keyed = {f"{part}.{i}": one for i, one in enumerate(given)} if isinstance(given, list) else {part: given}
         return {key: source.completed(self.default, part) for key, source in keyed.items()}
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import field_validator
 
+from tp.config.incomplete import known_values
 from tp.config.schema import Context, Finding, Section, setting
 from tp.errors import InputError
 
@@ -51,11 +52,12 @@ class ReadingConfig(Section):
     def check(self, context: Context) -> Iterable[Finding]:
         from tp.data.prompts import template_parts
 
+        values = known_values(self)
         for first, second in _ALTERNATIVES:
-            if getattr(self, first) is not None and getattr(self, second) is not None:
+            if values.get(first) is not None and values.get(second) is not None:
                 yield Finding(second, f"{first} is set too; keep one of them")
         for key in ("prompt_template", "prompt_file", "system_prompt_file"):
-            if (value := getattr(self, key)) is None:
+            if (value := values.get(key)) is None:
                 continue
             try:
                 text = read_text(value, context) if key.endswith("_file") else value
@@ -83,9 +85,9 @@ class SourceConfig(ReadingConfig):
 
     def completed(self, default: ReadingConfig, split: str) -> "SourceConfig":
         """This source with ``data.default`` filled in."""
-        own = {key for key in ReadingConfig.model_fields if getattr(self, key) is not None}
+        own = {key for key, value in self if value is not None}
         own |= {key for pair in _ALTERNATIVES if own.intersection(pair) for key in pair}
-        rest = {key: getattr(default, key) for key in ReadingConfig.model_fields if key not in own}
+        rest = {key: value for key, value in default if key not in own}
         return self.model_copy(update=rest | {"split": self.split or split})
 
     def check(self, context: Context) -> Iterable[Finding]:

@@ -1,8 +1,8 @@
 """Opens a file as text, whether or not it is gzipped, in whichever Unicode encoding it was saved."""
 
-import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,11 +11,8 @@ from typing import IO, TextIO, cast
 
 from tp.errors import InputError
 
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-)
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+"""The encodings that a byte order mark stands for."""
 _OTHER_KINDS = {
     b"PK\x03\x04": "is a zip archive or an Excel workbook; unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "is an Excel workbook; save it as CSV",
@@ -46,7 +43,9 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         for magic, problem in _OTHER_KINDS.items():
             if head.startswith(magic):
                 raise InputError(f"{path}: {problem}")
-        encoding = next((name for marks, name in _MARKS if head.startswith(marks)), encoding or _unmarked(head))
+        detected = json.detect_encoding(head)
+        if not encoding or detected in _MARKED:
+            encoding = detected
         try:
             yield io.TextIOWrapper(raw, encoding)
         except UnicodeError:
@@ -55,14 +54,6 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
                 f"{path}:{line}: is not {name} text; save the file as UTF-8, or name its encoding (the key encoding, "
                 "or --encoding), such as cp1252 from Excel"
             ) from None
-
-
-def _unmarked(head: bytes) -> str:
-    """UTF-16 without a byte order mark shows in the zero half of each ASCII character."""
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if abs(even - odd) <= len(head) // 16:
-        return "utf-8"
-    return "utf-16-le" if odd > even else "utf-16-be"
 
 
 def _undecodable_line(path: Path, encoding: str) -> int:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tp.config.schema import Context, Finding, Section, setting
-from tp.envs.local import FOLDER, read_local
+from tp.envs.from_source import FOLDER, read_environment
 from tp.errors import InputError
 from tp.extend.environment import Environment
-from tp.extend.local import is_local, suggest_component
+from tp.extend.naming import names_code, suggest_component
 from tp.extend.options import ComponentConfig
 from tp.extend.registry import components, load, missing
 from tp.rewards.config import RewardConfig
@@ -15,9 +15,9 @@ from tp.rewards.config import RewardConfig
 
 def find_environment(name: str, context: Context) -> tuple[Environment, type[Section]]:
     """An environment and the schema of its options."""
-    if is_local(name):
-        return read_local(name, context)
     known: dict[str, Environment] = components("environments")
+    if name not in known and names_code(name):
+        return read_environment(name, context)
     if name not in known:
         raise missing("environments", name, f"unknown environment {name}; {_suggest(name, [*known], context)}")
     environment = known[name]
@@ -33,7 +33,7 @@ def _suggest(name: str, known: list[str], context: Context) -> str:
 
 class EnvironmentConfig(ComponentConfig):
     kind = "environments"
-    name: str = setting(..., "A registered environment, or a class of the lab: common/environments/FILE.py:CLASS.")
+    name: str = setting(..., "A registered environment, common/environments/FILE.py:CLASS, or package.module:CLASS.")
     options: dict[str, Any] = setting({}, "The environment's own settings.")
     max_turns: int = setting(64, "Most replies in an episode.", ge=1)
     max_tokens: int | None = setting(None, "Most tokens sampled in an episode; null sets no limit of its own.", ge=1)

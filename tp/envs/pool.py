@@ -3,7 +3,6 @@
 import resource
 import selectors
 import socket
-import subprocess
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -87,11 +86,7 @@ class EnvironmentPool:
         for connection in (*self._connections.values(), self._control):
             connection.close()
         self._selector.close()
-        try:
-            self._host.wait(2 * GRACE)
-        except subprocess.TimeoutExpired:
-            self._host.kill()
-            self._host.wait()
+        self._host.end(patience=2 * GRACE)
 
     def _tell(self, order: str, key: int, handle: socket.socket | None = None) -> None:
         try:

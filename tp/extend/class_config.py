@@ -6,10 +6,6 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import find_spec
-from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any, ClassVar, get_type_hints
 
 import cloudpickle
@@ -21,7 +17,8 @@ from tp.config.schema import Context, Finding, NotKnownYet, Section, setting
 from tp.errors import InputError, suggest
 from tp.extend import pickled
 from tp.extend.loading import describe, load
-from tp.extend.local import class_options, is_local, methods_of, read_module, split_local
+from tp.extend.naming import installed_file, is_local, read_code
+from tp.extend.signatures import class_options, methods_of
 
 _Class = type  # in a component, that name is a key
 _Fields = dict[str, Any]
@@ -66,13 +63,13 @@ class ClassConfig(Section, extra="allow"):
     def load(self, context: Context) -> _Class:
         path = self.named.get(self.type, self.type)
         if is_local(path):
-            file, node = self._in_lab(context)
-            path = f"{file.resolve()}:{node.name}"
+            path, _ = self._in_lab(context)
         try:
             found = load(path)
         except (Exception, SystemExit) as error:  # the user's module can raise anything
             raise InputError(f"the {self.kind} {self.type} cannot be loaded: {describe(error)}") from None
-        if not (isinstance(found, type) and issubclass(found, base := resolve_name(self.base))):
+        base = load(self.base)
+        if not (isinstance(found, type) and issubclass(found, base)):
             raise InputError(f"the {self.kind} {self.type} must be a subclass of {self.base.replace(':', '.')}")
         if inspect.isabstract(found):
             lacking = ", ".join(sorted(vars(found)["__abstractmethods__"]))
@@ -102,32 +99,34 @@ class ClassConfig(Section, extra="allow"):
     def _declared(self, context: Context) -> tuple[_Fields, bool]:
         """The constructor's parameters, and whether it may take others, as far as the source tells."""
         if self.type in self.named:
-            return _parameters(resolve_name(self.named[self.type]))
+            return _parameters(load(self.named[self.type]))
         node = self._in_lab(context)[1] if is_local(self.type) else self._installed()
         if node is None:
             return {}, True
         known = {path.rpartition(":")[2]: path for path in (self.base, *self.named.values())}
         bases = [ast.unparse(base).rpartition(".")[2] for base in node.bases]
-        base, whole = resolve_name(self.base), split_local(self.type)[0].endswith(pickled.SUFFIX)
+        base = load(self.base)
+        whole = f"{pickled.SUFFIX}:" in f"{self.type}:"  # a pickled class's outline lists all its bases and methods
         if not set(bases) - {"object"} or (whole and base.__name__ not in bases):
             raise InputError(f"{node.name} must be a subclass of {self.base.replace(':', '.')}")
         if whole and (lacking := {*getattr(base, "__abstractmethods__", ())} - methods_of(node).keys()):
             raise InputError(f"{node.name} needs the method {min(lacking)} of {base.__name__}")
         if "__init__" not in methods_of(node) and not node.decorator_list and bases[0] in known:
-            return _parameters(resolve_name(known[bases[0]]))
+            return _parameters(load(known[bases[0]]))
         schema = class_options(node, inherits=True)
         fields = {name: (field.annotation, field) for name, field in schema.model_fields.items()}
         return fields, schema.model_config.get("extra") == "allow"
 
-    def _in_lab(self, context: Context) -> tuple[Path, ast.ClassDef]:
-        path, wanted = split_local(self.type)
-        file, statements = read_module(path, "common", context)
-        classes = {node.name: node for node in statements if isinstance(node, ast.ClassDef)}
+    def _in_lab(self, context: Context) -> tuple[str, ast.ClassDef]:
+        """The path to load it by, and its source."""
+        code = read_code(self.type, "common", context)
+        classes = {node.name: node for node in code.statements if isinstance(node, ast.ClassDef)}
         public = [name for name in classes if not name.startswith("_")]
-        if (chosen := wanted or (public[0] if len(public) == 1 else "")) not in classes:
-            fix = f"write {path}:CLASS, and {suggest(chosen, public)}" if public else "add one"
-            raise InputError(f"{path} defines no class {chosen or f'that is plainly the {self.kind}'}; {fix}")
-        return file, classes[chosen]
+        chosen = code.wanted or (public[0] if len(public) == 1 else "")
+        if chosen not in classes:
+            fix = f"write {code.where}:CLASS, and {suggest(chosen, public)}" if public else "add one"
+            raise InputError(f"{code.where} defines no class {chosen or f'that is plainly the {self.kind}'}; {fix}")
+        return code.path_of(chosen), classes[chosen]
 
     def _installed(self) -> ast.ClassDef | None:
         """None where the module does not itself define the class, which it may import."""
@@ -135,24 +134,14 @@ class ClassConfig(Section, extra="allow"):
             hint = suggest(self.type, [*self.named]) if self.named else "give a class"
             raise InputError(f"unknown {self.kind} {self.type}; {hint} (a class of yours is package.module:Class)")
         module, name = match.groups()
-        if module == "__main__" or (spec := _find_module(module)) is None:
-            raise InputError(f"the job could not import {module}; install it, or write common/FILE.py:{name}")
+        file = installed_file(module, instead=f"common/FILE.py:{name}")
         with suppress(OSError, SyntaxError, ValueError):  # not a source file
-            source = Path(spec.origin or "").read_text()
+            source = file.read_text()
             classes = {node.name: node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)}
             if not re.search(rf"\b({name}|__getattr__)\b|import \*", source):
                 raise InputError(f"{module} defines no class {name}; {suggest(name, [*classes])}")
             return classes.get(name)
         return None
-
-
-def _find_module(name: str) -> ModuleSpec | None:
-    """`find_spec` would import the packages above it."""
-    top, *parts = name.split(".")
-    spec = find_spec(top)
-    for part in parts:
-        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
-    return spec
 
 
 def _parameters(found: type) -> tuple[_Fields, bool]:

@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +16,7 @@ from tp.errors import InputError
 from tp.extend import registry
 from tp.extend.energon import EnergonComponent
 from tp.extend.environment import Action, Environment, Observation, Outcome, Task
+from tp.extend.loading import load
 from tp.extend.recipe import Recipe
 from tp.extend.reward import Completion, Reward
 
@@ -78,10 +78,10 @@ def _check(item: Any, given: Mapping[str, Any], extra: Mapping[str, Any]) -> Ite
         yield from _check_keys(item.load_schema())
         yield from _check_recipe(item)
     elif isinstance(item, EnergonComponent):
-        resolve_name(item.function)
-        yield from _check_keys(resolve_name(item.options) if item.options else Section)
+        load(item.function)
+        yield from _check_keys(load(item.options) if item.options else Section)
     elif isinstance(item, Reward | Environment):
-        schema = resolve_name(item.options) if item.options else Section
+        schema = load(item.options) if item.options else Section
         yield from _check_keys(schema)
         options = dict(schema.model_validate(given))
         if isinstance(item, Reward):
@@ -109,13 +109,13 @@ def _check_recipe(recipe: Recipe) -> Iterator[str]:
         if not recipe.file(name):
             yield f"its folder has no {name}"
     try:
-        inspect.signature(resolve_name(recipe.run)).bind("job")
+        inspect.signature(load(recipe.run)).bind("job")
     except TypeError:
         yield f"{recipe.run} must be a function of one argument, the Job"
 
 
 def _check_reward(reward: Reward, options: Mapping[str, Any], extra: Mapping[str, Any]) -> Iterator[str]:
-    function = resolve_name(reward.function)
+    function = load(reward.function)
     group = [Completion(text, _PROMPT, "4", extra, tokens=len(text), truncated=len(text) > 100) for text in _TEXTS]
 
     async def scores() -> list[Any]:
@@ -134,7 +134,7 @@ def _check_reward(reward: Reward, options: Mapping[str, Any], extra: Mapping[str
 async def _play(environment: Environment, options: Mapping[str, Any], task: Task, text: str) -> list[Any]:
     from tp.extend.environment_results import checked
 
-    env = resolve_name(environment.factory)(**environment.arguments, **options)
+    env = load(environment.factory)(**environment.arguments, **options)
     try:
         results = [checked(await _awaited(env.reset(task)), task.players)]
         if not isinstance(results[0], Observation):

@@ -1,4 +1,4 @@
-"""Loads a component's code by its path, and says in one line where that code has failed."""
+"""The one loader of a component's code, of any kind. It also says in one line where that code has failed."""
 
 import re
 import sys

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -51,10 +52,15 @@ class Logger:
 class LoggerSection(Section):
     loggers: ClassVar[tuple[Logger, ...]] = ()
 
+    def is_enabled(self, name: str) -> bool:
+        key = f"{name}_enabled"
+        return key in type(self).model_fields and bool(attrgetter(key)(self))
+
     def check(self, context: Context) -> Iterable[Finding]:
         for logger in self.loggers:
-            if not getattr(self, key := f"{logger.name}_enabled"):
+            if not self.is_enabled(logger.name):
                 continue
+            key = f"{logger.name}_enabled"
             try:
                 _options(logger)
             except InputError as error:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import create_model, model_validator
@@ -11,7 +10,7 @@ from tp.config.node import Node, Place, dotted
 from tp.config.problems import explain
 from tp.config.schema import Context, Finding, Section
 from tp.errors import InputError
-from tp.extend.local import is_local
+from tp.extend.loading import load
 from tp.extend.registry import components, contested
 
 
@@ -34,7 +33,7 @@ class NamedConfig(Section):
 
 
 class ComponentConfig(NamedConfig):
-    """Names a registered component, or code in the lab."""
+    """Names a component in one of the ways of `tp.extend.naming`."""
 
     def find(self, context: Context) -> tuple[Any, type[Section]]:
         """The component and the schema of its options."""
@@ -47,7 +46,9 @@ class ComponentConfig(NamedConfig):
                 raise InputError(f"{self.kind.removesuffix('s')} {self.name}: {finding.key}: {finding.message}")
         component, schema = self.find(context)
         options = schema.model_validate(self.options)
-        return component, options.model_dump(exclude_unset=True) if is_local(self.name) else dict(options)
+        if self.name in components(self.kind):
+            return component, dict(options)
+        return component, options.model_dump(exclude_unset=True)  # the code applies its own defaults
 
     def check(self, context: Context) -> Iterable[Finding]:
         try:
@@ -74,7 +75,7 @@ def check_options(schema: type[Section], given: dict[str, Any], context: Context
 def with_options(section: type[Section], kind: str, name: str) -> type[Section]:
     """Lets the resolver type a registered component's options, so that ``pattern: 010`` stays text."""
     try:
-        schema = resolve_name(components(kind)[name].options)
+        schema = load(components(kind)[name].options)
     except Exception:  # it has no schema, or the section's check will say what is wrong
         return section
     return create_model(section.__name__, __base__=section, options=(schema, section.model_fields["options"]))

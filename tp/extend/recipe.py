@@ -48,6 +48,8 @@ class Recipe:
         }
     )
     """The key that each of ``--model``, ``--train-data`` and ``--validation-data`` sets."""
+    usual: Mapping[str, str] = field(default_factory=dict)
+    """For the cheat sheet of `tp new`: by key, the values that work in practice, such as ``5e-7 to 5e-6``."""
     folder: Path | None = None
     """May hold ``template.yaml`` (the lowest config layer), ``job.sbatch.j2`` (its own sbatch template), and for
     `tp new` ``config.yaml``, ``README.md`` and the `files`."""

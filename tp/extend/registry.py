@@ -12,14 +12,13 @@ from functools import cache, cached_property
 from importlib import invalidate_caches
 from importlib.metadata import Distribution, EntryPoint, entry_points
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import pluggy
 
 from tp.config.node import printable
 from tp.errors import InputError, suggest
-from tp.extend import hooks
+from tp.extend import hooks, loading
 
 if TYPE_CHECKING:
     from tp.extend.recipe import Recipe
@@ -179,14 +178,13 @@ def missing(kind: str, name: str, message: str) -> InputError:
 
 
 def load(kind: str, name: str, path: str) -> Any:
-    """What one of a component's import paths names."""
+    """What one of a registered component's paths names. A failure says which plugin is at fault."""
     try:
         with redirect_stdout(sys.stderr):
-            return resolve_name(path)
+            return loading.load(path)
     except (Exception, SystemExit) as error:  # a plugin's module can raise anything
-        owner = (
-            f" of the plugin {won[0].name}" if name in _claims(kind) and (won := _winner(_claims(kind)[name])) else ""
-        )
+        winner = _winner(_claims(kind)[name]) if name in _claims(kind) else None
+        owner = f" of the plugin {winner[0].name}" if winner else ""
         raise InputError(f"{path}, for {name}{owner}, cannot be imported: {_one_line(error)}") from None
 
 

@@ -1,4 +1,4 @@
-"""A method's keys in words, for `tp methods`, the cheat sheet of a new experiment and the manual."""
+"""A method's keys in words, for `tp methods`, a cheat sheet and the manual."""
 
 from typing import Any
 
@@ -53,19 +53,6 @@ def default_text(key: dict[str, Any]) -> str:
 
 def description(key: dict[str, Any]) -> str:
     return str(key["description"]) + "".join(f" Also {name}." for name in key["also"])
-
-
-def cheat_sheet(recipe: Recipe) -> str:
-    often = [key for key in keys(recipe) if key["often"] and ".N." not in key["key"]]
-    rows = [(key["key"], key["range"] or key["type"].removesuffix(" | null"), key["description"]) for key in often]
-    names, ranges = (max((len(row[column]) for row in rows), default=0) for column in (0, 1))
-    lines = [
-        f"{recipe.name}: {recipe.summary}.",
-        f"Write only what differs from the defaults. `tp methods {recipe.name}` lists every key.",
-        *(["", "Keys that are often changed:"] if rows else []),
-        *(f"  {name:<{names}}  {limits:<{ranges}}  {meaning}" for name, limits, meaning in rows),
-    ]
-    return "".join(f"# {' '.join(line.splitlines())}".rstrip() + "\n" for line in lines)
 
 
 def reference_page() -> str:

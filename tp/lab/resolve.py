@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tp.config.changes import Change
-from tp.config.common import PoolUser
+from tp.config.common import ClusterConfig, PoolUser
 from tp.config.keys import aliases, declared
 from tp.config.layers import Layer, canonical, read_chain, read_overrides
 from tp.config.node import OVERRIDE, Node, Place, dotted, merge
@@ -102,8 +102,9 @@ class Resolved:
     def env(self) -> dict[str, str]:
         """The config's environment variables, where the profile does not set them."""
         own = {}
-        with suppress(AttributeError):  # it is not known yet, or a plugin has a `cluster` of its own
-            own = self.config.cluster.env_vars
+        with suppress(NotKnownYet):
+            if isinstance(self.config.cluster, ClusterConfig):  # a plugin may have a `cluster` of its own
+                own = self.config.cluster.env_vars
         return {**own, **(self.profile.env if self.profile else {})}
 
     @property

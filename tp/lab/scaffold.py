@@ -10,7 +10,7 @@ from pathlib import Path
 from tp.config.node import Place, printable
 from tp.errors import InputError
 from tp.extend.recipe import Recipe
-from tp.lab.catalogue import cheat_sheet
+from tp.lab.cheat_sheet import cheat_sheet
 from tp.lab.lab import Experiment, Lab
 from tp.lab.lock import LOCK_FILE, Lock
 
@@ -44,9 +44,11 @@ def new_experiment(
     """``written`` has files that take the place of the recipe's own."""
     texts = {"config.yaml": _text(recipe, "config.yaml"), "README.md": _text(recipe, "README.md"), **(written or {})}
     texts = {file: _text(recipe, file) for file in recipe.files} | texts
-    texts["config.yaml"] = f"{cheat_sheet(recipe)}\n{texts['config.yaml']}"
     texts["README.md"] = _readme(name, recipe, texts["README.md"])
-    return _create(lab, name, {file: text.encode() for file, text in (texts | {LOCK_FILE: lock.text()}).items()})
+    texts[LOCK_FILE] = lock.text()
+    experiment = _create(lab, name, {file: text.encode() for file, text in texts.items()})
+    experiment.config_file.write_text(f"{cheat_sheet(experiment)}\n{texts['config.yaml']}", encoding="utf-8")
+    return experiment
 
 
 def fork_experiment(source: Experiment, name: str, lock: Lock) -> Experiment:

@@ -20,7 +20,7 @@ from tp.cluster.script import Array, Script
 from tp.errors import InputError
 from tp.extend.recipe import Recipe
 from tp.lab.lab import Lab
-from tp.process import children
+from tp.process.children import Child
 from tp.runs.files import replace
 from tp.runs.records import Launch
 from tp.runs.run import Run
@@ -140,8 +140,15 @@ class Dispatch:
         """For a dry run, which does not ask Slurm whether the array must be split."""
         return self.script(home.name, _next_array_folder(home), size)
 
-    def one(self, run: Run, *, attached: bool) -> None:
-        """An ``attached`` local run stops when this process dies."""
+    def expected_start(self, script: str) -> str | None:
+        if self.profile.local or self.dependency:
+            return None
+        from tp.cluster.sbatch import expected_start
+
+        return expected_start(script)
+
+    def queue(self, run: Run, *, attached: bool) -> None:
+        """Renders the run's script and starts it. An ``attached`` local run stops when this process dies."""
         from tp.cluster.sbatch import sbatch
 
         script = self.script(run.id, run.dir)
@@ -150,11 +157,12 @@ class Dispatch:
             _note(run, job=sbatch(script))
             return
         with run.log.open("ab") as log:
-            command, orphaned = ["bash", str(run.dir / "job.sbatch")], signal.SIGTERM if attached else 0
-            shell = children.spawn(command, os.environ, orphaned=orphaned, stdout=log, stderr=subprocess.STDOUT)
+            command = ["bash", str(run.dir / "job.sbatch")]
+            orphaned = signal.SIGTERM if attached else None
+            shell = Child(command, orphaned=orphaned, stdout=log, stderr=subprocess.STDOUT)
         _note(run, host=socket.gethostname(), pid=shell.pid, time=time.time())
 
-    def arrays(self, home: Path, runs: Sequence[Run]) -> None:
+    def queue_arrays(self, home: Path, runs: Sequence[Run]) -> None:
         """Element N of an array finds its run through the link ``arrays/K/N``, so any runs can share an array."""
         from tp.cluster.sbatch import sbatch
 

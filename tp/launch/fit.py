@@ -1,25 +1,20 @@
 """Whether an experiment fits a profile: its plan, and the refusals and warnings that follow from that."""
 
-import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from tp.cluster.gpus import visible_gpus
 from tp.cluster.profiles import Profile
 from tp.cluster.site import mebibytes
 from tp.config.node import printable
-from tp.config.schema import Context, NotKnownYet
+from tp.config.schema import NotKnownYet
 from tp.errors import InputError
-from tp.lab.lab import Experiment
-from tp.lab.resolve import Resolved, resolve
-from tp.loop.models import require_one_vocabulary
+from tp.lab.resolve import Resolved
 from tp.loop.undeclared import UndeclaredMethod, as_method
-from tp.models import hub
 from tp.models.shapes import known_shape
-from tp.plan.choice import KEYS
+from tp.plan.choice import KEYS, Choice
 from tp.plan.search import Plan, fewest_devices, plan
 from tp.plan.summary import checkpoint_bytes, in_words, kept
 from tp.plan.workload import GIB, Hardware, Workload
@@ -40,6 +35,10 @@ class Fit:
     @property
     def record(self) -> dict[str, Any] | None:
         return kept(self.plan) if self.plan else None
+
+    @property
+    def choice(self) -> Choice:
+        return self.plan.best.choice if self.plan else Choice()
 
     @property
     def refused(self) -> bool:
@@ -86,7 +85,7 @@ class Fit:
         work, hardware, name = found.memory_model.work, found.memory_model.hardware, self.profile.name
         node = hardware.per_node if self.profile.local else self.profile.site.devices_per_node
         fixes = []
-        each = " for the trainer, and as many for rollouts" * bool(hardware.samplers)
+        each = " for the trainer, and as many for rollouts" if hardware.samplers else ""
         if count := fewest_devices(work, hardware, node):
             fix = f"it takes {count} such GPUs" if self.profile.local else f"the smallest that fits is {name}:{count}"
             fixes.append(fix + each)
@@ -99,8 +98,8 @@ class Fit:
     def _waste(self, found: Plan) -> Iterator[str]:
         work, choice, layout = found.memory_model.work, found.best.choice, found.best.layout
         node = self.profile.devices_per_node
-        for field in ("tp", "vllm_tp"):
-            if self.profile.nodes > 1 and node % (size := getattr(choice, field)):
+        for field, size in (("tp", choice.tp), ("vllm_tp", choice.vllm_tp)):
+            if self.profile.nodes > 1 and node % size:
                 yield f"policy.{KEYS[field]} {size} spans nodes of {node} GPUs, which is slow; set it to auto"
         if (rows := work.samples // work.together) < layout.dp:
             idle = f"a batch of {rows} leaves some replicas of {in_words(vars(layout))} with no work"
@@ -144,56 +143,6 @@ def _planned(work: Workload, hardware: Hardware) -> Plan | None:
     return _plans[key]
 
 
-def resolve_for(experiment: Experiment, profile: Profile, overrides: Sequence[str], validate: bool = True) -> Resolved:
-    """As `resolve`, and it also refuses a job that is clearly too large for the profile."""
-    resolved = resolve(experiment, profile, overrides, validate)
-    return replace(resolved, warnings=resolved.warnings + fit(resolved, profile).check()) if validate else resolved
-
-
-def confirmed(resolved: Resolved, profile: Profile) -> Resolved:
-    """Checked again by the model's own config.json, so that no weights are downloaded for a job that cannot run."""
-    return resolve_for(resolved.experiment, profile, resolved.overrides) if fetch_shape(resolved) else resolved
-
-
-def fetch_shape(resolved: Resolved, *, exact: bool = True) -> bool:
-    """Downloads each model's config.json, and says whether it had to. Without ``exact`` a shipped shape will do."""
-    find = hub.cached_folder if exact else known_shape
-    absent = [name for name in _model_names(resolved).values() if not find(name, resolved.context)]
-    for name in absent:
-        hub.fetch_config(name, resolved.context)
-    return bool(absent)
-
-
-def fetch_inputs(resolved: Resolved) -> None:
-    """Downloads what the job will read."""
-    resolved.fetch()
-    names = _model_names(resolved)
-    if len(names) > 1:
-        require_one_vocabulary({role: _fetch_with_tokenizer(name, resolved.context) for role, name in names.items()})
-
-
-def _fetch_with_tokenizer(name: str, context: Context) -> Path:
-    hub.fetch_tokenizer(name, context)
-    return hub.fetch_model(name, context)
-
-
-def _model_names(resolved: Resolved) -> dict[str, str]:
-    """By role, as far as they are known here."""
-    names = {}
-    if method := as_method(resolved.config):
-        with suppress(NotKnownYet):
-            names["policy"] = method.policy.model_name
-            names |= method.requirements().model_names(method.policy)
-    return names
-
-
-def disk_warnings(every: Sequence[Resolved], profile: Profile, folder: Path) -> list[str]:
-    need = sum(fit(resolved, profile).disk_bytes() for resolved in every)
-    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
-    sizes = f"checkpoints may take {need / GIB:,.0f} GiB, and {printable(str(folder))} has {free / GIB:,.0f} GiB free"
-    return [f"warning: {sizes}; set TP_RUNS_DIR to a larger disk, or lower checkpointing.keep_top_k"] * (need > free)
-
-
 def _hardware(profile: Profile, samplers: int) -> Hardware:
     site = profile.site
     host = mebibytes(site.memory_per_device) * 2**20 if site.memory_per_device else None
@@ -212,11 +161,18 @@ def _hardware(profile: Profile, samplers: int) -> Hardware:
 
 def _loosened(work: Workload, hardware: Hardware) -> str | None:
     """The one pin that is in the way or, failing that, all of them."""
-    tries = {_keys([pin]): replace(work, pins={k: v for k, v in work.pins.items() if k != pin}) for pin in work.pins}
-    tries |= {_keys(work.pins): _unpinned(work)} if work.pins else {}
-    return next(
-        (keys for keys, freer in tries.items() if (new := plan(freer, hardware)) and new.verdict == "fits"), None
-    )
+    for pin in work.pins:
+        others = {field: value for field, value in work.pins.items() if field != pin}
+        if _fits(replace(work, pins=others), hardware):
+            return _keys([pin])
+    if work.pins and _fits(_unpinned(work), hardware):
+        return _keys(work.pins)
+    return None
+
+
+def _fits(work: Workload, hardware: Hardware) -> bool:
+    found = plan(work, hardware)
+    return found is not None and found.verdict == "fits"
 
 
 def _unpinned(work: Workload) -> Workload:

@@ -1,25 +1,25 @@
 """`tp job resume`: the same run directory and the same snapshot, in a new job."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tp.cluster.profiles import find_profile
 from tp.errors import InputError
 from tp.lab.lab import Lab
-from tp.lab.resolve import Resolved
 from tp.lab.snapshot import Snapshot
-from tp.launch.dispatch import Dispatch, Queueing, submitted
-from tp.launch.fit import fit, resolve_for
-from tp.launch.submit import Started, Submission, fetch_all, resolve_all, warnings_of, write_config
+from tp.launch.dispatch import Queueing, submitted
+from tp.launch.preflight import CheckedRun, check_variants, config_warnings, with_inputs
+from tp.launch.submission import Started, Submission
+from tp.launch.submit import write_config
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.run import Run
 from tp.runs.status import status, statuses
 from tp.runs.store import Sweep
 
 
-def plan_resume(
+def prepare_resume(
     lab: Lab, found: Run | Sweep, profile: str | None, overrides: Sequence[str], queueing: Queueing
-) -> Submission:
+) -> "ResumeSubmission":
     """``overrides`` go on top of the run's own. The earlier --time, --partition and --account go with its profile."""
     runs = _unfinished(found) if isinstance(found, Sweep) else [_resumable(found, bool(overrides))]
     last = max((run.launch for run in runs), key=lambda launch: launch.time)
@@ -32,17 +32,55 @@ def plan_resume(
     if isinstance(found, Sweep):
         dispatch.require_arrays()
     variants = [(run.record.varied, [*run.launch.inputs["overrides"], *overrides]) for run in runs]
-    every = resolve_all(variants, lambda settings: resolve_for(experiment, dispatch.profile, settings))
+    checked = check_variants(experiment, dispatch.profile, variants)
+    if isinstance(found, Sweep):
+        script = dispatch.array_script(found.dir, len(runs))
+    else:
+        script = dispatch.script(found.id, found.dir)
+    return ResumeSubmission(
+        dispatch=dispatch, resumed=found, runs=runs, checked=checked, script=script, warnings=config_warnings(checked)
+    )
 
-    def start(attached: bool) -> Started:
-        dispatch.require_scheduler()
-        fetch_all(every)
-        _relaunch(found, runs, every, dispatch, attached)
-        return Started(runs, found.id if isinstance(found, Sweep) else None)
 
-    is_sweep = isinstance(found, Sweep)
-    script = dispatch.array_script(found.dir, len(runs)) if is_sweep else dispatch.script(found.id, found.dir)
-    return Submission(script=script, start=start, warnings=warnings_of(every))
+@dataclass(frozen=True, kw_only=True)
+class ResumeSubmission(Submission):
+    resumed: Run | Sweep
+    runs: Sequence[Run]
+    checked: Sequence[CheckedRun]
+
+    def start(self, *, attached: bool) -> Started:
+        """A run that does not reach the queue is put back as it was."""
+        self.dispatch.require_scheduler()
+        checked = with_inputs(self.checked)
+        for run in self.runs:
+            if Run(run.dir).record != run.record:
+                raise InputError(f"{run.id} was resumed meanwhile; see `tp job status {run.id}`")
+        before = [(run.record, run.config()) for run in self.runs]
+        try:
+            for run, again in zip(self.runs, checked, strict=True):
+                self._add_launch(run, again)
+            return self._queue(attached)
+        except BaseException:
+            for run, (record, config) in zip(self.runs, before, strict=True):
+                if not submitted(run):
+                    run.save(record)
+                    config.write(run.dir / "config.json")
+            raise
+
+    def _add_launch(self, run: Run, checked: CheckedRun) -> None:
+        inputs = checked.resolved.inputs
+        # With nothing changed the layout stays, also where a newer tp would choose another.
+        same = run.launch.plan if run.launch.inputs == inputs else None
+        launch = self.dispatch.launch(inputs).but(plan=same or checked.fit.record)
+        run.save(run.record.but(launches=(*run.record.launches, launch)))
+        write_config(run, checked.resolved)
+
+    def _queue(self, attached: bool) -> Started:
+        if isinstance(self.resumed, Sweep):
+            self.dispatch.queue_arrays(self.resumed.dir, self.runs)
+            return Started(self.runs, self.resumed.id)
+        self.dispatch.queue(self.resumed, attached=attached)
+        return Started(self.runs)
 
 
 def _resumable(run: Run, changed: bool) -> Run:
@@ -65,27 +103,3 @@ def _unfinished(sweep: Sweep) -> list[Run]:
     if not ended:
         raise InputError(f"{sweep.id} has no failed or stopped run to resume; see `tp job status {sweep.id}`")
     return ended
-
-
-def _relaunch(found: Run | Sweep, runs: list[Run], every: list[Resolved], dispatch: Dispatch, attached: bool) -> None:
-    """A run that does not reach the queue is put back as it was."""
-    if raced := next((run for run in runs if Run(run.dir).record != run.record), None):
-        raise InputError(f"{raced.id} was resumed meanwhile; see `tp job status {raced.id}`")
-    before = [(run.record, run.config()) for run in runs]
-    try:
-        for run, resolved in zip(runs, every, strict=True):
-            # With nothing changed the layout stays, also where a newer tp would choose another.
-            same = run.launch.plan if run.launch.inputs == resolved.inputs else None
-            launch = dispatch.launch(resolved.inputs).but(plan=same or fit(resolved, dispatch.profile).record)
-            run.save(run.record.but(launches=(*run.record.launches, launch)))
-            write_config(run, resolved)
-        if isinstance(found, Sweep):
-            dispatch.arrays(found.dir, runs)
-        else:
-            dispatch.one(found, attached=attached)
-    except BaseException:
-        for run, (record, config) in zip(runs, before, strict=True):
-            if not submitted(run):
-                run.save(record)
-                config.write(run.dir / "config.json")
-        raise

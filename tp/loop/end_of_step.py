@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from tp.device import world
 from tp.device.clock import Clock
 from tp.errors import Interrupted
 from tp.loop.config import LoopConfig
-from tp.loop.saving import Saver
+from tp.loop.saving import SaveData, Saver
 from tp.runs.checkpoints import Checkpoint
 from tp.runs.job import Job
 from tp.runs.time_limit import Work
@@ -36,14 +35,14 @@ class EndOfStep:
             self.job._forget_validation(step)
             self.saver.add_metrics(step, self._validate(step))
 
-    def conclude(self, step: int, metrics: dict[str, float], position: Any, *, last: bool) -> None:
+    def conclude(self, step: int, metrics: dict[str, float], save_data: SaveData, *, last: bool) -> None:
         """Raises `Interrupted` once the step is saved, where the job is told to stop or has no time to go on."""
         saving, saved = self.saver.config, False
         self.saver.check()
         if self._validates(step, last):
             guess = self.steps_in_validation * self.job._time_limit.longest("step")
             if saving.enabled and self._at_risk("validation", guess):
-                self._save(step, metrics, position, background=False, validation_due=True)
+                self._save(step, metrics, save_data, background=False, validation_due=True)
                 saved = True
                 self._stop_unless_fits("validation")
             metrics = metrics | self._validate(step)
@@ -51,7 +50,7 @@ class EndOfStep:
                 self.saver.add_metrics(step, metrics)
         urgent = last or self._at_risk("step")
         if saving.enabled and not saved and (urgent or step % saving.save_period == 0):
-            self._save(step, metrics, position, background=saving.in_background and not urgent)
+            self._save(step, metrics, save_data, background=saving.in_background and not urgent)
         if urgent and not last:
             if saving.enabled:  # or else stopping early would gain nothing
                 self._stop_unless_fits("step")
@@ -69,9 +68,9 @@ class EndOfStep:
         self.job.log(step, metrics)
         return metrics
 
-    def _save(self, step: int, metrics: dict[str, float], position: Any, **how: bool) -> None:
+    def _save(self, step: int, metrics: dict[str, float], save_data: SaveData, **how: bool) -> None:
         with self.clock.phase("save"):
-            self.saver.save(step, metrics, position, **how)
+            self.saver.save(step, metrics, save_data, **how)
         self.job.log(step, self.clock.read())
 
     def _at_risk(self, work: Work, guess: float = 0.0) -> bool:

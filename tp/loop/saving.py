@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch.distributed.checkpoint import CheckpointException
@@ -13,12 +14,16 @@ from torch.distributed.checkpoint import CheckpointException
 from tp.device import world
 from tp.errors import InputError, JobError
 from tp.loop.config import CheckpointingConfig
-from tp.loop.data_loader import DataStream
 from tp.runs.checkpoints import Checkpoint, Checkpoints
 from tp.runs.log import say
 from tp.runs.time_limit import TimeLimit
 from tp.trainer.stored import TENSORS
 from tp.trainer.trainer import Trainer
+
+SaveData = Callable[[Path], Mapping[str, Any]]
+"""Writes where a run's data stands into a checkpoint's folder, or returns that as JSON values."""
+RestoreData = Callable[[Mapping[str, Any], Path], None]
+"""Takes those values, and the folder."""
 
 
 @dataclass
@@ -26,7 +31,6 @@ class Saver:
     checkpoints: Checkpoints
     config: CheckpointingConfig
     trainer: Trainer
-    loader: DataStream[Any]
     seed: int
     state: dict[str, Any]
     """The method's own."""
@@ -35,20 +39,27 @@ class Saver:
     _writer: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     _writing: Future[None] | None = None
 
-    def resume(self) -> Checkpoint | None:
+    def resume(self, restore_data: RestoreData) -> Checkpoint | None:
         _on_first_rank(self.checkpoints.clear_drafts)
-        if (latest := world.gather(self.checkpoints.latest() if world.rank() == 0 else None)[0]) is None:
+        latest = world.gather(self.checkpoints.latest() if world.rank() == 0 else None)[0]
+        if latest is None:
             return None
         saved, adapter = latest.state["trainer"], self.trainer.adapter
         if saved["adapter"] != (adapter and asdict(adapter) | {"modules": list(adapter.modules)}):
             raise InputError("policy.lora_cfg has changed since the checkpoint; restore it, or use --init-from")
-        self.loader.restore(latest.state["data"], latest.path)
+        restore_data(latest.state["data"], latest.path)
         self.trainer.restore(latest.path / TENSORS, saved)
         self.state.update(latest.state["method"])
         return latest
 
     def save(
-        self, step: int, metrics: Mapping[str, float], position: Any, *, background: bool, validation_due: bool = False
+        self,
+        step: int,
+        metrics: Mapping[str, float],
+        save_data: SaveData,
+        *,
+        background: bool,
+        validation_due: bool = False,
     ) -> None:
         """In the ``background``, a thread writes a copy of the tensors. One checkpoint is written at a time.
 
@@ -61,10 +72,14 @@ class Saver:
         ranking = {"metric": self.config.metric_name, "higher_is_better": self.config.higher_is_better}
         with self._explained(step):
             _on_first_rank(lambda: tensors.mkdir(parents=True))
-            data, write = self.loader.save(position, tensors.parent), self.trainer.stage(tensors, copy=background)
+            data = save_data(tensors.parent)
+            write = self.trainer.stage(tensors, copy=background)
         state: dict[str, Any] = {"trainer": self.trainer.state(), "data": data, "method": self.state}
-        state |= {"validation_due": True} if validation_due else {}
-        state, metrics = deepcopy(state | {"seed": self.seed, "ranking": ranking}), dict(metrics)
+        if validation_due:
+            state["validation_due"] = True
+        # Copies, since training goes on while the thread writes.
+        state = deepcopy(state | {"seed": self.seed, "ranking": ranking})
+        metrics = dict(metrics)
 
         def finish() -> None:
             with self._explained(step):

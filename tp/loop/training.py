@@ -30,18 +30,19 @@ from tp.loop.end_of_step import EndOfStep
 from tp.loop.models import model_folders
 from tp.loop.performance import PerformanceMetrics
 from tp.loop.placing import plan_here, require_room_for_reference
-from tp.loop.saving import Saver
+from tp.loop.saving import RestoreData, SaveData, Saver
 from tp.loop.undeclared import UndeclaredMethod, as_method
 from tp.models.shapes import read_shape
 from tp.plan.choice import resolve_auto
 from tp.plan.workload import GIB
-from tp.runs.checkpoints import Checkpoints
+from tp.runs.checkpoints import Checkpoint, Checkpoints
 from tp.runs.job import Job
 from tp.trainer.stored import Safetensors, stored_weights
 from tp.trainer.trainer import OtherModel, Setup, Trainer
 
 _T = TypeVar("_T")
 _Work = Callable[[list[_T]], Mapping[str, float]]
+_Metrics = Callable[[], Mapping[str, float]]
 _Opener = Callable[[], DataStream[_T]]
 
 
@@ -172,50 +173,83 @@ class Training:
 
         A run that has no checkpoint begins after the step ``start``.
         """
-        job, loop = self._job, self._loop
         self.loader = loader
+        validation = partial(self._validate_on, held_out, validate) if held_out else None
+        end_of_step, resumed = self._resume(loader.restore, validation, size, start)
+        total = min(self._loop.max_num_steps, loader.steps(size))
+        self._begin(end_of_step, resumed, total)
+        rows = self._next_rows(size)
+        while rows is not None:
+            with self._job._time_limit.timing("step"):
+                metrics = self._step(partial(self._train_on, rows, step), total)
+                # Looking ahead shows whether this step is the last. A checkpoint has the position from before.
+                save_position = partial(loader.save, loader.state())
+                rows = self._next_rows(size)
+            end_of_step.conclude(self.step, metrics, save_position, last=rows is None)
+        if loader.dropped and self._job.rank == 0:
+            print(f"{loader.dropped} rows were dropped: they are longer than policy.max_total_sequence_length allows")
+
+    def run_without_rows(
+        self, size: int, step: _Metrics, validate: _Metrics | None, save: SaveData, restore: RestoreData, start: int = 0
+    ) -> None:
+        """As `run_on`, for a method that makes its own samples, ``size`` a step, and saves those that it holds."""
+        end_of_step, resumed = self._resume(restore, validate, size, start)
+        total = self._loop.max_num_steps
+        self._begin(end_of_step, resumed, total)
+        while self.step < total:
+            with self._job._time_limit.timing("step"):
+                metrics = self._step(step, total)
+            end_of_step.conclude(self.step, metrics, save, last=self.step == total)
+
+    def _resume(
+        self, restore_data: RestoreData, validate: _Metrics | None, size: int, start: int
+    ) -> tuple[EndOfStep, Checkpoint | None]:
+        job, loop = self._job, self._loop
         saver = Saver(
             Checkpoints(job.dir),
             self._method.checkpointing,
             self.trainer,
-            loader,
             loop.seed,
             self.state,
             job.beat,
             job._time_limit,
         )
-        validation = partial(self._validate, held_out, validate) if held_out else None
+        resumed = saver.resume(restore_data)
+        self.step = resumed.step if resumed else start
+        validation = partial(self._validate, validate) if validate else None
         # A guess for the first validation: each of its rows takes as long as a row in training.
         steps_in_validation = max(1, (loop.max_val_samples or math.inf) / size)
-        end_of_step = EndOfStep(job, loop, saver, self.clock, validation, steps_in_validation)
-        resumed = saver.resume()
-        self.step = resumed.step if resumed else start
-        total = min(loop.max_num_steps, loader.steps(size))
-        job.rewind(resumed.step if resumed else -1)
-        job.plan_steps(total)
+        return EndOfStep(job, loop, saver, self.clock, validation, steps_in_validation), resumed
+
+    def _begin(self, end_of_step: EndOfStep, resumed: Checkpoint | None, total: int) -> None:
+        self._job.rewind(resumed.step if resumed else -1)
+        self._job.plan_steps(total)
         end_of_step.begin(self.step, resumed)
-        rows = loader.take(size) if self.step < loop.max_num_steps else None
-        while rows is not None:
-            self.step += 1
-            with job._time_limit.timing("step"):
-                self.trainer.schedule(self.step, total)
-                metrics = self._step(rows, step)
-                job.log(self.step, metrics)
-                # Looking ahead shows whether this step is the last. A checkpoint has the position from before.
-                position = loader.state()
-                rows = loader.take(size) if self.step < loop.max_num_steps else None
-            end_of_step.conclude(self.step, metrics, position, last=rows is None)
-        if loader.dropped and job.rank == 0:
-            print(f"{loader.dropped} rows were dropped: they are longer than policy.max_total_sequence_length allows")
 
-    def _step(self, rows: list[_T], step: _Work[_T]) -> dict[str, float]:
+    def _step(self, work: _Metrics, total: int) -> dict[str, float]:
+        self.step += 1
+        self.trainer.schedule(self.step, total)
         with self._performance.step():
-            metrics = {**step(rows), "lr": self.trainer.learning_rate, "dropped_rows": self.loader.dropped}
-        return {f"train/{name}": value for name, value in metrics.items()} | self._performance.read()
+            own = {**work(), "lr": self.trainer.learning_rate}
+        own.setdefault("dropped_rows", 0)
+        metrics = {f"train/{name}": value for name, value in own.items()} | self._performance.read()
+        self._job.log(self.step, metrics)
+        return metrics
 
-    def _validate(self, held_out: _Opener[_T], validate: _Work[_T]) -> dict[str, float]:
-        loader = held_out()
+    def _validate(self, work: _Metrics) -> dict[str, float]:
         with self.clock.phase("validation"):
-            metrics = {**validate(loader.take(self._loop.max_val_samples or sys.maxsize) or [])}
+            own = dict(work())
+        own.setdefault("dropped_rows", 0)
         seconds = {"perf/validation_s": self.clock.read()["perf/validation_s"]}
-        return {f"val/{name}": value for name, value in (metrics | {"dropped_rows": loader.dropped}).items()} | seconds
+        return {f"val/{name}": value for name, value in own.items()} | seconds
+
+    def _next_rows(self, size: int) -> list[Any] | None:
+        return self.loader.take(size) if self.step < self._loop.max_num_steps else None
+
+    def _train_on(self, rows: list[_T], step: _Work[_T]) -> dict[str, float]:
+        return {**step(rows), "dropped_rows": self.loader.dropped}
+
+    def _validate_on(self, held_out: _Opener[_T], validate: _Work[_T]) -> dict[str, float]:
+        loader = held_out()
+        rows = loader.take(self._loop.max_val_samples or sys.maxsize)
+        return {**validate(rows or []), "dropped_rows": loader.dropped}

@@ -16,6 +16,6 @@ def tp_recipes() -> list[Recipe]:
 
 @hookimpl
 def tp_selfplay() -> list[SelfPlayComponent]:
-    from tp.selfplay.builtin import COMPONENTS
+    from tp.methods.reinforce.parts import COMPONENTS
 
     return COMPONENTS

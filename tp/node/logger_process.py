@@ -7,7 +7,6 @@ it has got, and goes on from there after its own failure or the job's requeue.
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from typing import Any
 
 from tp.config.secrets import masked
 from tp.errors import InputError
-from tp.process import children
+from tp.process.children import Child
 from tp.runs.files import Record, replace
 from tp.runs.records import Outcome
 from tp.runs.run import Run
@@ -34,7 +33,7 @@ class LoggerProcesses:
     def __init__(self, run: Run, attempt: int) -> None:
         self._run, self._attempt = run, attempt
         self._outcome = run.attempt(attempt).dir / _OUTCOME
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._processes: dict[str, Child] = {}
 
     def start(self) -> None:
         run, attempt = self._run, self._attempt
@@ -44,7 +43,7 @@ class LoggerProcesses:
                 if key.endswith("_enabled") and value:  # or a reference, which the process will resolve
                     name = key.removesuffix("_enabled")
                     command = [sys.executable, "-P", "-m", __name__, str(run.dir), str(attempt), name]
-                    self._processes[name] = children.spawn(command, os.environ)
+                    self._processes[name] = Child(command)
         except (InputError, OSError) as error:
             _say(f"the loggers did not start, and training goes on without them: {error}")
 
@@ -53,7 +52,7 @@ class LoggerProcesses:
         for child in self._processes.values():
             with suppress(OSError):
                 replace(self._outcome, outcome)
-            children.ended(child, within=max(0, deadline - time.monotonic()))
+            child.ended(within=max(0, deadline - time.monotonic()))
 
     def end(self) -> None:
         for name, child in self._processes.items():
@@ -61,7 +60,7 @@ class LoggerProcesses:
                 _say(f"the logger {name} did not finish in time, and may lack the last steps")
             elif child.returncode:
                 _say(f"the logger {name} crashed with status {child.returncode}; `tp job metrics` has every step")
-            children.send(child, signal.SIGKILL)
+            child.end()
 
 
 class Sent(Record):

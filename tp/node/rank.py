@@ -5,7 +5,6 @@ The method runs in a child process. This one stays outside it, so it can tell wh
 
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,7 +16,7 @@ from tp.errors import JobError
 from tp.node.monitor import Monitor, check_gpus
 from tp.node.network import allow_open_files
 from tp.node.placement import Placement, reserve_port
-from tp.process import children
+from tp.process.children import Child
 from tp.runs.files import replace
 from tp.runs.records import Failure
 from tp.runs.run import Run
@@ -53,8 +52,8 @@ class Rank:
             env = place.environment(port, scratch, os.environ, cpu=launch.device == "cpu")
             env["TP_PULSE"] = str(scratch / "pulse")
             # -P keeps the working directory off sys.path, where a user's random.py would hide Python's.
-            worker = children.spawn([sys.executable, "-u", "-P", "-m", "tp.node.worker", str(self._run.dir)], env)
-            stack.callback(children.send, worker, signal.SIGKILL)
+            worker = Child([sys.executable, "-u", "-P", "-m", "tp.node.worker", str(self._run.dir)], env)
+            stack.callback(worker.end)
             monitor = Monitor(self._run.dir / "nodes" / f"{place.node}.jsonl", gpus) if place.local_rank == 0 else None
             return self._watch(worker, scratch / "pulse", monitor)
 
@@ -73,10 +72,10 @@ class Rank:
             time.sleep(0.1)
         return int((self._attempt.dir / "port").read_text())
 
-    def _watch(self, worker: subprocess.Popen[bytes], pulse: Path, monitor: Monitor | None) -> int:
+    def _watch(self, worker: Child, pulse: Path, monitor: Monitor | None) -> int:
         patience = self._run.launch.hang_timeout
         last_beat, silence = 0.0, 0.0
-        while not children.ended(worker, within=0.25):
+        while not worker.ended(within=0.25):
             if self._orphaned:
                 return 1
             if monitor:
@@ -99,12 +98,12 @@ class Rank:
                 self._attempt.raise_flag("halt")
         return self._explain(worker.returncode)
 
-    def _abandon(self, worker: subprocess.Popen[bytes], *, dump: bool) -> int:
+    def _abandon(self, worker: Child, *, dump: bool) -> int:
         if dump:
             time.sleep(0.02 * (self._place.rank % 64))  # so that the ranks' stacks do not interleave
             print(f"tp: rank {self._place.rank} stood here:", flush=True)
             worker.send_signal(signal.SIGUSR1)
-            children.ended(worker, within=1)
+            worker.ended(within=1)
         return 1
 
     def _explain(self, code: int) -> int:

@@ -7,7 +7,6 @@ import math
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -20,7 +19,7 @@ from tp.cluster.slurm import Allocation, SlurmError
 from tp.errors import InputError, JobError
 from tp.node.logger_process import LoggerProcesses
 from tp.node.outcome import Ending, outcome_of
-from tp.process import children
+from tp.process.children import Child
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.init_from import adopt_weights
 from tp.runs.log import say
@@ -106,17 +105,17 @@ class Supervisor:
     def _await_loggers(self, outcome: Outcome, seconds: float) -> None:
         self._loggers.finish(outcome, min(time.monotonic() + seconds, self._limit_at))
 
-    def _start(self) -> list[subprocess.Popen[bytes]]:
+    def _start(self) -> list[Child]:
         launch = self._run.launch
         first, last = slurm.end_addresses(self._attempt.nodes) if launch.nodes > 1 else ("127.0.0.1", "127.0.0.1")
         env = {**os.environ, "TP_ATTEMPT": str(len(self._earlier)), "MASTER_ADDR": first, "TP_LAST_ADDR": last}
         env["TP_RANKS_PER_NODE"] = str(launch.ranks // launch.nodes)
         if self._through_srun:
-            return [children.spawn(self._command, env, orphaned=signal.SIGTERM)]
+            return [Child(self._command, env, orphaned=signal.SIGTERM)]
         each = (env | {"TP_LOCAL_RANK": str(rank)} for rank in range(launch.ranks))
-        return [children.spawn(self._command, own, orphaned=signal.SIGHUP) for own in each]
+        return [Child(self._command, own, orphaned=signal.SIGHUP) for own in each]
 
-    def _watch(self, ranks: Sequence[subprocess.Popen[bytes]]) -> bool:
+    def _watch(self, ranks: Sequence[Child]) -> bool:
         """Returns when the ranks have ended, or with True when they may be waited for no longer."""
         stopping = failing = False
         while running := [rank for rank in ranks if rank.poll() is None]:
@@ -142,14 +141,14 @@ class Supervisor:
                     rank.terminate()
             if now >= min(self._kill_at, self._limit_at) or "abort" in names:
                 return True
-            children.ended(running[0], within=0.5)
+            running[0].ended(within=0.5)
         return False
 
     def _time_to_stop(self) -> float:
         """For the step in progress, which may be a slow one, and then a checkpoint."""
         return self._run.launch.warning + 3 * (self._run.progress().step_seconds or 0)
 
-    def _end(self, ranks: Sequence[subprocess.Popen[bytes]]) -> None:
+    def _end(self, ranks: Sequence[Child]) -> None:
         """A rank that finds this flag on SIGTERM kills its method and tidies up. srun answers SIGTERM with SIGKILL."""
         if running := [rank for rank in ranks if rank.poll() is None]:
             with suppress(OSError):
@@ -157,8 +156,7 @@ class Supervisor:
             for rank in running:
                 rank.terminate()
             for rank in running:
-                if not children.ended(rank, within=_LINGER):
-                    children.send(rank, signal.SIGKILL)
+                rank.end(patience=_LINGER)
 
     def _schedule(self, allocation: Allocation | None) -> None:
         """tp keeps the time itself, since Slurm's warning comes on a coarse tick. The ranks are told the limit too."""

@@ -9,12 +9,12 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import NoReturn
 
 from tp.config.schema import Context
 from tp.config.secrets import masked
 from tp.errors import InputError, Interrupted, JobError
+from tp.extend.loading import load
 from tp.lab.resolve import resolve_on_node
 from tp.node.placement import Placement
 from tp.node.step_lines import print_step
@@ -96,7 +96,7 @@ def _prepare(run: Run, attempt: AttemptFolder, place: Placement) -> tuple[Callab
         listeners=listeners,
     )
     try:
-        return resolve_name(entry), job
+        return load(entry), job
     except ModuleNotFoundError as error:
         if error.name not in ("torch", "megatron", "vllm", "transformers"):
             raise

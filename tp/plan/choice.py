@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
+from tp.config.incomplete import known_values
 from tp.config.schema import Section
 
 _S = TypeVar("_S", bound=Section)
@@ -56,7 +57,7 @@ _PLAIN = Choice()
 def resolve_auto(section: _S, choice: Choice = _PLAIN) -> _S:
     """A copy in which the choice stands wherever ``auto`` stood, at any depth."""
     changes: dict[str, Any] = {}
-    for name, value in vars(section).items():
+    for name, value in known_values(section).items():
         if isinstance(value, Section):
             changes[name] = resolve_auto(value, choice)
         elif name in _FIELDS and value == AUTO:

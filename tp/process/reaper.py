@@ -6,7 +6,6 @@ A process group is not enough, since torchrun and Ray start their workers in gro
 import ctypes
 import os
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from tp.process import children
+from tp.process.children import Child
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LINGER = 2
@@ -23,9 +22,9 @@ _LINGER = 2
 
 
 @contextmanager
-def kept(command: Sequence[str], env: Mapping[str, str], cwd: Path) -> Iterator[subprocess.Popen[bytes]]:
+def kept(command: Sequence[str], env: Mapping[str, str], cwd: Path) -> Iterator[Child]:
     """Its ``terminate`` is passed on to the program, and it then lives until all that the program started has ended."""
-    reaper = children.spawn([sys.executable, "-P", "-m", __name__, *command], env, orphaned=signal.SIGHUP, cwd=cwd)
+    reaper = Child([sys.executable, "-P", "-m", __name__, *command], env, orphaned=signal.SIGHUP, cwd=cwd)
     try:
         yield reaper
     finally:
@@ -38,11 +37,13 @@ def main(command: Sequence[str]) -> int:
     signals: set[int] = set()
     for number in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, lambda number, _: signals.add(number))
-    program, told, ended = children.spawn(command, os.environ), False, None
+    program = Child(command)
+    told = False
+    ended: float | None = None
     while signal.SIGHUP not in signals:
         if signal.SIGTERM in signals and not told:
             told = True
-            children.send(program, signal.SIGTERM)
+            program.signal_group(signal.SIGTERM)
         if not _reap(program):
             break
         if program.returncode is not None:
@@ -59,7 +60,7 @@ def main(command: Sequence[str]) -> int:
     return program.returncode if program.returncode >= 0 else 128 - program.returncode
 
 
-def _reap(program: subprocess.Popen[bytes]) -> bool:
+def _reap(program: Child) -> bool:
     """Whether any descendant is left."""
     try:
         while (found := os.waitpid(-1, os.WNOHANG))[0]:

@@ -3,9 +3,10 @@
 import os
 import signal
 import socket
-import subprocess
 import sys
 from multiprocessing.connection import Connection
+
+from tp.process.children import Child
 
 START_SECONDS = 600
 """Time to import the code, on a file system that a thousand ranks are reading."""
@@ -13,16 +14,15 @@ START_SECONDS = 600
 _PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from {} import serve; serve(int(sys.argv[1]))"
 
 
-def spawn(module: str) -> tuple[subprocess.Popen[bytes], Connection]:
+def spawn(module: str) -> tuple[Child, Connection]:
     """Starts the module's function ``serve``, which hands its argument to `connect`."""
     ours, theirs = socket.socketpair()
     with theirs:
-        process = subprocess.Popen(
+        process = Child(
             [sys.executable, "-u", "-c", _PROGRAM.format(module), str(theirs.fileno()), *map(str, sys.path)],
+            orphaned=None,  # it may outlive the thread that starts it, and ends when the connection closes
             pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
             stdout=2,  # what the code prints must not mix with a command's JSON
-            start_new_session=True,
         )
     return process, Connection(ours.detach())
 

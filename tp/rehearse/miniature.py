@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tp.config.incomplete import known_values
 from tp.config.schema import Section
 from tp.extend.family import Head
 from tp.models.shapes import read_shape
@@ -59,7 +60,7 @@ def small_config(config: Any, model: Path, choice: Choice) -> Any:
 
 def _shrunk(section: Section, forced: Mapping[str, Any], prefix: str) -> Section:
     changes = section.miniature()
-    for name, value in vars(section).items():
+    for name, value in known_values(section).items():
         if prefix + name in forced:
             changes[name] = forced[prefix + name]
         elif isinstance(value, Section) and name not in changes:

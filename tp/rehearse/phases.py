@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 from tp.config.schema import Context
 from tp.errors import Interrupted, JobError
+from tp.extend.loading import load
 from tp.lab.resolve import resolve_on_node
 from tp.loop.undeclared import as_method
 from tp.models import hub
@@ -65,7 +65,7 @@ def train(scratch: Scratch, step: int, port: int, rank: int) -> Iterator[ReportL
         world_size=ranks,
     )
     with suppress(Interrupted):
-        resolve_name(entry)(job)
+        load(entry)(job)
     from tp.device import world
 
     world.barrier()  # the others may still be reading what this rank sent

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 from tp.errors import InputError, JobError
+from tp.extend.loading import load
 from tp.lab.resolve import resolve_on_node
 from tp.loop.config import SampledPolicyConfig
 from tp.models.shapes import read_shape
@@ -62,7 +62,7 @@ def _import_engines(entry: str, samples: bool) -> None:
         from tp.device import vllm
 
         vllm.prepare_environment("cpu")
-        resolve_name(entry)
+        load(entry)
         for module in _VLLM if samples else ():
             import_module(module)
     except ModuleNotFoundError as error:

@@ -20,7 +20,7 @@ from tp.loop.undeclared import as_method
 from tp.node.placement import IDLE_THREADS
 from tp.plan.choice import Choice
 from tp.plan.workload import GIB
-from tp.process import children
+from tp.process.children import Child
 from tp.rehearse.miniature import small_choice
 from tp.rehearse.report import CORES, RehearsalSpec, ReportLine, Scratch
 
@@ -44,16 +44,15 @@ def rehearse(resolved: Resolved, planned: Choice) -> Generator[ReportLine, None,
         with (scratch.dir / "log").open("wb") as log:
             command = [sys.executable, "-u", "-P", "-m", "tp.rehearse.stage", folder]
             environment = _environment(resolved, scratch, ranks)
-            stage = children.spawn(command, environment, orphaned=signal.SIGTERM, stdout=log, stderr=subprocess.STDOUT)
+            stage = Child(command, environment, orphaned=signal.SIGTERM, stdout=log, stderr=subprocess.STDOUT)
         try:
             yield from _follow(stage, scratch)
         finally:
             members = _members(stage)
-            children.send(stage, signal.SIGKILL)
+            stage.end()
             for member in members:  # rewards and environments have process groups of their own
                 with suppress(psutil.Error):
                     member.kill()
-            stage.wait()
 
 
 def _environment(resolved: Resolved, scratch: Scratch, ranks: int) -> dict[str, str]:
@@ -76,10 +75,10 @@ def _environment(resolved: Resolved, scratch: Scratch, ranks: int) -> dict[str, 
     }
 
 
-def _follow(stage: subprocess.Popen[bytes], scratch: Scratch) -> Iterator[ReportLine]:
+def _follow(stage: Child, scratch: Scratch) -> Iterator[ReportLine]:
     start, told, peak = time.monotonic(), 0, 0
     while True:
-        over = children.ended(stage, within=1)
+        over = stage.ended(within=1)
         for entry in scratch.entries()[told:]:
             told += 1
             yield entry
@@ -103,7 +102,7 @@ def _follow(stage: subprocess.Popen[bytes], scratch: Scratch) -> Iterator[Report
         return
 
 
-def _members(stage: subprocess.Popen[bytes]) -> list[psutil.Process]:
+def _members(stage: Child) -> list[psutil.Process]:
     with suppress(psutil.Error):
         if stage.returncode is None:
             leader = psutil.Process(stage.pid)

@@ -8,6 +8,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from tp.data.order import draw
 from tp.data.splits import Rows, open_data
 from tp.data.tokens import ChatTokenizer
@@ -19,7 +21,8 @@ from tp.errors import InputError, Interrupted
 from tp.inference.engine import Engine, EngineSetup
 from tp.inference.sampler import LocalSampler
 from tp.loop.data_loader import DataLoader, EncodedRow
-from tp.results.placing import alone
+from tp.plan.choice import resolve_auto
+from tp.plan.inference import plan_engines
 from tp.results.settings import EvalConfig, on_own_data, settings
 from tp.results.statistics import summary
 from tp.results.tasks import Evaluation
@@ -45,7 +48,8 @@ def run(job: Job) -> None:
     temperature = float(options.samples > 1) if options.temperature is None else options.temperature
     generation = policy.generation.model_copy(update={"temperature": 1.0, "val_temperature": temperature})
     shape, length = weights.shape, policy.max_total_sequence_length
-    generation = alone(generation, shape, device)
+    gpu_memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    generation = resolve_auto(generation, plan_engines(shape, world.size(), gpu_memory))
     setup = EngineSetup(
         model=weights.folder,
         tokenizer=tokenizer.folder,

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import socket
 import sys
 import time
@@ -12,7 +11,7 @@ from http.client import HTTPConnection
 from tp.cluster import slurm
 from tp.errors import Interrupted, JobError
 from tp.node.placement import reserve_port
-from tp.process import children
+from tp.process.children import Child
 from tp.results.export import write_model
 from tp.results.tasks import Address, Serving
 from tp.results.weights import Weights
@@ -45,17 +44,17 @@ def _serve(job: Job, own: Run) -> None:
             write_model(weights, folder)
         address = Address(host=host, port=stack.enter_context(_hold(host, task.port or 0)).getsockname()[1])
         command = [sys.executable, "-P", "-m", "tp.results.server", str(job.dir), str(folder), host, str(address.port)]
-        server = children.spawn(command, {name: value for name, value in os.environ.items() if name not in _TOPOLOGY})
-        stack.callback(children.send, server, signal.SIGKILL)
+        server = Child(command, {name: value for name, value in os.environ.items() if name not in _TOPOLOGY})
+        stack.callback(server.end)
         stack.callback((record := job.dir / "address.json").unlink, missing_ok=True)
         while not job.stop_requested():
-            if children.ended(server, within=1):
+            if server.ended(within=1):
                 raise JobError(f"vLLM's server ended with status {server.returncode}; the log has its error")
             if not record.exists() and _healthy(address):
                 address.write(record)
                 print(f"serving {task.served_name} at http://{host}:{address.port}/v1")
         server.terminate()
-        children.ended(server, within=20)
+        server.ended(within=20)
 
 
 def _hold(host: str, port: int) -> socket.socket:

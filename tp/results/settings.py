@@ -88,7 +88,7 @@ def settings(task: Evaluation, devices: int, *, on_node: bool) -> tuple[EvalConf
         values = run.config().values
         if "model_name" not in values["policy"]:  # the method has other names for these keys
             policy = task.subject.training()[0].policy
-            own = EvalPolicy.model_construct(**{name: getattr(policy, name) for name in EvalPolicy.model_fields})
+            own = EvalPolicy.model_construct(**{key: value for key, value in policy if key in EvalPolicy.model_fields})
             values = {"policy": own.model_dump(warnings=False)}
         snapshot = Snapshot.read(run.home / "snapshot")
         copy, original = snapshot.experiment(), snapshot.original()

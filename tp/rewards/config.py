@@ -3,18 +3,18 @@
 from typing import Any
 
 from tp.config.schema import Context, Section, setting
-from tp.extend.local import is_local, suggest_component
+from tp.extend.naming import names_code, suggest_component
 from tp.extend.options import ComponentConfig
 from tp.extend.registry import components, load, missing
 from tp.extend.reward import Reward
-from tp.rewards.local import FOLDER, read_local
+from tp.rewards.from_source import FOLDER, read_reward
 
 
 def find_reward(name: str, context: Context) -> tuple[Reward, type[Section]]:
     """A reward and the schema of its options."""
-    if is_local(name):
-        return read_local(name, context)
     known: dict[str, Reward] = components("rewards")
+    if name not in known and names_code(name):
+        return read_reward(name, context)
     if name not in known:
         raise missing("rewards", name, f"unknown reward {name}; {suggest_component(name, [*known], FOLDER, context)}")
     reward = known[name]
@@ -23,7 +23,7 @@ def find_reward(name: str, context: Context) -> tuple[Reward, type[Section]]:
 
 class RewardConfig(ComponentConfig):
     kind = "rewards"
-    name: str = setting(..., "A registered reward, or a function of the lab: common/rewards/FILE.py:FUNCTION.")
+    name: str = setting(..., "A registered reward, common/rewards/FILE.py:FUNCTION, or package.module:FUNCTION.")
     weight: float = setting(1.0, "Its factor in the total.")
     options: dict[str, Any] = setting({}, "The reward's own settings.")
     label: str | None = setting(None, "The name that it is logged under; null is its own.", pattern=r"^[\w.-]+$")

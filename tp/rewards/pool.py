@@ -1,11 +1,9 @@
 """The worker processes of one reward. One that hangs or dies is replaced, and costs only the tasks that it held."""
 
 import math
-import os
 import signal
 import time
 from collections import deque
-from contextlib import suppress
 from multiprocessing.connection import wait
 
 from tp.errors import InputError
@@ -28,10 +26,9 @@ class _Worker:
 
     def kill(self) -> int:
         """Ends it and whatever it started, and gives its exit status."""
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.end()
         self.connection.close()
-        return self.process.wait()
+        return self.process.returncode or 0
 
 
 class RewardPool:

@@ -1,6 +1,6 @@
-"""The parts of self-play that can be replaced: their base classes, which are public, and the built-in ones.
+"""The public base classes of the parts of self-play that can be replaced.
 
-It never imports torch. The loop that uses them is in `tp.methods.reinforce`.
+It never imports torch. The built-in parts, and the loop that uses them, are in `tp.methods.reinforce`.
 """
 
 from tp.extend.selfplay import SelfPlayComponent

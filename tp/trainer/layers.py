@@ -6,7 +6,6 @@ tokens between layers, and the linear layers gather and scatter them.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from tp.device.fusion import fused
 from tp.device.kernels import rms_norm
 from tp.extend.blocks import MLP, Attention, LinearAttention, Norm, Rotary
 from tp.extend.family import LayerSpec
+from tp.extend.loading import load
 from tp.trainer.packing import Pack
 
 
@@ -55,7 +55,7 @@ class DecoderLayer(nn.Module):
         super().__init__()
         self.layer_number = number + 1  # Megatron counts from 1
         self._recompute = recompute
-        modules = {slot: resolve_name(block.module)(config, block) for slot, block in spec.blocks().items()}
+        modules = {slot: load(block.module)(config, block) for slot, block in spec.blocks().items()}
         for slot, module in modules.items():
             self.add_module(slot, module)
         self._branches = [[modules[slot] for slot in slots if slot in modules] for slots in spec.BRANCHES]

@@ -18,8 +18,8 @@ def overrides(job: Job, folder: Path) -> list[str]:
     """``folder`` is verl's part of the run directory."""
     config: VerlConfig = job.config
     values = flatten(config.model_dump(include=_VERLS))
-    for key in ("train_files", "val_files"):
-        if path := getattr(config.data, key):
+    for key, path in (("train_files", config.data.train_files), ("val_files", config.data.val_files)):
+        if path:
             values[f"data.{key}"] = files_for_verl(path, job.context, config.data_source, folder / f"{key}.jsonl")
     if not config.data.val_files:  # verl loads a validation set even where it never validates
         values |= {"data.val_files": values["data.train_files"], "data.val_max_samples": 1}

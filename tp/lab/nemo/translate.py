@@ -7,11 +7,12 @@ from typing import Annotated, Any, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
+from tp.config.interpolation import References
 from tp.config.keys import Declared, aliases, choices, declared, value_at
 from tp.config.layers import read_chain
 from tp.config.node import Node, Place, dotted, merge, printable
 from tp.config.problems import show
-from tp.config.references import References, Unresolved, Unset
+from tp.config.references import Unresolved, Unset
 from tp.config.secrets import is_secret
 from tp.config.values import typed
 from tp.config.writer import to_yaml

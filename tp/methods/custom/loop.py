@@ -9,7 +9,6 @@ from pathlib import Path
 import tp
 from tp.errors import Interrupted, JobError
 from tp.methods.custom.config import SCRIPT, CustomConfig
-from tp.process import children
 from tp.process.reaper import kept
 from tp.runs.job import Job
 from tp.runs.relay import Relay
@@ -25,7 +24,7 @@ def run(job: Job[CustomConfig]) -> None:
     env = _environment(job, shared / f"node{job.rank}") | {"TUNEPLANE_REPORT_FILE": str(shared / "reported.jsonl")}
     told = False
     with kept(["bash", SCRIPT], env, job.context.folder) as script:
-        while not children.ended(script, within=0.5):
+        while not script.ended(within=0.5):
             relay.poll()
             if job.stop_requested() and not told:
                 told = True
@@ -61,7 +60,9 @@ def _environment(job: Job[CustomConfig], own: Path) -> dict[str, str]:
         "OUT_DIR": output,
         "CONFIG": own / "config.json",
         "INIT_FROM": job.init_from,
-        **{key.upper(): _located(getattr(job.config, key), job) for key in ("model", "train_data", "validation_data")},
+        "MODEL": _located(job.config.model, job),
+        "TRAIN_DATA": _located(job.config.train_data, job),
+        "VALIDATION_DATA": _located(job.config.validation_data, job),
     }
     env = {name: value for name, value in os.environ.items() if name not in _OF_A_RANK}
     env |= {f"TUNEPLANE_{name}": str(value if value is not None else "") for name, value in values.items()}

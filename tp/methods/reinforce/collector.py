@@ -34,10 +34,6 @@ _PATIENCE = 20
 
 
 class Collector:
-    """The loop saves it as its `DataStream`. Its rows are empty, since a step plays its own games."""
-
-    dropped = 0
-
     def __init__(
         self, job: Job[ReinforceConfig], pools: EnvironmentPools, league: League | None, training: Training
     ) -> None:
@@ -68,10 +64,13 @@ class Collector:
     def fill(self) -> dict[str, float]:
         """Plays until the buffer holds a batch, and returns the games' metrics."""
         played: list[Result] = []
-        idle, lacking = 0, self._ask(lambda league: league.lacking)
+        idle = 0
+        lacking = self._ask(lambda league: league.lacking)
         self.play_ahead()
         while self._results:
-            results, self._results, before = self._results(), None, lacking
+            results = self._results()
+            self._results = None
+            before = lacking
             played += results
             self._ask(partial(League.record, results=results, stub=self._turn_store.stub))
             lacking = self._ask(lambda league: league.lacking)
@@ -88,7 +87,7 @@ class Collector:
             turns = self._league.batch(self._training.step) if self._league else []
         return self._turn_store.distribute(turns)
 
-    def evaluate(self, _: object) -> dict[str, float]:
+    def evaluate(self) -> dict[str, float]:
         results = self._start(self._ask(League.trials), validation=True)()
         for result in results:
             if self._league and result.error is None:
@@ -100,9 +99,8 @@ class Collector:
         trainer = self._training.trainer
         tensors = dict(trainer.weights())  # every rank has to take part
         if self._league and trainer.adapter:
-            shutil.rmtree(
-                folder := self._league.opponent_pool.adapter(iteration), ignore_errors=True
-            )  # an earlier attempt's
+            folder = self._league.opponent_pool.adapter(iteration)
+            shutil.rmtree(folder, ignore_errors=True)  # an earlier attempt's
             folder.mkdir()
             write_adapter(folder, trainer.adapter, tensors, self._config.policy.model_name)
             self._league.promote(uid, iteration)
@@ -141,16 +139,7 @@ class Collector:
         log_failures(self._training.step, split, {"games failed, and do not count": [one.error for one in results]})
         return self._ask(lambda league: report.metrics(results) | league.opponent_pool.report())
 
-    def steps(self, size: int) -> int:
-        return self._config.training_iterations
-
-    def take(self, count: int) -> list[None]:
-        return []
-
-    def state(self) -> None:
-        return None  # taking rows changes nothing, so what is saved is the state of that moment
-
-    def save(self, state: None, checkpoint: Path) -> Mapping[str, Any]:
+    def save(self, checkpoint: Path) -> Mapping[str, Any]:
         league = self._league
         turns = self._turn_store.distribute(league.replay.buffer.turns if league else [])
         storage.write(checkpoint, league.save(checkpoint) if league else None, turns)

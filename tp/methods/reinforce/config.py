@@ -7,9 +7,11 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tp.config.derived import omitting
+from tp.config.incomplete import known_values, set_if_known
 from tp.config.schema import Context, Finding, NotKnownYet, Section, setting
 from tp.envs.config import EnvironmentConfig
 from tp.errors import InputError
+from tp.extend.logger import LoggerSection
 from tp.loop.config import CheckpointingConfig, LoopConfig
 from tp.loop.method import MethodConfig, Requirements
 from tp.methods.reinforce.components import (
@@ -59,6 +61,7 @@ class ReinforceConfig(MethodConfig):
     opponent_endpoint: EndpointConfig = EndpointConfig()
     checkpointing: CheckpointingConfig = CheckpointingConfig()
     if TYPE_CHECKING:
+        logger: LoggerSection
         environment: Section
         policy: SelfPlayPolicyConfig
     else:
@@ -66,14 +69,20 @@ class ReinforceConfig(MethodConfig):
         policy: EngineSettings = EngineSettings()
 
     def model_post_init(self, _: Any) -> None:
-        """The rest of tp reads ``policy`` and ``logger``, so the keys that stand for theirs are carried over."""
-        vars(self)["policy"] = policy_of(self)
-        with suppress(AttributeError):  # NotKnownYet is one
-            logger = vars(self).get("logger")
-            wandb = logger.wandb  # type: ignore[union-attr]
-            names = {"name": wandb.name or (None if self.run == "default" else self.run)}
-            wandb = wandb.model_copy(update=names | {"id": self.checkpoint.wandb_id or wandb.id})
-            vars(self)["logger"] = logger.model_copy(update={"wandb": wandb})  # type: ignore[union-attr]
+        """Translates these keys, once, into the ``policy`` and ``logger`` that the rest of tp reads."""
+        written = known_values(self)
+        set_if_known(self, "policy", lambda: policy_of(self, written.get("policy")))
+        with suppress(NotKnownYet):
+            if "logger" in written:
+                logger = self._with_wandb_names(written["logger"])
+                set_if_known(self, "logger", lambda: logger)
+
+    def _with_wandb_names(self, logger: Any) -> Any:
+        if "wandb" not in type(logger).model_fields:  # another plugin contests that name
+            return logger
+        name = logger.wandb.name or (None if self.run == "default" else self.run)
+        wandb = logger.wandb.model_copy(update={"name": name, "id": self.checkpoint.wandb_id or logger.wandb.id})
+        return logger.model_copy(update={"wandb": wandb})
 
     if not TYPE_CHECKING:
         data: ClassVar[None] = None
@@ -116,15 +125,20 @@ class ReinforceConfig(MethodConfig):
     def _check_repeats(self, context: Context) -> Iterable[Finding]:
         """A YAML anchor is a copy, which a change to the top-level key leaves behind."""
         name, learner, vllm = self.model_name, self.learner, self.vllm_config
-        if (trained := learner.model_name or name) != (sampled := vllm.model_name or name):
+        trained = learner.model_name or name
+        sampled = vllm.model_name or name
+        if trained != sampled:
             key = "learner.model_name" if trained != name else "vllm_config.model_name"
             yield Finding(key, f"the learner has {trained} and vLLM {sampled}; set model_name at the top alone")
         elif trained != name:
             yield Finding("learner.model_name", f"gives way to model_name, {name}, as vllm_config's does", True)
         if learner.total_training_steps not in (None, steps := self.training_iterations):
             yield Finding("learner.total_training_steps", f"gives way to training_iterations, {steps}", True)
-        for key, value in (vllm.lora_config.model_dump(exclude_unset=True) if vllm.lora_config else {}).items():
-            if (own := getattr(learner.lora_cfg, key)) != value and (key != "lora_rank" or value < own):
+        repeated = vllm.lora_config.model_dump(exclude_unset=True) if vllm.lora_config else {}
+        for key, value in repeated.items():
+            own = learner.lora_cfg.model_dump()[key]
+            makes_room = key == "lora_rank" and value > own
+            if value != own and not makes_room:
                 yield Finding(f"vllm_config.lora_config.{key}", f"gives way to the learner's, {own}", True)
         for key, (source, wish) in PLANNED.items():
             if wish(self) not in (None, attrgetter(key)(self.policy)):
@@ -180,5 +194,5 @@ class ReinforceConfig(MethodConfig):
             yield Finding("training_iterations", f"counts from 0, and {done} are done already; raise it")
 
     def _check_wandb(self, context: Context) -> Iterable[Finding]:
-        if self.checkpoint.wandb_id and not getattr(vars(self).get("logger"), "wandb_enabled", True):
+        if self.checkpoint.wandb_id and not self.logger.is_enabled("wandb"):
             yield Finding("checkpoint.wandb_id", "has no effect until logger.wandb_enabled is true", True)

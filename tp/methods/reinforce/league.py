@@ -31,8 +31,9 @@ class League:
         config = self._config
         self.opponent_pool, self.replay = OpponentPool(_folder(job)), Replay(config.replay_buffer, context)
         self._env_sampler, self._model_sampler = config.env_sampler.build(context), config.model_sampler.build(context)
-        for key in ("opponent_temperature", "opponent_top_k"):  # its constructor need not take them
-            vars(self._model_sampler).setdefault(key, getattr(config.model_sampler, key))
+        own = vars(self._model_sampler)  # its constructor need not take these
+        own.setdefault("opponent_temperature", config.model_sampler.opponent_temperature)
+        own.setdefault("opponent_top_k", config.model_sampler.opponent_top_k)
         self._train = named(config.env_sampler.train)
         self._games = {name: Game(name, one.num_players, one.options) for name, one in self._train.items()}
         self.pending: list[Match] = []

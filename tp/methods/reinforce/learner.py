@@ -48,10 +48,12 @@ class LearnerConfig(Section):
             yield Finding("use_trainer_cache", "has no meaning on Megatron, whose trainer keeps no KV cache", True)
         if context.devices and (self.num_gpus or 1) > context.devices:
             yield Finding("num_gpus", f"is more than the profile's {context.devices}; lower it, or take more devices")
-        elif context.samplers and (trainers := (context.devices or 0) - context.samplers) != (
-            self.num_gpus or trainers
-        ):
-            yield Finding("num_gpus", f"only scales the batch, since the profile gives the trainer {trainers}", True)
+        elif context.samplers and self.num_gpus:
+            trainers = (context.devices or 0) - context.samplers
+            if trainers != self.num_gpus:
+                yield Finding(
+                    "num_gpus", f"only scales the batch, since the profile gives the trainer {trainers}", True
+                )
 
     def miniature(self) -> dict[str, Any]:
         return {"num_gpus": None, "local_batch_size": 8}
@@ -78,7 +80,7 @@ class _Engine(VllmConfig):
     max_lora_rank: int = 1
 
     def engine_options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("max_loras", "max_num_seqs", "max_lora_rank")}
+        return {"max_loras": self.max_loras, "max_num_seqs": self.max_num_seqs, "max_lora_rank": self.max_lora_rank}
 
 
 class _Generation(GenerationConfig):
@@ -146,8 +148,8 @@ PLANNED = {
 """Keys that stay under ``policy``, where a profile may pin them. The learner's take the place of ``auto``."""
 
 
-def policy_of(config: Any) -> SelfPlayPolicyConfig:
-    given = vars(config).get("policy")
+def policy_of(config: Any, given: Section | None) -> SelfPlayPolicyConfig:
+    """``given`` is what was written under ``policy``."""
 
     def planned(key: str) -> Any:
         return _first(given and attrgetter(key)(given), PLANNED[key][1](config))

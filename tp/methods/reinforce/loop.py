@@ -30,17 +30,18 @@ def run(job: Job[ReinforceConfig]) -> None:
         collector = Collector(job, pools, league, training)
         collector.begin()
 
-        def step(_: object) -> dict[str, float]:
-            metrics, turns = collector.fill(), collector.batch()
+        def step() -> dict[str, float]:
+            metrics = collector.fill()
+            turns = collector.batch()
             if training.sampler.overlaps and training.step < config.training_iterations:
                 collector.play_ahead()
             metrics |= learn(config.learner, training, turns)
             collector.promote(f"iteration-{training.step}", training.step)
             return metrics
 
-        held_out = (lambda: collector) if config.val_period else None
-        training.run_on(
-            collector, held_out, config.batch_size, step, collector.evaluate, start=config.checkpoint.iteration
+        evaluate = collector.evaluate if config.val_period else None
+        training.run_without_rows(
+            config.batch_size, step, evaluate, collector.save, collector.restore, start=config.checkpoint.iteration
         )
 
 

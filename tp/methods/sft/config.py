@@ -39,8 +39,8 @@ class FileData(ConversationData):
 
 
 def _reader(data: Any) -> str:
-    backend = data.get("backend") if isinstance(data, dict) else getattr(data, "backend", None)
-    return "Shards" if backend == "energon" else "Files"
+    shards = data.get("backend") == "energon" if isinstance(data, dict) else isinstance(data, EnergonData)
+    return "Shards" if shards else "Files"
 
 
 class SFTConfig(MethodConfig):

@@ -2,8 +2,6 @@
 
 import os
 import pickle
-import signal
-import subprocess
 import sys
 import tempfile
 from importlib.util import find_spec
@@ -12,7 +10,7 @@ from pathlib import Path
 from tp.cluster import toolchain
 from tp.errors import InputError, JobError
 from tp.plan.search import Plan
-from tp.process import children
+from tp.process.children import Child
 from tp.rehearse.full_size.findings import Findings
 from tp.rehearse.full_size.spec import VerifySpec
 
@@ -31,12 +29,8 @@ def verify(plan: Plan) -> Findings:
         (folder / "spec").write_bytes(pickle.dumps(spec))
         command = [sys.executable, "-P", "-m", "tp.rehearse.full_size.rank", name]
         environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-        with (folder / "log").open("wb") as log:
-            child = children.spawn(command, environment, stdout=log, stderr=subprocess.STDOUT)
-        try:
+        with (folder / "log").open("wb") as log, Child(command, environment, stdout=log, stderr=log) as child:
             child.wait()
-        finally:
-            children.send(child, signal.SIGKILL)
         if child.returncode:
             output = (folder / "log").read_text(errors="replace")
             raise JobError(f"{output}--verify: the trainer failed at full size")

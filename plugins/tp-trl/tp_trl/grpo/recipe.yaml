@@ -12,3 +12,7 @@ flags:
   validation-data: data.validation.data_path
 objective: val/reward
 maximize: true
+usual:
+  learning_rate: 5e-7 to 5e-6
+  num_generations: 8 to 32
+  beta: 0 to 0.04

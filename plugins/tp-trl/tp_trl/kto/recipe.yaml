@@ -10,3 +10,6 @@ flags:
   model: model_name_or_path
   train-data: data.train.data_path
   validation-data: data.validation.data_path
+usual:
+  learning_rate: 5e-7 to 5e-6
+  beta: 0.05 to 0.5

@@ -13,3 +13,6 @@ flags:
   model: actor_rollout_ref.model.path
   train-data: data.train_files
   validation-data: data.val_files
+usual:
+  actor_rollout_ref.actor.optim.lr: 5e-7 to 5e-6
+  actor_rollout_ref.rollout.n: 8 to 32

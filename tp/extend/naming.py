@@ -1,0 +1,99 @@
+"""How a config names a component of any kind: a reward, an environment or a part of self-play.
+
+| Name | Stands for |
+|---|---|
+| ``math`` | What a plugin has registered under that name |
+| ``common/rewards/style.py:brief`` | Code in the lab |
+| ``package.module:brief`` | Code that is installed |
+
+Such code is read and not run, so validation imports none of it. `tp.extend.loading` runs it.
+"""
+
+import ast
+import re
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from tp.config.schema import Context
+from tp.errors import InputError, suggest
+from tp.extend import pickled
+
+_FILES = (".py", pickled.SUFFIX)
+_IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+")
+
+
+@dataclass(frozen=True)
+class NamedCode:
+    """``WHERE:WANTED``, and the source that stands there."""
+
+    where: str
+    wanted: str
+    """Empty where only a file is named."""
+    module: str
+    """The file's absolute path, or the module's name."""
+    stem: str
+    statements: list[ast.stmt]
+
+    def path_of(self, name: str) -> str:
+        """For `tp.extend.loading.load`."""
+        return f"{self.module}:{name}"
+
+
+def is_local(name: str) -> bool:
+    return name.endswith(_FILES) or name.rpartition(":")[0].endswith(_FILES)
+
+
+def names_code(name: str) -> bool:
+    return is_local(name) or _IMPORT_PATH.fullmatch(name) is not None
+
+
+def read_code(name: str, folder: str, context: Context) -> NamedCode:
+    """A file may also be named as it is in the lab's ``folder``."""
+    where, _, wanted = (name, "", "") if name.endswith(_FILES) else name.rpartition(":")
+    if is_local(name):
+        file = _file_in_lab(where, folder, context)
+        return NamedCode(where, wanted, str(file.resolve()), file.stem, _parse(file))
+    file = installed_file(where, instead=f"{folder}/FILE.py:{wanted}")
+    if file.suffix != ".py":
+        raise InputError(f"{where} has no Python source to check; name the module that defines {wanted}")
+    return NamedCode(where, wanted, where, where.rpartition(".")[2], _parse(file))
+
+
+def installed_file(module: str, instead: str) -> Path:
+    """`find_spec` alone would import the packages above the module."""
+    top, *parts = module.split(".")
+    spec: ModuleSpec | None = None if top == "__main__" else find_spec(top)
+    for part in parts:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    if spec is None:
+        raise InputError(f"the job could not import {module}; install it, or write {instead}")
+    return Path(spec.origin or "")
+
+
+def suggest_component(name: str, registered: list[str], folder: str, context: Context) -> str:
+    files = [f"{folder}/{file.name}" for file in (context.lab / folder).glob("[!_]*.py")]
+    meant = f"{folder}/{name}.py"
+    return suggest(meant if meant in files else name, [*registered, *files])
+
+
+def _file_in_lab(path: str, folder: str, context: Context) -> Path:
+    file = context.locate(path)
+    if not file.is_file():
+        file = context.lab / folder / path
+    if not file.is_file():
+        others = [f"{folder}/{other.name}" for other in (context.lab / folder).glob("*.py")]
+        raise InputError(f"there is no file {path}; {suggest(path, others) if others else f'put it in {folder}/'}")
+    if "." in file.stem:
+        raise InputError(f"Python cannot import {file.name}, which has a dot in its name; rename it")
+    return file
+
+
+def _parse(file: Path) -> list[ast.stmt]:
+    try:
+        return ast.parse(pickled.outline(file) if file.suffix == pickled.SUFFIX else file.read_bytes()).body
+    except SyntaxError as error:
+        raise InputError(f"{file}:{error.lineno or 1}: is not valid Python: {error.msg}") from None
+    except ValueError as error:
+        raise InputError(f"{file}:1: is not valid Python: {error}") from None

@@ -1,0 +1,55 @@
+"""Downloads what a job will read, on the login node, since compute nodes may be offline."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tp.config.schema import Context, NotKnownYet
+from tp.lab.resolve import Resolved
+from tp.loop.models import require_one_vocabulary
+from tp.loop.undeclared import as_method
+from tp.models import hub
+from tp.models.shapes import known_shape
+from tp.runs.compare import flatten
+
+
+def fetch_model_configs(resolved: Resolved, *, exact: bool = True) -> bool:
+    """Downloads each model's config.json, and says whether it had to. Without ``exact`` a shipped shape will do."""
+    find = hub.cached_folder if exact else known_shape
+    absent = [name for name in _model_names(resolved).values() if not find(name, resolved.context)]
+    for name in absent:
+        hub.fetch_config(name, resolved.context)
+    return bool(absent)
+
+
+def fetch_all(variants: Sequence[Resolved]) -> None:
+    """A number names nothing to download, so variants that differ only in numbers fetch once."""
+
+    def without_numbers(resolved: Resolved) -> str:
+        return str([(key, value) for key, value in flatten(resolved.stored).items() if type(value) not in (int, float)])
+
+    distinct = {without_numbers(resolved): resolved for resolved in variants}
+    for resolved in distinct.values():
+        _fetch_inputs(resolved)
+
+
+def _fetch_inputs(resolved: Resolved) -> None:
+    resolved.fetch()
+    names = _model_names(resolved)
+    if len(names) > 1:
+        require_one_vocabulary({role: _fetch_with_tokenizer(name, resolved.context) for role, name in names.items()})
+
+
+def _fetch_with_tokenizer(name: str, context: Context) -> Path:
+    hub.fetch_tokenizer(name, context)
+    return hub.fetch_model(name, context)
+
+
+def _model_names(resolved: Resolved) -> dict[str, str]:
+    """By role, as far as they are known here."""
+    names = {}
+    if method := as_method(resolved.config):
+        with suppress(NotKnownYet):
+            names["policy"] = method.policy.model_name
+            names |= method.requirements().model_names(method.policy)
+    return names

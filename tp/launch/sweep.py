@@ -1,0 +1,100 @@
+"""`tp sweep`: the steps of `tp submit` for each variant, with one snapshot and one Slurm array."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tp.cluster.profiles import Profile
+from tp.config.node import dotted
+from tp.config.schema import NotKnownYet
+from tp.config.validation import sections
+from tp.errors import InputError
+from tp.lab import snapshot
+from tp.lab.lab import Experiment
+from tp.lab.resolve import Resolved
+from tp.launch.dispatch import Queueing
+from tp.launch.preflight import CheckedRun, check_variants, config_warnings, site_warnings, with_inputs
+from tp.launch.submission import Started, Submission, unless_submitted
+from tp.launch.submit import write_run
+from tp.loop.undeclared import as_method
+from tp.runs.init_from import adopt_weights, find_origin
+from tp.runs.records import EarlyStop, Origin, SweepRecord
+from tp.runs.run import Run
+
+
+def prepare_sweep(
+    experiment: Experiment,
+    profile: Profile,
+    overrides: Sequence[str],
+    queueing: Queueing,
+    init_from: str | None = None,
+    *,
+    variants: Sequence[Mapping[str, str]],
+    max_parallel: int | None = None,
+    early_stop: EarlyStop | None = None,
+) -> "SweepSubmission":
+    dispatch = queueing.dispatch(experiment.lab, profile, max_parallel, experiment.recipe)
+    dispatch.require_arrays()
+    settings = [(varied, [*overrides, *(f"{key}={value}" for key, value in varied.items())]) for varied in variants]
+    checked = check_variants(experiment, dispatch.profile, settings)
+    if early_stop:
+        for run in checked:
+            _require_rungs(run.resolved)
+    home = dispatch.store.propose(experiment.name, sweep=True)
+    return SweepSubmission(
+        dispatch=dispatch,
+        checked=checked,
+        variants=variants,
+        origin=find_origin(dispatch.store, init_from, queueing.after),
+        early_stop=early_stop,
+        script=dispatch.array_script(home, len(checked)),
+        warnings=config_warnings(checked) + _repeat_warnings(checked) + site_warnings(checked, dispatch),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSubmission(Submission):
+    checked: Sequence[CheckedRun]
+    origin: Origin | None
+    early_stop: EarlyStop | None
+
+    def start(self, *, attached: bool) -> Started:
+        dispatch, experiment = self.dispatch, self.checked[0].resolved.experiment
+        dispatch.require_scheduler()
+        checked = with_inputs(self.checked)
+        home = dispatch.store.create(experiment.name, sweep=True)
+        digits = len(str(len(checked) - 1))
+        names = tuple(f"{home.name}-{index:0{digits}}" for index in range(len(checked)))
+        runs = [Run(dispatch.store.dir / name) for name in names]
+        with unless_submitted(runs, home):
+            taken = snapshot.take(experiment, home / "snapshot")
+            record = SweepRecord(runs=names, max_parallel=dispatch.max_parallel, early_stop=self.early_stop)
+            record.write(home / "sweep.json")
+            for run, variant, varied in zip(runs, checked, self.variants, strict=True):
+                run.dir.mkdir()
+                write_run(run, variant, dispatch, self.origin, taken.commit, sweep=home.name, varied=varied)
+            if dispatch.dependency is None:
+                adopt_weights(runs[0])
+            dispatch.queue_arrays(home, runs)
+        new_warnings = [line for line in config_warnings(checked) if line not in self.warnings]
+        return Started(runs, home.name, new_warnings + taken.notices)
+
+
+def _repeat_warnings(runs: Sequence[CheckedRun]) -> list[str]:
+    distinct = {json.dumps(run.resolved.stored, default=str) for run in runs}
+    repeats = len(runs) - len(distinct)
+    return [f"warning: {repeats} of the runs have the same settings as another"] if repeats else []
+
+
+def _require_rungs(resolved: Resolved) -> None:
+    """A run is judged when it validates, so one that never does would silently go on to its end."""
+    objective = resolved.recipe.objective
+    if not objective.startswith("val/") or (method := as_method(resolved.config)) is None:
+        return
+    with suppress(NotKnownYet):
+        loop = method.requirements().loop
+        if loop.val_period == 0:
+            keys = [dotted((*key, "val_period")) for key, section in sections(resolved.config) if section is loop]
+            name = keys[0] if keys else "the period of validation"
+            raise InputError(f"--early-stop compares runs by {objective}, and {name} is 0; set it to a number of steps")
