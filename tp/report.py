@@ -60,9 +60,11 @@ def _is_first_rank() -> bool:
     env = os.environ
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        rank, size = distributed.get_rank(), str(distributed.get_world_size())
+        rank = distributed.get_rank()
+        size = str(distributed.get_world_size())
     elif named := next((name for name in ("RANK", "OMPI_COMM_WORLD_RANK") if env.get(name)), None):
-        rank, size = int(env[named]), env.get("WORLD_SIZE", "")
+        rank = int(env[named])
+        size = env.get("WORLD_SIZE", "")
     else:
         return env.get("TUNEPLANE_NODE_RANK", "0") == "0" == env.get("LOCAL_RANK", "0")
     # `torchrun --standalone` gives each node a rank 0. In a world across nodes, rank 0 may be on any of them.

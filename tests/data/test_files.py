@@ -41,6 +41,8 @@ SAVED = {
     "case.jsonl": JSONL.replace("question", "Question").replace("answer", "ANSWER"),
     "lines.json": JSONL,
     "list.jsonl": json.dumps(ROWS, indent=2),
+    "trailing-comma.json": json.dumps(ROWS)[:-1] + ",]",
+    "raw-newline.json": json.dumps(ROWS).replace("\\n", "\n"),
     "compact.json": json.dumps(ROWS),
     "list-of-lines.json": "[" + ",\n".join(map(json.dumps, ROWS)) + "]\n",
     "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),

@@ -28,7 +28,7 @@ LIGHT = {
     "Finding": "(key,message,warning)",
     "Context": "locate(self,path) devices",
     "Recipe": "name aliases summary runs_on schema run version objective maximize flags framework framework_versions "
-    "per_node folder files from_folder(folder)",
+    "usual per_node folder files from_folder(folder)",
     "Job": "config context dir rank local_rank world_size device log(self,step,metrics) "
     "log_samples(self,step,samples) plan_steps(self,total) beat",
     "MethodConfig": "requirements(self)",

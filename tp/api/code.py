@@ -109,6 +109,8 @@ def _parameters(thing: Callable[..., Any]) -> list[str]:
         kind = getattr(one.annotation, "__name__", one.annotation)
         if one.kind == one.KEYWORD_ONLY and not any(word.startswith("*") for word in words):
             words.append("*")
-        stars = "*" * (one.kind == one.VAR_POSITIONAL) + "**" * (one.kind == one.VAR_KEYWORD)
-        words.append(stars + one.name + f": {kind}" * (kind in _PLAIN) + " = ..." * (one.default is not one.empty))
+        stars = {"VAR_POSITIONAL": "*", "VAR_KEYWORD": "**"}.get(one.kind.name, "")
+        annotation = f": {kind}" if kind in _PLAIN else ""
+        default = "" if one.default is one.empty else " = ..."
+        words.append(f"{stars}{one.name}{annotation}{default}")
     return words

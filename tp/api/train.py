@@ -49,7 +49,8 @@ def train(
         raise InputError(f"config must be a dict, as get_algorithm_config() gives, and not a {type(config).__name__}")
     if value_at(dict(config), ["checkpointing", "enabled"]) is False:
         raise InputError("config: checkpointing.enabled is false, so there would be nothing to return; turn it on")
-    lab, recipe = Lab.around(), recipe_of(config)
+    lab = Lab.around()
+    recipe = recipe_of(config)
     given = {"time": time, "partition": partition, "account": account}
     flags = {flag: str(value) for flag, value in given.items() if value is not None}
     with TemporaryDirectory() as scratch:
@@ -99,14 +100,17 @@ def _weights(run: Run, lab: Lab, queueing: Queueing) -> Path:
     if "checkpointing" not in run.config().values:  # another framework has saved them in its own way
         latest = Checkpoints(run.dir).latest()
         return latest.path if latest else run.dir
-    target, merge = run.dir / "export", bool(run.record.init_from)
+    target = run.dir / "export"
+    merge = bool(run.record.init_from)
     if not find_spec("torch"):  # only the nodes have it
         task = Export(subject=Subject.of_run(run, None), to=str(target), merge=merge)
         name = find_profile(run.launch.profile, lab.root).name
         one_device = find_profile(f"{name}:1", lab.root)
         _wait(prepare_task(lab, task, one_device, queueing).start(attached=True))
         return target
-    command = [sys.executable, "-P", "-m", "tp", "export", str(run.dir), "--to", str(target), *["--merge"] * merge]
+    command = [sys.executable, "-P", "-m", "tp", "export", str(run.dir), "--to", str(target)]
+    if merge:
+        command.append("--merge")
     done = subprocess.run(command, env=os.environ | {"TP_RUNS_DIR": str(lab.runs)}, capture_output=True, text=True)
     if done.returncode:
         raise JobError(f"{run.id} completed, but `tp export {run.id} --to {target}` failed: {done.stderr[-2000:]}")

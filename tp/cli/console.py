@@ -34,7 +34,8 @@ def console(port: int | None, as_json: bool) -> None:
         raise InputError(f"the console needs {error.name}, which is not installed; {fix}") from None
     token = secrets.token_urlsafe(24)
     with _listen(port) as listener:
-        app, port = create_app(lab.runs, lab.name, token), listener.getsockname()[1]
+        app = create_app(lab.runs, lab.name, token)
+        port = listener.getsockname()[1]
         url = f"http://127.0.0.1:{port}/?token={token}"
         tunnel = f"ssh -N -L {port}:127.0.0.1:{port} {getpass.getuser()}@{socket.gethostname()}"
         if as_json:
@@ -48,7 +49,8 @@ def console(port: int | None, as_json: bool) -> None:
 
 
 def _listen(port: int | None) -> socket.socket:
-    for candidate in (*_USUAL_PORTS, 0) if port is None else (port,):
+    candidates = (*_USUAL_PORTS, 0) if port is None else (port,)
+    for candidate in candidates:
         try:
             return socket.create_server(("127.0.0.1", candidate))
         except OSError as error:

@@ -25,7 +25,8 @@ def choose(known: Sequence[str], patterns: Sequence[str], objective: str) -> lis
         return [name for name in dict.fromkeys([*_MAIN, objective]) if name in known] or list(known[:6])
     chosen = []
     for pattern in patterns:
-        if not (matches := [name for name in known if name == pattern or fnmatchcase(name, pattern)]):
+        matches = [name for name in known if name == pattern or fnmatchcase(name, pattern)]
+        if not matches:
             raise InputError(f"no metric matches {pattern}; {suggest(pattern, known)}")
         chosen += matches
     return list(dict.fromkeys(chosen))
@@ -50,7 +51,8 @@ def print_curve(name: str, runs: Mapping[str, Sequence[Row]]) -> None:
     plotext.title(cell(name))
     legend = []
     for index, (run, points) in enumerate(lines.items()):
-        colour, mark = _COLOURS[index % len(_COLOURS)], _MARKS[index % len(_MARKS)]
+        colour = _COLOURS[index % len(_COLOURS)]
+        mark = _MARKS[index % len(_MARKS)]
         if points:
             steps, values = zip(*_thinned(points, 2 * width), strict=True)
             plotext.plot(steps, values, color=colour, marker=mark if len(lines) > 1 else "braille")

@@ -96,7 +96,7 @@ def data(
     if as_json:
         click.echo(f'{{"format": {json.dumps(", ".join(source.formats))}, "rows": [')
         for number, row in enumerate(rows(), 1):
-            print(_json_row(row, tokenizer, last_only) + "," * (number < total))
+            print(_json_row(row, tokenizer, last_only), end=",\n" if number < total else "\n")
         click.echo("]}")
         return
     click.echo("format  " + ", ".join(f"{name} ({count:,})" for name, count in source.formats.items()))

@@ -129,8 +129,9 @@ def metrics(name: str, keys: tuple[str, ...], last: int, plot: bool, as_json: bo
     if not rows:
         click.echo(f"{run.id} has no metrics; it is {status(run).state}.")
         return
-    for metric in names if plot else ():
-        print_curve(metric, {run.id: rows})
+    if plot:
+        for metric in names:
+            print_curve(metric, {run.id: rows})
     print_steps([row for row in rows if any(key in row for key in names)][-last:], names)
     if others := [key for key in known if key not in names and not keys]:
         click.echo(cell(f"More with -k: {' '.join(sorted(others))}"))

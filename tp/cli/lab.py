@@ -154,6 +154,6 @@ def methods(method: str | None, as_json: bool) -> None:
     rows = [(r.name, ", ".join(r.aliases), r.runs_on, ", ".join(r.framework_versions), r.summary) for r in recipes]
     print_table(["METHOD", "ALSO", "RUNS ON", "FRAMEWORK VERSIONS", ""], rows)
     for key in keys:
-        default = "default " * (not key["required"]) + catalogue.default_text(key)
+        default = "required" if key["required"] else f"default {catalogue.default_text(key)}"
         facts = "; ".join(filter(None, (key["type"], default, key["range"])))
         click.echo(f"\n{click.style(key['key'], bold=True)}  ({facts})\n    {catalogue.description(key)}")

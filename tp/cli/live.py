@@ -28,7 +28,8 @@ def headline(progress: Progress, objective: str, *, running: bool = True) -> str
     parts = [f"step {progress.step}" + (f"/{progress.total}" if progress.total else "")]
     names = dict.fromkeys(["train/reward" if "train/reward" in latest else "train/loss", objective])
     parts += [f"{name.removeprefix('train/')} {cell(latest[name])}" for name in names if name in latest]
-    if (tokens := latest.get("perf/tokens")) and (seconds := latest.get("perf/step_s")):
+    tokens = latest.get("perf/tokens")
+    if tokens and (seconds := latest.get("perf/step_s")):
         parts.append(f"{tokens / seconds:.0f} tokens/s")
     if running and progress.seconds_left:
         parts.append(f"{in_words(progress.seconds_left)} left")

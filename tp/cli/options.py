@@ -39,7 +39,8 @@ def experiment_options(command: Callable[..., Any]) -> Callable[..., Any]:
         experiment = Lab.find().experiment(exp)
         overrides = [absolute_setting(setting, experiment) for setting in settings]
         for flag in _FLAGS:
-            if (value := rest.pop(flag.replace("-", "_"))) is not None:
+            value = rest.pop(flag.replace("-", "_"))
+            if value is not None:
                 if not value:
                     raise InputError(f"--{flag} is empty; give it a value, or leave it out")
                 overrides.append(f"--{flag}={_absolute(value, is_path=flag != 'model')}")
@@ -69,7 +70,8 @@ def experiment_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def _default_profile(experiment: Experiment) -> str | None:
     """A mistake in the file that names it is reported there, since the user typed no profile."""
-    if (profile := experiment.default_profile) is not None:
+    profile = experiment.default_profile
+    if profile is not None:
         from tp.cluster.profiles import find_profile
 
         try:

@@ -77,10 +77,10 @@ def _print_verified(verified: dict[str, Any]) -> None:
 
 
 def _print(summary: dict[str, Any], plan: Plan) -> None:
-    trained, every = summary["trained_parameters"], summary["parameters"]
-    click.echo(
-        f"{cell(summary['model'])}: {_count(every)} parameters" + f", {_count(trained)} trained" * (trained != every)
-    )
+    trained = summary["trained_parameters"]
+    every = summary["parameters"]
+    share = f", {_count(trained)} trained" if trained != every else ""
+    click.echo(f"{cell(summary['model'])}: {_count(every)} parameters{share}")
     click.secho(f"{summary['profile']}: {in_words(summary['layout'])}\n", bold=True)
     click.echo("\n".join([*_devices(plan), "", *_memory(summary), ""]))
     settings = summary["settings"].items()
@@ -99,22 +99,26 @@ def _count(parameters: int) -> str:
 
 def _devices(plan: Plan) -> Iterator[str]:
     """Megatron counts through TP first, then DP, then PP."""
-    layout, choice, hardware = plan.best.layout, plan.best.choice, plan.memory_model.hardware
-    per_stage, total = layout.tp * layout.dp, hardware.devices + hardware.samplers
-    trainers, engines, nodes = (
-        range(hardware.devices),
-        range(total - hardware.engines, total),
-        total // hardware.per_node,
-    )
+    layout = plan.best.layout
+    choice = plan.best.choice
+    hardware = plan.memory_model.hardware
+    per_stage = layout.tp * layout.dp
+    total = hardware.devices + hardware.samplers
+    trainers = range(hardware.devices)
+    engines = range(total - hardware.engines, total)
+    nodes = total // hardware.per_node
     rows = {"stage": lambda rank: rank // per_stage, "replica": lambda rank: rank % per_stage // layout.tp}
-    rows |= {"TP shard": lambda rank: rank % layout.tp} if layout.tp > 1 else {}
-    rows |= {"EP shard": lambda rank: rank % layout.ep} if layout.ep > 1 else {}
+    if layout.tp > 1:
+        rows["TP shard"] = lambda rank: rank % layout.tp
+    if layout.ep > 1:
+        rows["EP shard"] = lambda rank: rank % layout.ep
     marks = {name: {rank: of(rank) for rank in trainers} for name, of in rows.items()}
     if plan.memory_model.work.new_tokens:
         marks["vLLM engine"] = {rank: number // choice.vllm_tp for number, rank in enumerate(engines)}
     width = len(str(total - 1)) + 2
-    for node in range(nodes) if nodes <= _NODES_SHOWN else (0, 1, -1, nodes - 1):
-        if node < 0:
+    shown = range(nodes) if nodes <= _NODES_SHOWN else (0, 1, None, nodes - 1)
+    for node in shown:
+        if node is None:
             yield f"… {nodes - 3} more nodes"
             continue
         ranks = range(node * hardware.per_node, (node + 1) * hardware.per_node)
@@ -128,12 +132,15 @@ def _devices(plan: Plan) -> Iterator[str]:
 
 
 def _memory(summary: dict[str, Any]) -> Iterator[str]:
-    memory, capacity = summary["memory_gib"], summary["device_memory_gib"]
+    memory = summary["memory_gib"]
+    capacity = summary["device_memory_gib"]
     where = f"stage {summary['stage']}, the fullest" if summary["layout"]["pp"] > 1 else "each rank"
     yield click.style(f"GiB on {where}" + (f", of {capacity:.0f}" if capacity else ""), bold=True)
     scale = _BAR / max(memory["total"], capacity or 0)
     for phase, parts in summary["phases"].items():
-        bar, used, drawn = "", 0.0, 0
+        bar = ""
+        used = 0.0
+        drawn = 0
         for part, (letter, colour, _) in _PARTS.items():
             used += parts[part]
             bar += click.style(letter * (round(used * scale) - drawn), fg=colour, reverse=True)

@@ -72,7 +72,8 @@ def _describe(one: registry.Plugin) -> dict[str, Any]:
 
 
 def _abridged(names: list[str]) -> str:
-    return ", ".join(names[:_SHOWN]) + f" and {len(names) - _SHOWN} more (see --json)" * (len(names) > _SHOWN)
+    more = f" and {len(names) - _SHOWN} more (see --json)" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + more
 
 
 @plugin.command()
@@ -107,7 +108,8 @@ def install(spec: str, exp: str | None, editable: bool) -> None:
 @_exp_option("Unlock only this experiment. The plugin stays installed while another is locked to it.")
 def remove(name: str, exp: str | None) -> None:
     """Uninstall a plugin, and take it out of the lab's locks. Jobs keep their own copy."""
-    name, installed = registry.canonical(name), [one.name for one in registry.plugins() if one.name != registry.OWN]
+    name = registry.canonical(name)
+    installed = [one.name for one in registry.plugins() if one.name != registry.OWN]
     if name == registry.OWN:
         raise InputError(f"{name} is tp itself; name one of the others in `tp plugin ls`")
     own = None if exp is None else PluginLock(Lab.find().experiment(exp).folder)

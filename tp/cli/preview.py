@@ -12,7 +12,9 @@ from tp.data.example import Example, Message
 from tp.data.rows import as_text
 from tp.data.tokens import ChatTokenizer, Tokens
 
-_LONGEST, _BINS, _BAR = 1500, 10, 40
+_LONGEST = 1500
+_BINS = 10
+_BAR = 40
 
 
 def as_record(example: Example) -> dict[str, Any]:
@@ -38,7 +40,8 @@ def _turn_text(turn: Message) -> str:
 
 
 def _shortened(text: str) -> str:
-    if (over := len(text) - _LONGEST) > 0:
+    over = len(text) - _LONGEST
+    if over > 0:
         text = f"{text[: _LONGEST // 2]} … {over} more characters … {text[-_LONGEST // 2 :]}"
     return plain(text)
 
@@ -67,10 +70,12 @@ def marked(text: str, trained: bool) -> str:
 
 def histogram(lengths: Sequence[int]) -> Iterator[str]:
     ordered = sorted(lengths)
-    least, most = ordered[0], ordered[-1]
+    least = ordered[0]
+    most = ordered[-1]
     yield f"least {least}, median {ordered[len(ordered) // 2]}, 99% {ordered[len(ordered) * 99 // 100]}, most {most}"
     width = (most - least) // _BINS + 1
     counts = Counter((length - least) // width for length in lengths)
     for place in range(max(counts) + 1):
-        start, bar = least + place * width, "█" * -(-_BAR * counts[place] // max(counts.values()))
+        start = least + place * width
+        bar = "█" * -(-_BAR * counts[place] // max(counts.values()))
         yield f"{start:>7} to {start + width - 1:<7}{counts[place]:>6} {bar}"

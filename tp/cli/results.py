@@ -128,7 +128,8 @@ def evaluate(
         overrides = [f"--{flag}={value}" for flag, value in flags.items()]
         overrides += [f"rewards={list(rewards)}"] if rewards else []
         task = Evaluation(subject=subject, lab=str(lab.root), overrides=(*overrides, *sets), base=base)
-    if (run := _start(task, profile, **rest)) and rest["wait"]:
+    run = _start(task, profile, **rest)
+    if run and rest["wait"]:
         metrics = run.progress().latest
         if rest["as_json"]:
             print_json({"run": run.id, "job": run.launch.job, "dir": str(run.dir), "metrics": metrics})
@@ -157,7 +158,8 @@ def serve(
     as_json: bool,
 ) -> None:
     """Start an OpenAI-compatible server as a job, and say how to reach it."""
-    lab, key = Lab.of_runs(), f"tp-{secrets.token_urlsafe(24)}"
+    lab = Lab.of_runs()
+    key = f"tp-{secrets.token_urlsafe(24)}"
     subject = Subject.find(RunStore(lab.runs), target, step, queueing.after)
     name = Run(Path(subject.run)).record.experiment if subject.run else target
     digest = sha256(key.encode()).hexdigest()

@@ -53,12 +53,15 @@ def score(
     reward = RewardConfig(name=name, options=dict(_option(text, name, context) for text in options))
     reward.load(context)
     encoding = source_config(context, data_path=file, encoding=encoding).encoding
-    files, notes = find_files(file, Context(Path(), Path())), list[str]()
-    if not (total := sum(map(len, read_groups(files, encoding, None, notes)))):
+    files = find_files(file, Context(Path(), Path()))
+    notes = list[str]()
+    total = sum(map(len, read_groups(files, encoding, None, notes)))
+    if not total:
         raise InputError(f"{file}: has no rows")
     tokenizer = ChatTokenizer(TokenizerConfig(chat_template="plain"), model, context) if model else None
     groups = read_groups(files, encoding, (lambda text: len(tokenizer.encode(text))) if tokenizer else None, [])
-    totals, errors = list[float](), list[str]()
+    totals = list[float]()
+    errors = list[str]()
     try:
         with Scorer([reward], ScoringConfig(timeout_seconds=timeout), context) as scorer:
             while batch := list(islice(groups, _GROUPS_AT_ONCE)):

@@ -22,7 +22,8 @@ def summary(run: Run, found: Status) -> dict[str, Any]:
     head = {"run": run.id, "state": found.state, "reason": found.reason, "dir": str(run.dir)}
     if found.damaged:
         return head
-    record, progress = run.record, run.progress()
+    record = run.record
+    progress = run.progress()
     return head | {
         "job": run.launch.job,
         "experiment": record.experiment,
@@ -40,7 +41,9 @@ def summary(run: Run, found: Status) -> dict[str, Any]:
 
 def print_runs(rows: Sequence[dict[str, Any]]) -> None:
     def line(row: dict[str, Any]) -> list[Any]:
-        step, total, value = row.get("step"), row.get("total_steps"), row.get("metrics", {}).get(row.get("objective"))
+        step = row.get("step")
+        total = row.get("total_steps")
+        value = row.get("metrics", {}).get(row.get("objective"))
         return [
             row["run"],
             row["state"],
@@ -77,7 +80,9 @@ def print_run(run: Run, as_json: bool) -> None:
         return
     fields: list[tuple[str, str | None]] = [("run", run.id), ("state", found.state), ("reason", found.reason)]
     if not found.damaged:
-        record, launch, attempts = run.record, run.launch, run.history().attempts
+        record = run.record
+        launch = run.launch
+        attempts = run.history().attempts
         place = f"Slurm job {launch.job}" if launch.job else f"process {launch.pid} on {launch.host}"
         spent = sum((attempt.ended or _last_seen(run, attempt.started)) - attempt.started for attempt in attempts)
         earlier = [f"{_moment(attempt.started)}  {attempt.reason or attempt.outcome or 'lost'}" for attempt in attempts]
@@ -91,7 +96,7 @@ def print_run(run: Run, as_json: bool) -> None:
             ("memory", ", ".join(f"{name} {gib:.1f} GiB" for name, gib in details["memory_gib"].items() if gib)),
             ("submitted", _moment(record.created) + (f", ran for {in_words(spent)}" if attempts else "")),
             ("progress", headline(run.progress(), record.objective, running=found.state == "running")),
-            ("checkpoints", "…, " * (len(steps) > 10) + ", ".join(map(str, steps[-10:]))),
+            ("checkpoints", ("…, " if len(steps) > 10 else "") + ", ".join(map(str, steps[-10:]))),
             ("restarts", "\n".join(earlier[-6:-1])),
             ("traceback", "\n".join((details["traceback"] or "").splitlines()[-12:])),
             ("next", f"tp job logs {run.id}\ntp job resume {run.id}" if found.resumable else None),
@@ -108,7 +113,8 @@ def _details(run: Run, found: Status) -> dict[str, Any]:
     except InputError as error:
         click.echo(error, err=True)
         checkpoints = []
-    latest, plan = run.progress().latest, run.launch.plan or {}
+    latest = run.progress().latest
+    plan = run.launch.plan or {}
     predicted = latest.get("perf/predicted_memory_gib") or plan.get("memory_gib")
     return {
         "layout": plan.get("layout"),

@@ -61,8 +61,9 @@ def _hardware(line: str) -> list[NodeKind]:
 def _gpu_keys(kind: NodeKind, nodes: int) -> dict[str, object]:
     words = re.split(r"[^a-z0-9]+", (kind.gpu or "").lower())
     stated = re.search(r"(\d+)gb", " ".join(words))
+    count = "1 node" if nodes == 1 else f"{nodes} nodes"
     return {
-        "description": f"{nodes} node{'s' * (nodes > 1)} of {kind.gpus} {kind.gpu or 'GPUs'} in {kind.partition}",
+        "description": f"{count} of {kind.gpus} {kind.gpu or 'GPUs'} in {kind.partition}",
         "devices_per_node": kind.gpus,
         "device_memory_gib": int(stated[1]) if stated else next(filter(None, map(_MEMORY_GIB.get, words)), None),
         "gres": f"gpu:{kind.gpu}" if kind.gpu else "gpu",

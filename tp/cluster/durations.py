@@ -22,7 +22,8 @@ def parse_duration(text: str) -> int:
 
 
 def for_slurm(seconds: int) -> str:
-    days, clock = seconds // 86400, f"{seconds // 3600 % 24:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+    days = seconds // 86400
+    clock = f"{seconds // 3600 % 24:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
     return f"{days}-{clock}" if days else clock
 
 

@@ -23,7 +23,8 @@ def visible_gpus() -> list[Gpu]:
         return []
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = []
-    for name in map(str, range(len(present))) if chosen is None else map(str.strip, chosen.split(",")):
+    names = map(str, range(len(present))) if chosen is None else map(str.strip, chosen.split(","))
+    for name in names:
         try:
             handle = present[int(name)] if name.isdecimal() else pynvml.nvmlDeviceGetHandleByUUID(name)
             gpus.append(Gpu(pynvml.nvmlDeviceGetName(handle), _memory_gib(handle), handle))

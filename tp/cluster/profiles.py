@@ -87,9 +87,11 @@ def find_profile(spec: str, lab_root: Path | None) -> Profile:
     """Without a count it is a node's GPUs, or one CPU rank. With a pool it is ``train=SPEC,rollout=SPEC``."""
     if "=" in spec or "," in spec:
         return _with_pool(spec, lab_root)
-    if not (match := re.fullmatch(r"(\w[\w.-]*)(?::([1-9][0-9]{0,5}))?", spec)):
+    match = re.fullmatch(r"(\w[\w.-]*)(?::([1-9][0-9]{0,5}))?", spec)
+    if not match:
         raise InputError(f"--profile {spec!r}: write NAME or NAME:COUNT, with at least 1 device, such as h200:8")
-    name, count = match[1], int(match[2]) if match[2] else None
+    name = match[1]
+    count = int(match[2]) if match[2] else None
     site, paths = read_site(name, lab_root)
     if site.scheduler == "local":
         return _local(name, count, site, paths)

@@ -45,7 +45,8 @@ def _passing(check: Callable[[str], object]) -> AfterValidator:
 
 
 def _not_ours(option: str) -> None:
-    if (name := option[2:].partition("=")[0]) in _OWN_OPTIONS:
+    name = option[2:].partition("=")[0]
+    if name in _OWN_OPTIONS:
         raise ValueError(f"tp sets --{name} itself; use {_OWN_OPTIONS[name] or f'the key {name}'}")
 
 

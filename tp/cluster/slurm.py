@@ -85,7 +85,8 @@ def accounted(jobs: Collection[str]) -> dict[str, SlurmJob]:
 
 def _elements(name: str) -> list[str]:
     """Elements that never started share a row: ``81_[2-4,7%2]``."""
-    if not (match := re.fullmatch(r"(\d+)_\[([\d,-]+)(%\d+)?\]", name)):
+    match = re.fullmatch(r"(\d+)_\[([\d,-]+)(%\d+)?\]", name)
+    if not match:
         return [name]
     spans = (span.split("-") for span in match[2].split(","))
     return [f"{match[1]}_{index}" for span in spans for index in range(int(span[0]), int(span[-1]) + 1)]
@@ -98,14 +99,16 @@ def _field(text: str, name: str) -> str:
 
 def seconds(text: str) -> int | None:
     """Slurm's ``[days-][hours:]minutes:seconds``; None for UNLIMITED and the like."""
-    if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)):
+    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
+    if not match:
         return None
     return sum(int(count or 0) * unit for count, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
 
 
 def allocation(job: str) -> Allocation:
     text = call("scontrol", "show", "job", "-o", job, timeout=20)
-    limit, spent = seconds(_field(text, "TimeLimit")), seconds(_field(text, "RunTime"))
+    limit = seconds(_field(text, "TimeLimit"))
+    spent = seconds(_field(text, "RunTime"))
     left = None if limit is None or spent is None else limit - spent
     preempted = _field(text, "PreemptTime")[:1].isdigit()
     if preempted:  # the grace time has moved the end forward

@@ -29,7 +29,8 @@ def driver(built_for: str | None) -> Need:
         return Need("driver", False, f"torch is a build for CPUs; {cuda_torch_fix()}")
     try:
         pynvml.nvmlInit()
-        version, cuda = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion_v2()
+        version = pynvml.nvmlSystemGetDriverVersion()
+        cuda = pynvml.nvmlSystemGetCudaDriverVersion_v2()
     except pynvml.NVMLError as error:
         return Need("driver", False, f"no NVIDIA driver answers ({error}); check the profile's partition and gres")
     has = f"{version}, for CUDA {cuda // 1000}.{cuda % 1000 // 10}"

@@ -58,7 +58,9 @@ class _Loader(Composer, CParser, BaseResolver):
 class Document:
     def __init__(self, text: str, source: Path | str, lines: bool = True) -> None:
         """Without ``lines``, as for a command's argument, a place has no line number."""
-        self.text, self.source, self.lines = text, source, lines
+        self.text = text
+        self.source = source
+        self.lines = lines
         self.values = 0
 
     def read(self) -> Node:
@@ -103,7 +105,8 @@ class Document:
             if not isinstance(key.value, str):
                 raise InputError(f"{key.place}: a key must be text; put quotes around a value that starts with {{")
             if key.value == "<<" and key.bare:
-                for parent in value.value if isinstance(value.value, list) else [value]:
+                parents = value.value if isinstance(value.value, list) else [value]
+                for parent in parents:
                     if not isinstance(parent.value, dict):
                         raise InputError(f"{key.place}: << takes the *alias of a mapping")
                     inherited = {**parent.value, **inherited}

@@ -37,7 +37,9 @@ _environment: ContextVar[tuple[Mapping[str, str], bool]] = ContextVar("environme
 class References:
     def __init__(self, data: dict[str, Any], environment: Mapping[str, str], complete: bool = True) -> None:
         """``complete`` says that this is the job's environment, so that a variable's default may stand in for it."""
-        self._data, self._environment, self._complete = data, environment, complete
+        self._data = data
+        self._environment = environment
+        self._complete = complete
         self._needs: dict[Key, list[Key]] = defaultdict(list)
         """The keys that each text refers to."""
         self._config = OmegaConf.create(self._translate(data, ()))

@@ -40,7 +40,8 @@ def _sections(annotation: Any) -> list[type[BaseModel]]:
 
 def section_of(annotation: Any, given: Mapping[str, Any] | None = None) -> type[BaseModel] | None:
     """The section that a mapping is read as. Its values choose in a tagged union, and among a section's variants."""
-    if not (sections := _sections(annotation)):
+    sections = _sections(annotation)
+    if not sections:
         return None
     scalars = {name: value for name, value in (given or {}).items() if isinstance(value, str)}
 
@@ -55,7 +56,8 @@ def section_of(annotation: Any, given: Mapping[str, Any] | None = None) -> type[
 def item_of(annotation: Any, index: str | int) -> Any:
     """The type of one entry in a list, a tuple or a dict."""
     for choice in choices(annotation):
-        origin, members = get_origin(choice), get_args(choice)
+        origin = get_origin(choice)
+        members = get_args(choice)
         if not members or not isinstance(origin, type):
             continue
         if issubclass(origin, Mapping):
@@ -97,7 +99,8 @@ def type_name(annotation: Any) -> str:
 
 
 def _type_name(choice: Any) -> str:
-    origin, members = get_origin(choice) or choice, get_args(choice)
+    origin = get_origin(choice) or choice
+    members = get_args(choice)
     if origin is Literal:
         return " | ".join(map(str, members))
     if origin is dict or _sections(choice):
@@ -166,11 +169,13 @@ def _walk(schema: type[BaseModel], prefix: Key, parents: tuple[type, ...]) -> It
         return
     for name, field in schema.model_fields.items():
         key = (*prefix, name)
-        sections, entries = _sections(field.annotation), _sections(item_of(field.annotation, 0))
+        sections = _sections(field.annotation)
+        entries = _sections(item_of(field.annotation, 0))
         if entries or not sections:
             yield Declared(key, field)
         if not sections:
-            key, sections = (*key, "N"), entries
+            key = (*key, "N")
+            sections = entries
         for section in sections:
             yield from _walk(section, key, (*parents, schema))
 

@@ -116,11 +116,13 @@ def canonical(layer: Node, schema: type[BaseModel]) -> tuple[Node, list[Problem]
     """The layer with every key under its main name, and the pairs of names that disagree."""
     problems = []
     for other, name in aliases(schema).items():
-        if (node := layer.get(old := other.split("."))) is None:
+        node = layer.get(old := other.split("."))
+        if node is None:
             continue
         new: Key = tuple(name.split("."))
         annotation = annotation_at(schema, new)
-        if (main := layer.get(new)) and (a := typed(main, annotation)) != (b := typed(node, annotation)):
+        main = layer.get(new)
+        if main and (a := typed(main, annotation)) != (b := typed(node, annotation)):
             where = f" on line {main.place.line}" if main.place.line else ""
             message = f"{other} is {show(b)}, but its other name {name} is {show(a)}{where}; keep one"
             problems.append(Problem(node.place, new, message))

@@ -76,7 +76,8 @@ class Node:
         trail = [self]
         for part in key:
             index = int(part) if isinstance(trail[-1].value, list) and str(part).isdecimal() else part
-            if (child := trail[-1].children().get(index)) is None:
+            child = trail[-1].children().get(index)
+            if child is None:
                 break
             trail.append(child)
         return trail

@@ -42,14 +42,17 @@ class Problem:
     """For an unknown key, the one that was probably meant."""
 
     def __str__(self) -> str:
-        return f"{self.place}: {'warning: ' * self.warning}{printable(self.message)}"
+        level = "warning: " if self.warning else ""
+        return f"{self.place}: {level}{printable(self.message)}"
 
 
 def refuse(problems: Iterable[Problem]) -> InputError:
     """One error with a line for each problem, in the order of the files."""
     ordered = sorted(problems, key=lambda p: (p.warning, str(p.place.source), p.place.line or 0))
     lines = list(dict.fromkeys(map(str, ordered)))
-    return InputError("\n".join(lines[:_MOST] + [f"and {len(lines) - _MOST} more"] * (len(lines) > _MOST)))
+    if len(lines) > _MOST:
+        lines = [*lines[:_MOST], f"and {len(lines) - _MOST} more"]
+    return InputError("\n".join(lines))
 
 
 def show(value: Any) -> str:
@@ -83,7 +86,9 @@ def _key(detail: ErrorDetails, data: Any) -> Key:
 
 
 def _problem(key: Key, detail: ErrorDetails, schema: type[BaseModel], data: Any, root: Node) -> Problem:
-    node, name, kind = root.follow(key)[-1], dotted(key), detail["type"]
+    node = root.follow(key)[-1]
+    name = dotted(key)
+    kind = detail["type"]
     if kind == "extra_forbidden" and key[-1:] != (OVERRIDE,):
         # Under a misspelt section, the full names give better suggestions than the section's name alone.
         leaf, _ = next(node.leaves(key))
@@ -111,12 +116,16 @@ def _problem(key: Key, detail: ErrorDetails, schema: type[BaseModel], data: Any,
     elif kind == "string_unicode":
         message = f"{name} is not valid text: {value}; type it again in a UTF-8 terminal"
     elif wanted:
-        wanted += " or auto" * ("auto" in type_name(annotation).split(" | "))
-        message = f"{name} must be {wanted}, not {value}" + "; did you mean null?" * (value in ('"None"', '"none"'))
+        if "auto" in type_name(annotation).split(" | "):
+            wanted += " or auto"
+        message = f"{name} must be {wanted}, not {value}"
+        if value in ('"None"', '"none"'):
+            message += "; did you mean null?"
         if kind == "list_type" and isinstance(node.value, dict) and any(map(str.isdecimal, node.value)):
             message += "; an index counts from 0 and names an entry that is there, so to add one give the whole list"
     elif kind in ("value_error", "assertion_error"):
-        message = f"{name}: " * bool(key) + str(detail["ctx"]["error"])
+        cause = str(detail["ctx"]["error"])
+        message = f"{name}: {cause}" if key else cause
     elif kind in ("missing", "too_long") and type_name(annotation).startswith("["):
         message = f"{name} must be {type_name(annotation)}, not {value}"
     else:
@@ -126,7 +135,9 @@ def _problem(key: Key, detail: ErrorDetails, schema: type[BaseModel], data: Any,
 
 def _nearest(key: Key, leaf: Key, schema: type[BaseModel], data: Any) -> tuple[str, Key]:
     """What to do about an unknown key, and the key that it most likely stands for."""
-    name, last, parent = dotted(key), str(key[-1]), key[:-1]
+    name = dotted(key)
+    last = str(key[-1])
+    parent = key[:-1]
     known = {other: other for other in declared(schema)} | aliases(schema)
     if "." in last and name in known:
         return "in a file, write each part of a dotted name as a level of its own", tuple(known[name].split("."))
@@ -146,4 +157,5 @@ def _nearest(key: Key, leaf: Key, schema: type[BaseModel], data: Any) -> tuple[s
     ]
     if guesses:
         return f"did you mean {guesses[0]}?", tuple(int(p) if p.isdecimal() else p for p in guesses[0].split("."))
-    return "remove it" + f", or choose from {', '.join(siblings)}" * bool(siblings), ()
+    fix = f"remove it, or choose from {', '.join(siblings)}" if siblings else "remove it"
+    return fix, ()

@@ -22,5 +22,6 @@ def holding_references(data: Any, key: Key = ()) -> Iterator[Key]:
     if isinstance(data, str) and "${" in data:
         yield key
     elif isinstance(data, dict | list):
-        for part, item in data.items() if isinstance(data, dict) else enumerate(data):
+        members = data.items() if isinstance(data, dict) else enumerate(data)
+        for part, item in members:
             yield from holding_references(item, (*key, part))

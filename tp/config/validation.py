@@ -54,7 +54,8 @@ def _follow(
     unknown: set[Key] = set()
     deferred: set[Key] = set()
     problems: list[Problem] = []
-    if not (keys := list(holding_references(data))):
+    keys = list(holding_references(data))
+    if not keys:
         return data, unknown, deferred, problems
     from tp.config.interpolation import References
 
@@ -62,7 +63,8 @@ def _follow(
     references = References(with_defaults(data, schema), visible, complete=on_node)
     followed = deepcopy(data)
     for key in keys:
-        place, annotation = node.follow(key)[-1].place, annotation_at(schema, key, data)
+        place = node.follow(key)[-1].place
+        annotation = annotation_at(schema, key, data)
         try:
             value = references.value(key)
         except Unresolved as error:
@@ -125,7 +127,8 @@ def sections(value: Any, key: Key = ()) -> Iterator[tuple[Key, Section]]:
         yield key, value
     if isinstance(value, BaseModel | dict | list | tuple):
         members = known_values(value) if isinstance(value, BaseModel) else value
-        for part, member in members.items() if isinstance(members, dict) else enumerate(members):
+        pairs = members.items() if isinstance(members, dict) else enumerate(members)
+        for part, member in pairs:
             yield from sections(member, (*key, part))
 
 
@@ -140,4 +143,5 @@ def run_checks(config: Section, node: Node, context: Context) -> Iterator[Proble
         except NotKnownYet:
             continue
         except (InputError, OSError) as error:
-            yield Problem(node.place_of(prefix), prefix, f"{dotted(prefix)}: " * bool(prefix) + str(error))
+            message = f"{dotted(prefix)}: {error}" if prefix else str(error)
+            yield Problem(node.place_of(prefix), prefix, message)

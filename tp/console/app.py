@@ -29,7 +29,8 @@ def create_app(runs: Path, lab: str, token: str) -> Flask:
     plotly = f"/plotly-{version('plotly')}.js"
     app.jinja_env.globals |= {"lab": lab, "plotly": plotly, "store": sha256(bytes(runs)).hexdigest()[:12]}
 
-    index, grid = RunIndex(runs), mount_grid(app)
+    index = RunIndex(runs)
+    grid = mount_grid(app)
     pages = Pages(index, Matrix(index))
     pages.route(app)
     grid.interpolate_index = lambda **parts: render_template("runs.j2", dash=parts, folder=runs)  # type: ignore[method-assign]
@@ -62,9 +63,11 @@ def _economise(response: Response) -> Response:
 
 def _explain(error: Exception) -> tuple[str | Response, int]:
     """As a page, or as plain text for a page's own requests, which show it in the place that it concerns."""
-    status, text = 422, str(error)
+    status = 422
+    text = str(error)
     if isinstance(error, HTTPException):
-        status, text = error.code or 500, error.description or ""
+        status = error.code or 500
+        text = error.description or ""
     if text == NotFound.description:
         text = "There is no such page."
     elif status == 500:

@@ -53,18 +53,23 @@ class Curves:
     """`tp.runs.metrics.read_metrics` in columns. Lines with the same keys are the rows of one table of numbers."""
 
     def __init__(self, path: Path, shape: Callable[[Line], Line] | None = None) -> None:
-        self._path, self._shape, self._lock = path, shape, Lock()
+        self._path = path
+        self._shape = shape
+        self._lock = Lock()
         self._seen: Stamp | None = None
         self.evaluations: Sequence[EvaluationRecord] = ()
         self._start_over()
 
     def _start_over(self) -> None:
-        self._tail, self._torn, self._count = Tail(self._path), "", 0
+        self._tail = Tail(self._path)
+        self._torn = ""
+        self._count = 0
         self._tables: dict[tuple[str, ...], array[float]] = {}
 
     def refresh(self) -> "Curves":
         with self._lock:
-            seen, before = stamp(self._path), self._seen
+            seen = stamp(self._path)
+            before = self._seen
             if seen != before:
                 if before and (not seen or seen.inode != before.inode or seen.size < before.size):
                     self._start_over()
@@ -88,7 +93,8 @@ class Curves:
         later = [(one.step, one.metrics[name], np.inf) for one in self.evaluations if name in one.metrics]
         steps, values, numbers = np.concatenate([*parts, np.array(later, float).reshape(-1, 3)]).T
         order = np.lexsort((numbers, steps))
-        steps, values = steps[order], values[order]
+        steps = steps[order]
+        values = values[order]
         kept = (np.diff(steps, append=np.inf) != 0) & np.isfinite(values)
         return Curve(steps[kept], values[kept])
 
@@ -105,7 +111,8 @@ class Curves:
 
     def _add(self, line: Line) -> None:
         self._count += 1
-        if (table := self._tables.get(keys := tuple(line))) is None:
+        table = self._tables.get(keys := tuple(line))
+        if table is None:
             table = self._tables[keys] = array("d")
         values = [*line.values(), self._count]
         try:

@@ -13,7 +13,8 @@ from tp.runs.checkpoints import Checkpoint, Checkpoints
 from tp.runs.records import Attempt, Failure
 from tp.runs.run import Run
 
-_TAIL_BYTES, _TAIL_LINES = 1 << 17, 500
+_TAIL_BYTES = 1 << 17
+_TAIL_LINES = 500
 _BETWEEN_STEPS = ("validation", "save")
 
 

@@ -48,7 +48,8 @@ def own(run: Run, path: Path) -> Path:
 
 def read(run: Run, path: Path, reader: Callable[[Run, Path], _T]) -> _T:
     """What ``reader`` last gave for this file or folder, unless that has changed since."""
-    seen, memory = stamp(own(run, path)), _memory(path, reader)
+    seen = stamp(own(run, path))
+    memory = _memory(path, reader)
     if seen and not seen.regular and seen.young:
         return reader(run, path)
     kept = memory.get("last")

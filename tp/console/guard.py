@@ -28,10 +28,12 @@ def guard(app: Flask, token: str, script_hashes: Sequence[str]) -> None:
         return compare_digest(given.encode(errors="replace"), token.encode())
 
     def admit() -> Response | None:
-        if not (host := _LOOPBACK.fullmatch(request.headers.get("Host", ""))):
+        host = _LOOPBACK.fullmatch(request.headers.get("Host", ""))
+        if not host:
             return _refusal(403, "The console answers only as localhost. Use the ssh tunnel that `tp console` printed.")
         cookie = f"tp-console-{host[1] or 80}"  # browsers share cookies between ports, and so between consoles
-        in_address, bearer = request.args.get("token", ""), request.headers.get("Authorization", "")
+        in_address = request.args.get("token", "")
+        bearer = request.headers.get("Authorization", "")
         if not any(map(right, (in_address, request.cookies.get(cookie, ""), bearer.removeprefix("Bearer ")))):
             return _refusal(401, "The console needs its token. Open the whole address that `tp console` printed.")
         if request.method not in ("GET", "HEAD"):
@@ -40,7 +42,8 @@ def guard(app: Flask, token: str, script_hashes: Sequence[str]) -> None:
             return None
         # The token leaves the address bar, so that a link or a screenshot can be passed on.
         query = urlencode([pair for pair in request.args.items(multi=True) if pair[0] != "token"])
-        response = redirect("/" + quote(request.path.lstrip("/")) + "?" * bool(query) + query)
+        path = "/" + quote(request.path.lstrip("/"))
+        response = redirect(f"{path}?{query}" if query else path)
         response.set_cookie(cookie, token, httponly=True, samesite="Lax")
         return response
 

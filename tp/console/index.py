@@ -19,7 +19,9 @@ from tp.runs.status import Status, current_attempt, recorded, statuses
 
 _WATCHED = ("run.json", "history.json", "config.json", "progress.json", "evals", "job.log")
 _THOROUGH_PERIOD = 60.0
-_SLURM_PERIOD, _SLURM_GAP, _SLURM_PATIENCE = 15.0, 2.0, 1.0
+_SLURM_PERIOD = 15.0
+_SLURM_GAP = 2.0
+_SLURM_PATIENCE = 1.0
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,8 @@ class RunIndex:
             return []
 
     def _look(self, name: str, thorough: bool) -> _Watch | None:
-        path, old = f"{self.folder}/{name}/", self._watches.get(_shown(name))
+        path = f"{self.folder}/{name}/"
+        old = self._watches.get(_shown(name))
         folder = stamp(path)
         if old and not thorough and not old.row.status.active and folder and folder == old.folder:
             return old
@@ -111,7 +114,8 @@ class RunIndex:
         closed = folder and not files["run.json"] and not os.access(path, os.X_OK)
         if not (closed or files["run.json"] or files["history.json"] or files["progress.json"]):
             return None  # no run, or one that is being submitted
-        if (log := files["job.log"]) and log.regular:  # a status may quote it, but its growth is no news
+        log = files["job.log"]
+        if log and log.regular:  # a status may quote it, but its growth is no news
             files["job.log"] = None
         changed = {file for file in _WATCHED if not old or files[file] != old.files[file]}
         if old and not changed:
@@ -124,7 +128,8 @@ class RunIndex:
                     own(run, run.dir / file)
             row, guessed = _read(run, old if old and old.row.record else None, changed)
         except (InputError, OSError) as error:
-            row, guessed = RunRow(run, Status("failed", str(error), damaged=True)), False
+            row = RunRow(run, Status("failed", str(error), damaged=True))
+            guessed = False
         return _Watch(row, settled, files, guessed)
 
     def _consult_slurm(self) -> None:
@@ -146,7 +151,8 @@ class RunIndex:
         with self._lock:
             for run, answer in zip(runs, answers, strict=True):
                 # Another `Run` stands there if its records have changed in the meantime.
-                if (watch := self._watches.get(_shown(run.id))) and watch.row.run is run:
+                watch = self._watches.get(_shown(run.id))
+                if watch and watch.row.run is run:
                     watch.guessed = False
                     if answer != watch.row.status:
                         watch.row = replace(watch.row, status=answer)
@@ -159,7 +165,8 @@ def _read(run: Run, old: _Watch | None, changed: set[str]) -> tuple[RunRow, bool
         status = recorded(run)
         if status and status.damaged:
             raise InputError(status.reason)
-        guessed, status = status is None, status or _guess(run)
+        guessed = status is None
+        status = status or _guess(run)
         row = replace(old.row if old else RunRow(run, status), run=run, status=status, record=run.record)
     if not old or "config.json" in changed:
         config = run.config()

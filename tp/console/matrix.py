@@ -52,7 +52,8 @@ class Matrix:
     """A row's cells are a list by column number. Columns are only ever added, so an encoded row stays right."""
 
     def __init__(self, index: RunIndex) -> None:
-        self._index, self._lock = index, Lock()
+        self._index = index
+        self._lock = Lock()
         # From the clock, so that a page that outlived an earlier console gets everything anew.
         self._first = self._version = self._widened = time.time_ns() // 1000
         self._columns: dict[str, int] = {}
@@ -76,9 +77,11 @@ class Matrix:
 
     def _update(self, rows: Iterable[RunRow]) -> None:
         self._version += 1
-        width, present = len(self._columns), {row.id: row for row in rows}
+        width = len(self._columns)
+        present = {row.id: row for row in rows}
         for name in present.keys() | self._rows.keys():
-            row, kept = present.get(name), self._rows.get(name)
+            row = present.get(name)
+            kept = self._rows.get(name)
             if not kept or kept.row is not row:
                 self._rows[name] = _Encoded(row, self._version, orjson.dumps(self._describe(row)) if row else b"")
         if len(self._columns) > width:

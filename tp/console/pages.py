@@ -94,8 +94,10 @@ class Pages:
 
     def curves_json(self) -> Response:
         """The names of all metrics of the runs, and the curves of those that are asked for."""
-        start, end = request.args.get("from", -math.inf, float), request.args.get("to", math.inf, float)
-        runs, problems = {}, []
+        start = request.args.get("from", -math.inf, float)
+        end = request.args.get("to", math.inf, float)
+        runs = {}
+        problems = []
         for row in map(self._row, request.args.getlist("run")[: _COMPARED.stop - 1]):
             try:
                 runs[row.id] = metrics_of(row)

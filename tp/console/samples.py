@@ -64,7 +64,8 @@ def side_by_side(runs: Sequence[Run], until: int | None) -> list[list[ShownSampl
 
 def _latest(run: Run, until: int | None) -> dict[str, ShownSample]:
     found: dict[str, ShownSample] = {}
-    steps, validated = [step for step in steps_of(run) if until is None or step <= until], False
+    steps = [step for step in steps_of(run) if until is None or step <= until]
+    validated = False
     for depth, step in enumerate(reversed(steps[-_LOOK_BACK.stop :])):
         if validated and depth in _LOOK_BACK:
             break

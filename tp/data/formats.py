@@ -30,7 +30,9 @@ def to_example(
         # Some sets repeat the prompt in the response's list of messages.
         messages = reply if messages and reply[: len(messages)] == messages else messages + reply
     if chosen and need in ("prompts", "conversations"):
-        messages, chosen, rejected = messages + chosen, None, None
+        messages = messages + chosen
+        chosen = None
+        rejected = None
     check_turns(messages + (chosen or []) + (rejected or []), need)
     return Example(
         messages=framed(messages, template, as_text(cells["system"]) if "system" in cells else system),
@@ -62,7 +64,8 @@ def _context(cells: dict[str, Any], columns: Columns) -> list[Message]:
 
 
 def _history(cell: Any) -> list[Message]:
-    if not (history := cell and nested(cell, "history")):
+    history = cell and nested(cell, "history")
+    if not history:
         return []
     if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         roles = ("user", "assistant")

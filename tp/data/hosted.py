@@ -16,7 +16,8 @@ def saved_path(config: SourceConfig) -> Path:
 
 
 def fetch(config: SourceConfig) -> Path:
-    if (path := saved_path(config)).exists():
+    path = saved_path(config)
+    if path.exists():
         return path
     name = config.dataset_name
     try:

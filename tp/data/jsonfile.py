@@ -45,7 +45,8 @@ def read_json(path: Path, text: TextIO) -> Iterator[Row]:
         yield from stream.items()
         stream.peek()
         stream.fill()
-        if not (end := _WRAPPER_END.match(stream.buffer, stream.at)) or stream.buffer[end.end() :].strip():
+        end = _WRAPPER_END.match(stream.buffer, stream.at)
+        if not end or stream.buffer[end.end() :].strip():
             raise stream.error(f"more follows the list {wrapped[3]!r}; save the rows alone, as a list or one a line")
     else:
         while start := stream.peek():
@@ -87,11 +88,16 @@ class _Stream:
     """Feeds the standard decoder one value at a time, and keeps count of lines."""
 
     def __init__(self, path: Path, text: TextIO) -> None:
-        self.path, self.text, self.buffer, self.at, self.line = path, text, "", 0, 1
+        self.path = path
+        self.text = text
+        self.buffer = ""
+        self.at = 0
+        self.line = 1
 
     def fill(self) -> bool:
         more = self.text.read(max(_CHUNK, len(self.buffer) - self.at))
-        self.buffer, self.at = self.buffer[self.at :] + more, 0
+        self.buffer = self.buffer[self.at :] + more
+        self.at = 0
         return bool(more)
 
     def advance(self, to: int) -> None:

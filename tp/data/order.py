@@ -16,10 +16,12 @@ def row_at(position: int, rows: int, *, seed: int, epoch: int) -> int:
     if not 0 <= position < rows:
         raise IndexError(f"position {position} is outside {rows} rows")
     half = max(_LEAST_HALF, ((rows - 1).bit_length() + 1) // 2)
-    mask, key = (1 << half) - 1, draw(int(seed), int(epoch))
+    mask = (1 << half) - 1
+    key = draw(int(seed), int(epoch))
     row = int(position)
     while True:  # a Feistel network permutes 4**half numbers; walk on until one of them is a row
-        left, right = row >> half, row & mask
+        left = row >> half
+        right = row & mask
         for turn in range(_ROUNDS):
             left, right = right, left ^ (draw(key, turn, right) & mask)
         row = left << half | right

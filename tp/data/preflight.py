@@ -11,7 +11,9 @@ from tp.data.source_config import Need, ReadingConfig, SourceConfig, held_out
 from tp.errors import InputError
 
 _Sources = dict[str, SourceConfig]
-_FIRST_ROWS, _FIRST_FILES, _SMALL_BYTES = 100, 4, 10 << 20
+_FIRST_ROWS = 100
+_FIRST_FILES = 4
+_SMALL_BYTES = 10 << 20
 # By the source's identity, as a sweep asks about the same files for each of its runs.
 _peeked: dict[str, list[str]] = {}
 _counted: dict[str, int] = {}
@@ -45,7 +47,8 @@ def _check_rows(key: str, source: SourceConfig, need: Need | None, context: Cont
 
 
 def _peek(source: Source) -> list[str]:
-    if (identity := source.identity()) not in _peeked:
+    identity = source.identity()
+    if identity not in _peeked:
         list(islice(source, _FIRST_ROWS))
         notes = list(source.notes)
         for file in source.files[1:_FIRST_FILES]:
@@ -60,7 +63,8 @@ def fetch_sources(sources: _Sources, need: Need | None, context: Context) -> Non
         if sum(file.stat().st_size for file in source.files) > _SMALL_BYTES:
             _peek(source)
             continue
-        if (identity := source.identity()) not in _counted:
+        identity = source.identity()
+        if identity not in _counted:
             _counted[identity] = sum(1 for _ in source)
         if settings.split_validation_size:
             held_out(key, settings, _counted[identity])

@@ -55,7 +55,9 @@ class RowCache:
 
 def _write(source: Source, file: BinaryIO) -> None:
     file.truncate(0)
-    digest, rows, end = sha256(), 0, file.write(bytes(_OFFSET.size))
+    digest = sha256()
+    rows = 0
+    end = file.write(bytes(_OFFSET.size))
     with tempfile.TemporaryFile() as offsets:
         offsets.write(_OFFSET.pack(end))
         for row in source:

@@ -31,7 +31,9 @@ class Source:
     def __init__(
         self, config: SourceConfig, context: Context, need: Need | None, finish: _Finish = lambda example: example
     ) -> None:
-        self.config, self.need, self._finish = config, need, finish
+        self.config = config
+        self.need = need
+        self._finish = finish
         self.name = config.data_path or config.dataset_name
         self.files = find_files(config.data_path, context) if config.data_path else [hosted.fetch(config)]
         template = read_text(config.prompt_file, context) if config.prompt_file else config.prompt_template

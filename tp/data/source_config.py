@@ -17,7 +17,8 @@ def read_text(path: str, context: Context) -> str:
     """A small text file that a setting names."""
     from tp.data.text import open_text
 
-    if not (file := context.locate(path)).is_file():
+    file = context.locate(path)
+    if not file.is_file():
         raise InputError(f"there is no file {file}; check the path")
     with open_text(file) as text:
         return text.read()
@@ -57,7 +58,8 @@ class ReadingConfig(Section):
             if values.get(first) is not None and values.get(second) is not None:
                 yield Finding(second, f"{first} is set too; keep one of them")
         for key in ("prompt_template", "prompt_file", "system_prompt_file"):
-            if (value := values.get(key)) is None:
+            value = values.get(key)
+            if value is None:
                 continue
             try:
                 text = read_text(value, context) if key.endswith("_file") else value

@@ -56,7 +56,9 @@ def open_data(config: DataConfig, context: Context, *, seed: int) -> Splits:
         notes.extend(cache.notes)
         return Rows(cache.rows, cache.read, cache.fingerprint)
 
-    train, validation, sources = [], [], config.sources("train")
+    train = []
+    validation = []
+    sources = config.sources("train")
     provided = config.validation or any(source.split_validation_size for source in sources.values())
     for key, source in sources.items():
         rows = load(source)

@@ -22,10 +22,14 @@ def read_table(path: Path, text: TextIO, known: Collection[str], notes: list[str
     text.seek(0)
     if above := sum(bool(line.strip(f"{_DELIMITERS} \n")) for line in islice(text, skip)):
         notes.append(f"{path}: {above} line(s) above the header on line {skip + 1} are not read")
-    records, line, header, repeats = csv.reader(text, strict=True, **dialect), skip + 1, None, 0
+    records = csv.reader(text, strict=True, **dialect)
+    line = skip + 1
+    header = None
+    repeats = 0
     try:
         for cells in records:
-            origin, line = f"{path}:{line}", skip + records.line_num + 1
+            origin = f"{path}:{line}"
+            line = skip + records.line_num + 1
             if header is None:
                 header = _header(origin, cells)
             elif not "".join(cells).strip().strip("\x1a"):

@@ -49,7 +49,8 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         try:
             yield io.TextIOWrapper(raw, encoding)
         except UnicodeError:
-            line, name = _undecodable_line(path, encoding), encoding.removesuffix("-sig").upper()
+            line = _undecodable_line(path, encoding)
+            name = encoding.removesuffix("-sig").upper()
             raise InputError(
                 f"{path}:{line}: is not {name} text; save the file as UTF-8, or name its encoding (the key encoding, "
                 "or --encoding), such as cp1252 from Excel"

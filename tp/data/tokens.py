@@ -79,7 +79,8 @@ class ChatTokenizer:
         if example.chosen is None or example.rejected is None:
             raise InputError(f"{example.origin}: has no chosen and rejected responses")
         context = example.messages
-        chosen, rejected = context + example.chosen, context + example.rejected
+        chosen = context + example.chosen
+        rejected = context + example.rejected
         return self._tokens(example, chosen, len(context)), self._tokens(example, rejected, len(context))
 
     def encode(self, text: str) -> list[int]:
@@ -113,7 +114,8 @@ class ChatTokenizer:
     def _find_end_ids(self) -> list[int]:
         """A base model's config often lacks the token with which its template closes a turn."""
         ends = [self._tokenizer.eos_token_id]
-        if (file := self.folder / "generation_config.json").exists():
+        file = self.folder / "generation_config.json"
+        if file.exists():
             listed = loads(file.read_bytes()).get("eos_token_id")
             ends += listed if isinstance(listed, list) else [listed]
         closing = self._render(_PROBE, [*_PROBE.messages, _BLANK_REPLY]).partition(_MARK)[2].strip()
@@ -127,14 +129,16 @@ class ChatTokenizer:
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids = list(encoded["input_ids"])
         starts, ends = ([offsets[side] for offsets in encoded["offset_mapping"]] for side in (0, 1))
-        trained, floor = [False] * len(ids), 0
+        trained = [False] * len(ids)
+        floor = 0
         for turn, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
             start, floor = self._span(example, messages, turn, text, floor)
             if turn < first or message.get("weight") == 0:
                 continue
-            begin, stop = bisect_right(ends, start), bisect_left(starts, floor)
+            begin = bisect_right(ends, start)
+            stop = bisect_left(starts, floor)
             final = turn == len(messages) - 1
             # The end token follows the reply, at most after some space; nothing else follows the final reply.
             for i in range(max(begin, stop - 1), len(ids)):

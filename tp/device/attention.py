@@ -67,7 +67,9 @@ def block_sparse(
     trees: Sequence[Tree], device: torch.device, kernel: Callable[..., Any], root: int = 0, window: int | None = None
 ) -> Attend:
     """FlexAttention, which has no backward pass on a CPU. Key k is seen by the queries from k up to until[k]."""
-    ends, lengths, at = [root + sum(tree.size for tree in trees)], [root], root
+    ends = [root + sum(tree.size for tree in trees)]
+    lengths = [root]
+    at = root
     for tree in trees:
         for length, end in ((tree.trunk, at + tree.size), *((branch, None) for branch in tree.branches)):
             at += length

@@ -52,7 +52,9 @@ class _SavedInPlace(strategies.TorchDistSaveShardedStrategy):
 
     def __init__(self, device: torch.device, beat: _Beat) -> None:
         super().__init__("torch_dist", 1)
-        self._device, self._beat, self._ranks = device, beat, world.writers()
+        self._device = device
+        self._beat = beat
+        self._ranks = world.writers()
 
     def save(self, sharded_state_dict: Any, checkpoint_dir: Any) -> None:
         by_key, _, _ = strategies._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)

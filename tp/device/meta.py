@@ -66,7 +66,8 @@ class Recorder(TorchDispatchMode):
         if outside:
             self.peak = max(self.peak, self.held)  # with the results of a kernel that has just ended
         result = operation(*args, **(kwargs or {}))
-        for tensor in result if isinstance(result, list | tuple) else (result,):
+        outputs = result if isinstance(result, list | tuple) else (result,)
+        for tensor in outputs:
             if isinstance(tensor, Tensor) and tensor.is_meta:
                 self._follow(tensor.untyped_storage())
         if outside:
@@ -74,7 +75,8 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _follow(self, storage: Any) -> None:
-        key, size = storage._cdata, storage.nbytes()
+        key = storage._cdata
+        size = storage.nbytes()
         if key in self._storages:
             return
 

@@ -64,7 +64,8 @@ def delta_rule(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: T
     gradients.
     """
     tokens, heads, value_dim = value.shape
-    width, key_dim = value.element_size(), key.shape[-1]
+    width = value.element_size()
+    key_dim = key.shape[-1]
     states = -(-tokens // _CHUNK) * heads * key_dim * value_dim * width
     forward = states + key.nbytes + 2 * value.nbytes
     backward = 2 * states + 4 * key.nbytes + 3 * value.nbytes

@@ -80,11 +80,13 @@ def cpu_attention_with_kv_cache(
 ) -> None:
     if alibi is not None or softcap or sinks is not None or not causal:
         raise NotImplementedError("on a CPU, tp gives vLLM only causal attention, with no bias, cap or sink")
-    heads, dim = keys.shape[1], keys.shape[3]
+    heads = keys.shape[1]
+    dim = keys.shape[3]
     if window not in batches:
         batches[window] = _plan(starts.long(), lengths.long(), block_table, keys, query.shape[1] // heads, window)
     for batch in batches[window]:
-        count, pages = len(batch.pages), batch.pages.view(-1)
+        count = len(batch.pages)
+        pages = batch.pages.view(-1)
         key, value = (_pages(cache).index_select(0, pages).view(count, heads, -1, dim) for cache in (keys, values))
         # The heads that share a key stand as more queries of one head, so the keys are read once.
         asked = query.index_select(0, batch.tokens).view(count, -1, heads, query.shape[1] // heads, dim).transpose(1, 2)
@@ -96,7 +98,10 @@ def _plan(
     starts: Tensor, lengths: Tensor, block_table: Tensor, keys: Tensor, sharers: int, window: int
 ) -> list[_Batch]:
     """A ``window`` of -1 is none."""
-    batches, new, size, unit = [], starts.diff(), keys.shape[2], gcd(*keys.stride()[:2])
+    batches = []
+    new = starts.diff()
+    size = keys.shape[2]
+    unit = gcd(*keys.stride()[:2])
     counts = (-(-lengths // size)).tolist()
     tables = [row[:count] for row, count in zip(block_table[:, : max(counts)].tolist(), counts, strict=False)]
     if window > 0:
@@ -131,7 +136,8 @@ def _teams(requests: list[int], tables: list[list[int]], most: int) -> list[list
 def _blocks(teams: list[list[list[int]]]) -> tuple[Tensor, Tensor]:
     """Each team's blocks, once each, and [teams, members, blocks]: a block's place in a member's sequence."""
     unions = [list(dict.fromkeys(chain(*team))) for team in teams]
-    width, places = max(map(len, unions)), []
+    width = max(map(len, unions))
+    places = []
     for team, union in zip(teams, unions, strict=True):
         own = [{block: place for place, block in enumerate(table)} for table in team]
         places.append([[at.get(block, _NOWHERE) for block in union] + [_NOWHERE] * (width - len(union)) for at in own])

@@ -27,7 +27,10 @@ class WeightSyncGroup:
     """All of the job's ranks make one, at the same time. Its calls may come from several threads."""
 
     def __init__(self, rank: int, trainers: int, samplers: int, device: torch.device) -> None:
-        self.trainers, self.samplers, self._rank, self._device = trainers, samplers, rank, device
+        self.trainers = trainers
+        self.samplers = samplers
+        self._rank = rank
+        self._device = device
         # The trainer's first rank has started the server, for its own world.
         self.store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=PATIENCE)
         self._mail: Any = dist.ProcessGroupGloo(self._under("mail"), rank, trainers + samplers, PATIENCE)
@@ -64,7 +67,8 @@ class WeightSyncGroup:
             if self._rank == 0:
                 if bucket and filled + tensor.nbytes > BUCKET:
                     self._emit(bucket)
-                    bucket, filled = {}, 0
+                    bucket = {}
+                    filled = 0
                 bucket[name] = tensor
                 filled += tensor.nbytes
         if bucket:
@@ -76,7 +80,8 @@ class WeightSyncGroup:
         """One broadcast, on each rank of the pool. A bucket lives as long as a tensor of it does."""
         while True:
             size = int(self._spread(torch.empty(1, dtype=torch.long)))
-            if not (contents := pickle.loads(self._spread(torch.empty(size, dtype=torch.uint8)).cpu().numpy().data)):
+            contents = pickle.loads(self._spread(torch.empty(size, dtype=torch.uint8)).cpu().numpy().data)
+            if not contents:
                 return
             flat, tensors = self._bucket(contents)
             self._spread(flat)

@@ -40,7 +40,8 @@ def device(kind: str) -> torch.device:
         return torch.device(kind)
     if not torch.cuda.is_available() and not (driver := toolchain.driver(torch.version.cuda)).met:
         raise JobError(f"torch cannot use the GPUs here: {driver.detail}")
-    if (index := int(os.environ["LOCAL_RANK"])) >= torch.cuda.device_count():
+    index = int(os.environ["LOCAL_RANK"])
+    if index >= torch.cuda.device_count():
         raise JobError(
             f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs here, and this rank needs GPU "
             f"{index}; install a CUDA build of torch that suits the driver, or choose a cpu profile"

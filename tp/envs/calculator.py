@@ -72,7 +72,8 @@ def _evaluate(node: ast.expr) -> Fraction:
     elif isinstance(node, ast.UnaryOp) and type(node.op) in _OPERATORS:
         value = _OPERATORS[type(node.op)](_evaluate(node.operand))
     elif isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
-        left, right = _evaluate(node.left), _evaluate(node.right)
+        left = _evaluate(node.left)
+        right = _evaluate(node.right)
         inexact = isinstance(node.op, ast.Pow) and abs(right) * _bits(left) > 4 * _MOST_BITS
         value = Fraction(_OPERATORS[type(node.op)](float(left) if inexact else left, right))
     else:

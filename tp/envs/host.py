@@ -46,7 +46,8 @@ def serve(descriptor: int) -> None:
                 order, key = control.recv()
                 if order != "start":
                     if key in running:
-                        ending[running.pop(key)] = time.monotonic() + GRACE * (order == "close")
+                        grace = GRACE if order == "close" else 0
+                        ending[running.pop(key)] = time.monotonic() + grace
                 elif pid := _fork(control, factory):
                     running[key] = pid
             _reap(ending)
@@ -87,7 +88,8 @@ def _fork(control: Connection, factory: Callable[[], Env]) -> int | None:
 
 def _episode(connection: Connection, factory: Callable[[], Env]) -> None:
     """Answers the task and each action, until the job hangs up. An error is answered with its description."""
-    env, runner = None, asyncio.Runner()
+    env = None
+    runner = asyncio.Runner()
 
     def call(method: Callable[..., Any], *arguments: object) -> Any:
         result = method(*arguments)

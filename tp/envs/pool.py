@@ -112,7 +112,8 @@ class EnvironmentPools:
         return any(pool.busy for pool in self._open.values())
 
     def open(self, config: EnvironmentConfig) -> EnvironmentPool:
-        if (key := repr((config.name, config.options, config.step_timeout_seconds))) not in self._open:
+        key = repr((config.name, config.options, config.step_timeout_seconds))
+        if key not in self._open:
             environment, options = config.load(self._context)
             self._open[key] = EnvironmentPool(
                 environment.name, environment.factory, options, config.step_timeout_seconds

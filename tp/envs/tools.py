@@ -42,7 +42,8 @@ def _from_json(text: str, arguments: str | None = "{}") -> dict[str, Any] | None
 
 def _from_xml(text: str, tools: list[dict[str, Any]]) -> dict[str, Any] | None:
     """This form quotes nothing, so only the tool's definition says whether 12 is text."""
-    if not (match := _FUNCTION.fullmatch(text.strip())):
+    match = _FUNCTION.fullmatch(text.strip())
+    if not match:
         return None
     functions = [tool.get("function", tool) for tool in tools]
     named = [function for function in functions if function.get("name") == match[1]]

@@ -47,7 +47,8 @@ class Rotary:
     """Where an image's tokens have positions in time (0), height (1) and width (2): each rotated pair's axis."""
 
     def __post_init__(self) -> None:
-        if (kind := self.parameters["rope_type"]) not in _ROPE_TYPES:
+        kind = self.parameters["rope_type"]
+        if kind not in _ROPE_TYPES:
             raise InputError(f"the model's rope_type is {kind}, and tp supports {', '.join(_ROPE_TYPES)}")
 
 
@@ -127,7 +128,8 @@ class LinearAttention(Block):
     is_recurrent = True
 
     def weights(self) -> Iterator[Weight]:
-        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        keys = self.key_heads * self.key_dim
+        values = self.value_heads * self.value_dim
         qkv = (keys, keys, values)
         inputs = (
             replace(self.tensor("in_proj_qkv.weight", sum(qkv), self.hidden), sections=qkv),

@@ -79,7 +79,8 @@ class ClassConfig(Section, extra="allow"):
         return found
 
     def _options(self, fields: _Fields, more: bool) -> tuple[dict[str, Any], list[Finding]]:
-        if (extra := self.model_extra) is None:
+        extra = self.model_extra
+        if extra is None:
             raise NotKnownYet
         if taken := [name for name in extra if name in self.given]:
             return {}, [Finding(name, f"tp gives this to the {self.kind}; remove it") for name in taken]
@@ -130,7 +131,8 @@ class ClassConfig(Section, extra="allow"):
 
     def _installed(self) -> ast.ClassDef | None:
         """None where the module does not itself define the class, which it may import."""
-        if not (match := re.fullmatch(r"(\w+(?:\.\w+)*)[:.](\w+)", self.type)):
+        match = re.fullmatch(r"(\w+(?:\.\w+)*)[:.](\w+)", self.type)
+        if not match:
             hint = suggest(self.type, [*self.named]) if self.named else "give a class"
             raise InputError(f"unknown {self.kind} {self.type}; {hint} (a class of yours is package.module:Class)")
         module, name = match.groups()

@@ -56,7 +56,8 @@ def check_plugin(
             found = list(_check(item, (options or {}).get(item.name, {}), extra or {}))
         except Exception as error:
             found = [f"raised {type(error).__name__}: {error}"]
-        found += ["the name is taken"] * ((kind, item.name) in seen)
+        if (kind, item.name) in seen:
+            found.append("the name is taken")
         seen.add((kind, item.name))
         problems += [f"{item.name}: {problem}" for problem in dict.fromkeys(found)]
     if problems or not items:

@@ -67,7 +67,9 @@ def check_options(schema: type[Section], given: dict[str, Any], context: Context
     options, problems = explain(schema, given, Node.of(given, Place("options")))
     for problem in problems:
         yield Finding(dotted(("options", *problem.key)), problem.message.removeprefix(dotted(problem.key)).lstrip(": "))
-    for finding in options.check(context) if options else ():
+    if options is None:
+        return
+    for finding in options.check(context):
         yield Finding(f"options.{finding.key}", finding.message, finding.warning)
 
 

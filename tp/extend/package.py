@@ -45,7 +45,8 @@ class Package:
 
 
 def _files(plugin: Plugin) -> Iterator[tuple[str, Path]]:
-    distribution, tops = plugin.distribution, {entry.module.partition(".")[0] for entry in plugin.entries}
+    distribution = plugin.distribution
+    tops = {entry.module.partition(".")[0] for entry in plugin.entries}
     recorded = (distribution.files or []) if distribution.read_text("RECORD") else []
     if tops <= {path.parts[0].partition(".")[0] for path in recorded}:
         for path in recorded:
@@ -54,7 +55,8 @@ def _files(plugin: Plugin) -> Iterator[tuple[str, Path]]:
         return
     # An editable installation records only a pointer, so its code is wherever Python finds it.
     for top in tops | set((distribution.read_text("top_level.txt") or "").split()):
-        if (spec := find_spec(top)) is None:
+        spec = find_spec(top)
+        if spec is None:
             continue
         if spec.submodule_search_locations is None and spec.origin:
             yield Path(spec.origin).name, Path(spec.origin)

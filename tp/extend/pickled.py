@@ -26,7 +26,9 @@ def outline(file: Path) -> str:
     with file.open("rb") as stream:
         try:
             header = json.loads(stream.readline())
-            version, python, source = header["format"], header["python"], header["outline"]
+            version = header["format"]
+            python = header["python"]
+            source = header["outline"]
         except (ValueError, TypeError, KeyError):
             raise InputError(f"{file.name} was not written by tp.train; name a .py file") from None
     if version != _FORMAT:

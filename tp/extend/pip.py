@@ -27,12 +27,14 @@ def install(spec: str, *, editable: bool = False) -> str:
     if os.path.isfile(path) or any(os.path.isfile(path / name) for name in ("pyproject.toml", "setup.py")):
         spec = os.path.abspath(path)  # pip would look a bare folder name up in the index
     with tempfile.TemporaryDirectory() as scratch:
-        held, report = Path(scratch, "constraints.txt"), Path(scratch, "report.json")
+        held = Path(scratch, "constraints.txt")
+        report = Path(scratch, "report.json")
         with held.open("w") as file:
             for name in _HELD:
                 with suppress(PackageNotFoundError):
                     file.write(f"{name}=={version(name)}\n")
-        _pip("install", "--constraint", str(held), "--report", str(report), *["--editable"] * editable, spec)
+        target = ["--editable", spec] if editable else [spec]
+        _pip("install", "--constraint", str(held), "--report", str(report), *target)
         installed = json.loads(report.read_bytes())["install"]
     if asked := [item["metadata"]["name"] for item in installed if item["requested"]]:
         return canonical(asked[0])

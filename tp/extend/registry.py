@@ -100,7 +100,8 @@ def call_hook(manager: pluggy.PluginManager, kind: str) -> list[Any]:
     wanted = getattr(hooks, f"tp_{kind}").__annotations__["return"]
     items = []
     for result in getattr(manager.hook, f"tp_{kind}")():
-        for item in result if isinstance(result, Iterable) else [None]:
+        offered = result if isinstance(result, Iterable) else [None]
+        for item in offered:
             typed = any(base.__name__ in re.findall(r"\w+", wanted)[1:] for base in type(item).__mro__)
             if not (typed and isinstance(name := getattr(item, "name", None), str) and name):
                 raise InputError(f"tp_{kind} must return a {wanted}, each with a name")
@@ -202,7 +203,8 @@ def find_recipe(name: str) -> Recipe:
 
 def install_command(name: str) -> str:
     """By path, since a package of that name in an index may be a stranger's."""
-    if (folder := Path(__file__).parents[2] / "plugins" / name).is_dir():
+    folder = Path(__file__).parents[2] / "plugins" / name
+    if folder.is_dir():
         return f"`pip install {shlex.quote(str(folder))}`"
     return f"`pip install ./plugins/{name}` in tp's repository"
 

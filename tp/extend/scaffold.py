@@ -31,7 +31,8 @@ def new_plugin(folder: Path, kind: str) -> None:
     # With a prefix, so that no name hides a module of Python's.
     package = "tp_" + distribution.removeprefix("tp-").replace("-", "_")
     values = {"name": name, "package": package, "kind": kind, "tp_version": __version__}
-    templates, texts = Path(__file__).with_name("templates"), {}
+    templates = Path(__file__).with_name("templates")
+    texts = {}
     for source in (templates / "every", templates / kind):
         for file in source.rglob("*.j2"):
             template = jinja2.Template(file.read_text("utf-8"), keep_trailing_newline=True, trim_blocks=True)

@@ -51,7 +51,9 @@ class Engine:
     """Start it before the trainer: vLLM insists on finding its whole share of a GPU free."""
 
     def __init__(self, setup: EngineSetup, colocation: Colocation) -> None:
-        self._setup, self._colocation, settings = setup, colocation, resolve_auto(setup.generation.vllm_cfg)
+        self._setup = setup
+        self._colocation = colocation
+        settings = resolve_auto(setup.generation.vllm_cfg)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         ranks, share = settings.tensor_parallel_size, settings.gpu_memory_utilization
         options = platform.engine_options(

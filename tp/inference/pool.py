@@ -77,7 +77,9 @@ class PoolSampler(Sampler):
         sync_group: WeightSyncGroup,
     ) -> None:
         super().__init__(policy, tokenizer, setup.generation, setup.length, clock)
-        self._sync_group, self._adapted, self._tags = sync_group, setup.adapter is not None, count(READY + 1)
+        self._sync_group = sync_group
+        self._adapted = setup.adapter is not None
+        self._tags = count(READY + 1)
         self._engines = range(
             sync_group.trainers, sync_group.trainers + sync_group.samplers, self.config.vllm_cfg.tensor_parallel_size
         )
@@ -88,7 +90,8 @@ class PoolSampler(Sampler):
             with self.clock.phase("weights"):
                 self._push()
         with self.clock.phase("sample"):
-            routes, tag = list(self._routes(world.gather(len(items)))), next(self._tags)
+            routes = list(self._routes(world.gather(len(items))))
+            tag = next(self._tags)
             if world.rank() == 0:
                 senders: dict[int, list[int]] = {}
                 for rank, engine, _ in routes:
@@ -116,7 +119,8 @@ class PoolSampler(Sampler):
         cuts = [sum(counts) * i // len(self._engines) for i in range(len(self._engines) + 1)]
         for rank, (size, end) in enumerate(zip(counts, accumulate(counts), strict=True)):
             for i, engine in enumerate(self._engines):
-                first, last = max(0, cuts[i] - end + size), min(size, cuts[i + 1] - end + size)
+                first = max(0, cuts[i] - end + size)
+                last = min(size, cuts[i + 1] - end + size)
                 if first < last:
                     yield rank, engine, slice(first, last)
 

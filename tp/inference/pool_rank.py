@@ -47,8 +47,11 @@ class _Received:
 class _Rank:
     def __init__(self, job: Job, sync_group: WeightSyncGroup) -> None:
         start: Start = sync_group.receive(0, COMMANDS)
-        self._sync_group, self._policy, self._clock = sync_group, _Received(sync_group), Clock(job.beat)
-        self._size, self._adapted = start.setup.generation.vllm_cfg.tensor_parallel_size, bool(start.setup.adapter)
+        self._sync_group = sync_group
+        self._policy = _Received(sync_group)
+        self._clock = Clock(job.beat)
+        self._size = start.setup.generation.vllm_cfg.tensor_parallel_size
+        self._adapted = bool(start.setup.adapter)
         self._inbox: SimpleQueue[Push | tuple[Work, list[bytes]] | Exception] = SimpleQueue()
         self._backlog: deque[tuple[Work, list[bytes]]] = deque()
         engine, rank = divmod(job.rank - sync_group.trainers, self._size)
@@ -109,7 +112,8 @@ class _Rank:
         """The engine's first rank has all the items, and the others follow it with none."""
         parts = [pickle.loads(parcel) for parcel in parcels] if world.rank() == 0 else []
         results = iter(pickle.loads(work.pickled)(self._sampler, [item for part in parts for item in part]))
-        seconds, peak = self._clock.read().get("perf/sample_s", 0.0), self._clock.peak_memory_gib()
+        seconds = self._clock.read().get("perf/sample_s", 0.0)
+        peak = self._clock.peak_memory_gib()
         done = [Done(list(islice(results, len(part))), seconds / len(parts), int(peak * 2**30)) for part in parts]
         if done:  # the trainer takes them when it needs them
             Thread(

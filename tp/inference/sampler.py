@@ -114,7 +114,8 @@ class LocalSampler(Sampler):
         with self.clock.phase("sample"):
             # The ranks of one engine must schedule alike, so each runs the requests of all.
             theirs = world.exchange(dict.fromkeys(peers(self.config.vllm_cfg.tensor_parallel_size), requests))
-            core, finished = self.engine.core, dict[str, Any]()
+            core = self.engine.core
+            finished = dict[str, Any]()
             for rank in sorted(theirs):
                 for i, request in enumerate(theirs[rank]):
                     self._add(f"{rank}.{i}", request, validation)
@@ -140,7 +141,9 @@ class LocalSampler(Sampler):
         with self.clock.phase("weights"):
             self.engine.ready(self.policy)
         with self.clock.phase("sample"):
-            core, leads, size = self.engine.core, world.rank() == self.leader, self.config.vllm_cfg.tensor_parallel_size
+            core = self.engine.core
+            leads = world.rank() == self.leader
+            size = self.config.vllm_cfg.tensor_parallel_size
             finished: dict[int, Response] = {}
             while update := world.from_first(advance(finished) if leads else None, size):
                 self.clock.beat()
@@ -155,7 +158,8 @@ class LocalSampler(Sampler):
 
     def _add(self, name: str, request: Request, validation: bool) -> None:
         prompt = {"type": "token", "prompt_token_ids": request.ids}
-        options, lora = self._options(request, validation), self.engine.lora(request.adapter)
+        options = self._options(request, validation)
+        lora = self.engine.lora(request.adapter)
         self.engine.core.add_request(name, prompt, options, lora_request=lora)
 
     def _options(self, request: Request, validation: bool) -> Any:

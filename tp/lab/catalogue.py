@@ -24,8 +24,11 @@ def summary(recipe: Recipe) -> dict[str, Any]:
 
 def keys(recipe: Recipe) -> list[dict[str, Any]]:
     """The default is the template's where that has one."""
-    schema, template = recipe.load_schema(), Node({}, Place(""))
-    for layer in read_chain(file) if (file := recipe.file("template.yaml")) else ():
+    schema = recipe.load_schema()
+    template = Node({}, Place(""))
+    file = recipe.file("template.yaml")
+    layers = read_chain(file) if file else []
+    for layer in layers:
         template = merge(template, canonical(layer.node, schema)[0])
     described = []
     for key in declared(schema).values():
@@ -59,7 +62,9 @@ def reference_page() -> str:
     """docs/keys.md. A key that several of tp's methods declare alike stands once."""
     users: dict[str, list[str]] = {}
     for recipe in components("recipes").values():
-        for key in keys(recipe) if recipe.name.startswith("tp/") else ():
+        if not recipe.name.startswith("tp/"):
+            continue
+        for key in keys(recipe):
             cells = (f"`{key['key']}`", key["type"], f"`{default_text(key)}`", key["range"], description(key))
             users.setdefault(" | ".join(cell.replace("|", r"\|") for cell in cells), []).append(recipe.name)
     tables: dict[str, list[str]] = {}

@@ -125,7 +125,8 @@ class Experiment:
     @property
     def default_profile(self) -> str | None:
         """What the legacy file ``cluster`` names."""
-        if not (file := self.folder / "cluster").is_file():
+        file = self.folder / "cluster"
+        if not file.is_file():
             return None
         names = [name for line in read_text(file).splitlines() if (name := line.partition("#")[0].strip())]
         if len(names) > 1:

@@ -166,7 +166,8 @@ def _locked_defaults(experiment: Experiment) -> list[Node]:
 
 def kept_defaults(experiment: Experiment) -> list[Change]:
     """Those of the older defaults that are in use: none of the experiment's files sets the key."""
-    if not (later := experiment.lock.later_changes(experiment.recipe)):
+    later = experiment.lock.later_changes(experiment.recipe)
+    if not later:
         return []
     schema = experiment.recipe.load_schema()
     layers = [canonical(layer.node, schema)[0] for layer in _read(experiment)[0]]
@@ -183,7 +184,8 @@ def _resolve(
     on_node: bool = False,
 ) -> Resolved:
     experiment.check_lock()
-    recipe, schema = experiment.recipe, experiment.recipe.load_schema()
+    recipe = experiment.recipe
+    schema = experiment.recipe.load_schema()
     files, context = _read(experiment)
     given = (
         _locked_defaults(experiment)
@@ -261,7 +263,8 @@ def _with_counts(node: Node, profile: ProfileView | None) -> tuple[Node, list[Pr
     counts = (profile.nodes, profile.devices_per_node) if profile else (None, None)
     for name, count in zip(_COUNTS, counts, strict=True):
         key = ("cluster", name)
-        if (own := node.get(key)) and own.to_data() is not None:
+        own = node.get(key)
+        if own and own.to_data() is not None:
             fate = f"is overwritten by the profile's {count}" if profile else "will be overwritten by the profile's"
             message = f"{dotted(key)} {fate}; remove it, and give the size as in --profile h200:8"
             problems.append(Problem(own.place, key, message, warning=True))

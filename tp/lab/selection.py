@@ -38,7 +38,8 @@ def select(root: Path, folders: list[Path], never: list[Path]) -> tuple[list[Pat
     left_out: dict[str, str] = {}
 
     def visit(folder: Path, rules: _Rules, seen: set[Path]) -> None:
-        rules, seen = rules + _rules_in(folder), seen | {folder.resolve()}
+        rules = rules + _rules_in(folder)
+        seen = seen | {folder.resolve()}
         for path in sorted(folder.iterdir()):
             name = path.name + "/" * os.path.isdir(path)
             if _CLUTTER.match_file(name):
@@ -83,7 +84,8 @@ def _up_to_repository(folder: Path, root: Path) -> list[Path]:
 
 
 def _rules_in(folder: Path) -> _Rules:
-    if not (file := folder / ".gitignore").is_file():
+    file = folder / ".gitignore"
+    if not file.is_file():
         return []
     lines = file.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
     return [(folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines)))]

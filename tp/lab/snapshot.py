@@ -64,7 +64,7 @@ class Snapshot:
         lines = []
         for reason in dict.fromkeys(self.left_out.values()):
             paths = [path for path, why in self.left_out.items() if why == reason]
-            more = f" and {len(paths) - 10} more" * (len(paths) > 10)
+            more = f" and {len(paths) - 10} more" if len(paths) > 10 else ""
             lines.append(printable(f"left out of the snapshot ({reason}): {', '.join(paths[:10])}{more}"))
         if self.size > _LARGE:
             lines.append(f"the snapshot takes {self.size / 2**30:.1f} GiB; data named in .gitignore is read in place")

@@ -33,7 +33,8 @@ def stop(runs: Sequence[Run], *, now: bool = False) -> list[Run]:
 
 def await_ends(runs: Sequence[Run], seconds: float) -> list[Status]:
     """Their statuses, once all have ended or the time is up."""
-    deadline, pause = time.monotonic() + seconds, 0.2
+    deadline = time.monotonic() + seconds
+    pause = 0.2
     while any(found.active for found in statuses(runs)) and time.monotonic() < deadline:
         time.sleep(pause)
         pause = min(pause * 1.5, 3)

@@ -166,11 +166,13 @@ class Dispatch:
         """Element N of an array finds its run through the link ``arrays/K/N``, so any runs can share an array."""
         from tp.cluster.sbatch import sbatch
 
-        size, dependency = slurm.max_array_size(), self.dependency
+        size = slurm.max_array_size()
+        dependency = self.dependency
         if size < 1:
             raise InputError("this cluster allows no job arrays (MaxArraySize=0); submit the runs one by one")
         for start in range(0, len(runs), size):
-            part, folder = runs[start : start + size], _next_array_folder(home)
+            part = runs[start : start + size]
+            folder = _next_array_folder(home)
             folder.mkdir(parents=True)
             for index, run in enumerate(part):
                 (folder / str(index)).symlink_to(f"../../../../{run.id}")

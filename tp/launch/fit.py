@@ -73,7 +73,9 @@ class Fit:
         return 0
 
     def _shortfall(self, found: Plan) -> str:
-        hardware, best, name = found.memory_model.hardware, found.best, self.resolved.config.policy.model_name
+        hardware = found.memory_model.hardware
+        best = found.best
+        name = self.resolved.config.policy.model_name
         need = f"{name} needs about {best.peak / GIB:,.0f} GiB on each {'GPU' if hardware.gpu else 'rank'}"
         have = f"{(hardware.memory or 0) / GIB:.0f} GiB"
         if not hardware.gpu:
@@ -82,7 +84,9 @@ class Fit:
         return f"{best.obstacle or problem}; {self._remedy(found)}"
 
     def _remedy(self, found: Plan) -> str:
-        work, hardware, name = found.memory_model.work, found.memory_model.hardware, self.profile.name
+        work = found.memory_model.work
+        hardware = found.memory_model.hardware
+        name = self.profile.name
         node = hardware.per_node if self.profile.local else self.profile.site.devices_per_node
         fixes = []
         each = " for the trainer, and as many for rollouts" if hardware.samplers else ""
@@ -96,12 +100,15 @@ class Fit:
         return ", or ".join(fixes) or "no number of GPUs is enough; lower policy.max_total_sequence_length"
 
     def _waste(self, found: Plan) -> Iterator[str]:
-        work, choice, layout = found.memory_model.work, found.best.choice, found.best.layout
+        work = found.memory_model.work
+        choice = found.best.choice
+        layout = found.best.layout
         node = self.profile.devices_per_node
         for field, size in (("tp", choice.tp), ("vllm_tp", choice.vllm_tp)):
             if self.profile.nodes > 1 and node % size:
                 yield f"policy.{KEYS[field]} {size} spans nodes of {node} GPUs, which is slow; set it to auto"
-        if (rows := work.samples // work.together) < layout.dp:
+        rows = work.samples // work.together
+        if rows < layout.dp:
             idle = f"a batch of {rows} leaves some replicas of {in_words(vars(layout))} with no work"
             yield f"{idle}; raise the batch size, or take fewer GPUs"
 
@@ -110,13 +117,15 @@ def fit(resolved: Resolved, profile: Profile) -> Fit:
     def unplanned(reason: str) -> Fit:
         return Fit(resolved, profile, None, reason)
 
-    if (method := as_method(resolved.config)) is None:
+    method = as_method(resolved.config)
+    if method is None:
         return unplanned(f"{resolved.recipe.name} does not run on tp's trainer, whose memory alone tp knows")
     try:
         requirements = method.requirements()
         shapes = {}
         for role, name in requirements.model_names(method.policy).items():
-            if (shape := known_shape(name, resolved.context)) is None:
+            shape = known_shape(name, resolved.context)
+            if shape is None:
                 return unplanned(f"the model {name} is not on this machine")
             shapes[role] = shape
         work = requirements.workload(method.policy, shapes.__getitem__)
@@ -138,7 +147,8 @@ def fit(resolved: Resolved, profile: Profile) -> Fit:
 
 
 def _planned(work: Workload, hardware: Hardware) -> Plan | None:
-    if (key := repr((work, hardware))) not in _plans:
+    key = repr((work, hardware))
+    if key not in _plans:
         _plans[key] = plan(work, hardware)
     return _plans[key]
 

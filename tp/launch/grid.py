@@ -47,7 +47,8 @@ def variants(specs: Sequence[str], draws: int | None = None, seed: int = 0) -> l
         raise InputError(f"that is {count} runs, and a sweep has at most {MOST_VARIANTS}; draw fewer with --random N")
     if draws is None:
         return [dict(zip(axes, values, strict=True)) for values in itertools.product(*lists.values())]
-    source, drawn = random.Random(seed), dict[tuple[str, ...], None]()
+    source = random.Random(seed)
+    drawn = dict[tuple[str, ...], None]()
     for _ in range(50 * draws + 1000):
         drawn[tuple(source.choice(axis) if isinstance(axis, list) else axis.draw(source) for axis in axes.values())] = (
             None
@@ -86,7 +87,8 @@ def _range(kind: str, bounds: str, spec: str) -> Range:
 
 def _split(text: str, spec: str) -> list[str]:
     """At the commas outside brackets and quotes, so that ``[0.9,0.95],[0.9,0.99]`` is two values."""
-    values, depth = [""], 0
+    values = [""]
+    depth = 0
     for token in re.findall(r"""(?<![^\s,:\[{])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", text, re.DOTALL):
         depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
         if token == "," and depth == 0:

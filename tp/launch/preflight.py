@@ -45,7 +45,8 @@ def check_variants(
 
     It raises one error that has each distinct complaint once, with the first variant that drew it.
     """
-    checked, failed = [], 0
+    checked = []
+    failed = 0
     complaints: dict[str, Mapping[str, str]] = {}
     for varied, overrides in variants:
         try:

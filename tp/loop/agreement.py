@@ -73,7 +73,10 @@ class Agreement:
     """Every rank makes the same calls. It reads the extras ``sampled``, ``age`` in steps, and any ``old``."""
 
     def __init__(self, trainer: Trainer, tolerance: Tolerance, *, dropout: bool, pool: bool) -> None:
-        self._trainer, self._tolerance, self._dropout, self._pool = trainer, tolerance, dropout, pool
+        self._trainer = trainer
+        self._tolerance = tolerance
+        self._dropout = dropout
+        self._pool = pool
         self._witnesses: dict[int, list[Sample]] = {}
         """For recent steps, a few samples with the trainer's own log-probs from before that step's updates."""
         self._agreed: int | None = None
@@ -123,7 +126,8 @@ class Agreement:
         allowed = self._tolerance.allowed
         assert allowed is not None
         if age and not explained(gaps, allowed):
-            if (drift := self._drift(step - age)) is None:
+            drift = self._drift(step - age)
+            if drift is None:
                 return
             allowed += _DRIFT_FACTOR * drift
         if not explained(gaps, allowed):
@@ -143,7 +147,7 @@ class Agreement:
         ranks = sorted({gap.rank for gap in far})
         whose = ""
         if not self._pool and len(ranks) < len({gap.rank for gap in gaps}):
-            whose = f", all sampled on rank {', '.join(map(str, ranks[:8]))}{' and more' * (len(ranks) > 8)}"
+            whose = f", all sampled on rank {', '.join(map(str, ranks[:8]))}{' and more' if len(ranks) > 8 else ''}"
         found = (
             f"sampler and trainer disagree in step {step}: the log-probs of {len(far)} of {len(gaps)} samples{whose} "
             f"differ by {_mean(far):.3g} a token"

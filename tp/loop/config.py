@@ -82,11 +82,10 @@ class SampledPolicyConfig(PolicyConfig):
 
     def check(self, context: Context) -> Iterable[Finding]:
         yield from super().check(context)
-        size, key = (
-            resolve_auto(self.generation.vllm_cfg).tensor_parallel_size,
-            "generation.vllm_cfg.tensor_parallel_size",
-        )
-        if (devices := context.samplers or context.devices) is not None and devices % size:
+        size = resolve_auto(self.generation.vllm_cfg).tensor_parallel_size
+        key = "generation.vllm_cfg.tensor_parallel_size"
+        devices = context.samplers or context.devices
+        if devices is not None and devices % size:
             whose = "rollout pool's" if context.samplers else "profile's"
             yield Finding(key, f"{size} does not divide the {whose} {devices} devices; lower it")
         if context.samplers and self.generation.offload_optimizer is True:

@@ -64,7 +64,8 @@ class DataLoader(Generic[_T]):
         return -(-self.epochs * len(self.rows) // size)
 
     def take(self, count: int) -> list[EncodedRow[_T]] | None:
-        mine, taken = [], 0
+        mine = []
+        taken = 0
         while taken < count and not self.exhausted:
             numbers = range(self.position, min(self.position + count - taken, self.epochs * len(self.rows)))
             rows = [
@@ -97,7 +98,8 @@ class DataLoader(Generic[_T]):
                     f"the {what} has changed since the checkpoint, so the run cannot go on where it was; "
                     "restore it, or start a new run with --init-from"
                 )
-        self.position, self.dropped = saved["position"], saved["dropped"]
+        self.position = saved["position"]
+        self.dropped = saved["dropped"]
 
     def _read(self, number: int) -> EncodedRow[_T] | None:
         epoch, index = divmod(number, len(self.rows))
@@ -127,7 +129,8 @@ class Prefetcher(Generic[_T]):
     def take(self, count: int) -> list[_T] | None:
         while len(self._early) <= self._depth:
             before = self._loader.state()
-            if (rows := self._loader.take(count)) is None:
+            rows = self._loader.take(count)
+            if rows is None:
                 break
             self._early.append((before, rows))
         return self._early.popleft()[1] if self._early else None

@@ -39,7 +39,8 @@ class PerformanceMetrics:
     def read(self) -> dict[str, float]:
         """The ``perf/`` metrics of the step that has just ended."""
         perf = {name.removeprefix("perf/"): value for name, value in self.clock.read().items()}
-        step, flops = perf["step_s"], perf.pop("flops", 0)
+        step = perf["step_s"]
+        flops = perf.pop("flops", 0)
         perf |= {"peak_memory_gib": self.clock.peak_memory_gib(), "predicted_memory_gib": self.predicted_gib}
         perf["tokens_per_s_per_device"] = perf.get("tokens", 0) / step / (world.size() + self.job.samplers)
         if "train_s" in perf:

@@ -44,7 +44,8 @@ class Saver:
         latest = world.gather(self.checkpoints.latest() if world.rank() == 0 else None)[0]
         if latest is None:
             return None
-        saved, adapter = latest.state["trainer"], self.trainer.adapter
+        saved = latest.state["trainer"]
+        adapter = self.trainer.adapter
         if saved["adapter"] != (adapter and asdict(adapter) | {"modules": list(adapter.modules)}):
             raise InputError("policy.lora_cfg has changed since the checkpoint; restore it, or use --init-from")
         restore_data(latest.state["data"], latest.path)

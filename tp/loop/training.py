@@ -55,11 +55,14 @@ class Training:
 
     def __init__(self, job: Job, loop: LoopConfig | None = None, *, reference: bool = False) -> None:
         """``loop`` and ``reference`` are for a config that declares no requirements."""
-        if (method := as_method(job.config)) is None:
+        method = as_method(job.config)
+        if method is None:
             raise InputError("tp.Training needs a config with tp's `policy` section; derive it from tp.MethodConfig")
         declared = method.without_reference() if isinstance(method, UndeclaredMethod) else method.requirements()
         requirements = replace(declared, loop=loop or declared.loop, reference=reference or declared.reference)
-        self._job, self._method, self._loop = job, method, requirements.loop
+        self._job = job
+        self._method = method
+        self._loop = requirements.loop
         self.step = 0
         """The step that is being taken, from 1, or the one that is being validated."""
         self.state: dict[str, Any] = {}

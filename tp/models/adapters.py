@@ -25,14 +25,16 @@ class Adapter:
 
     def weights(self, base: Weight) -> Iterator[Weight]:
         """A and B for one of the model's weights. B has a row for each of the base's, and leaves out some."""
-        if not (targets := self.targets(base)):
+        targets = self.targets(base)
+        if not targets:
             return
         down = tuple(HFTensor(peft_name(source.name, "A"), (self.rank, source.shape[1])) for source in targets)
         up = tuple(
             HFTensor(peft_name(source.name, "B") if source in targets else "", (source.shape[0], self.rank))
             for source in base.sources
         )
-        module, by_columns = base.megatron.removesuffix("weight"), base.split == "columns"
+        module = base.megatron.removesuffix("weight")
+        by_columns = base.split == "columns"
         yield replace(base, megatron=module + "lora.down", sources=down, split="columns" if by_columns else "whole")
         yield replace(base, megatron=module + "lora.up", sources=up, split="whole" if by_columns else base.split)
 

@@ -16,7 +16,8 @@ WEIGHT_INDEX = "model.safetensors.index.json"
 
 def local_folder(name: str, context: Context) -> Path | None:
     """The folder that ``name`` means, or None where it is a model id."""
-    if (folder := context.locate(name)).is_dir():
+    folder = context.locate(name)
+    if folder.is_dir():
         return folder
     if not _MODEL_ID.fullmatch(name):
         raise InputError(f"{name} is neither a folder nor a Hugging Face id such as Qwen/Qwen3-1.7B; check the path")
@@ -42,7 +43,8 @@ def fetch_tokenizer(name: str, context: Context) -> Path:
     """The folder with the tokenizer's files."""
     if folder := local_folder(name, context):
         return folder
-    if (folder := cached_folder(name, context)) and _holds_tokenizer(folder):
+    folder = cached_folder(name, context)
+    if folder and _holds_tokenizer(folder):
         return folder  # asking for files that a model lacks would make an offline node wait for time-outs
     folder = _fetch(name, "tokenizer_config.json").parent
     _fetch_optional(name, "config.json")
@@ -95,7 +97,8 @@ def _fetch_optional(name: str, file: str) -> Path | None:
     """The cache answers first, also for a file that is known not to exist, so a node needs no network."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
-    if (cached := try_to_load_from_cache(name, file)) is not None:
+    cached = try_to_load_from_cache(name, file)
+    if cached is not None:
         return Path(cached) if isinstance(cached, str) else None
     try:
         return Path(hf_hub_download(name, file))

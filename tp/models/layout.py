@@ -20,7 +20,8 @@ class Layout:
         return (stage * self.dp + replica) * self.tp + shard
 
     def replica_ranks(self, replica: int) -> list[int]:
-        stages, shards = range(self.pp), range(self.tp)
+        stages = range(self.pp)
+        shards = range(self.tp)
         return [self.rank(stage=stage, replica=replica, shard=shard) for stage in stages for shard in shards]
 
     def for_other_model(self, shape: ModelShape) -> "Layout":

@@ -53,7 +53,8 @@ def check_sampling(shape: ModelShape | None) -> None:
 
 def shipped_shape(name: str, **changes: Any) -> ModelShape | None:
     """It has the real sizes, and defaults for the rest. ``changes`` are other values for keys of config.json."""
-    if (config := _shipped().get(re.sub("-(Instruct|Base)$", "", name))) is None:
+    config = _shipped().get(re.sub("-(Instruct|Base)$", "", name))
+    if config is None:
         return None
     shape: ModelShape = components("model_families")[config["model_type"]].shape(config | changes)
     return shape

@@ -35,11 +35,13 @@ class Piece:
     def within(self, start: int, stop: int) -> Iterator["Piece"]:
         """What lies in a flat range, such as the optimizer's share: part of a row, whole rows, part of a row."""
         width = len(self.columns)
-        at, end = max(start, self.start), min(stop, self.stop)
+        at = max(start, self.start)
+        end = min(stop, self.stop)
         while at < end:
             row, column = divmod(at - self.start, width)
             height = max(1, (end - at) // width if column == 0 else 1)
-            rows, columns = self.rows[row : row + height], self.columns[column : column + end - at]
+            rows = self.rows[row : row + height]
+            columns = self.columns[column : column + end - at]
             yield replace(self, rows=rows, columns=columns, start=at - start)
             at += len(rows) * len(columns)
 
@@ -96,7 +98,8 @@ def stage(weight: Weight, model: ModelShape, layout: Layout) -> tuple[int, str]:
 
 def shard_shape(weight: Weight, count: int) -> tuple[int, int]:
     """The rows and columns of each of ``count`` shards, padding included."""
-    rows, columns = sum(source.shape[0] for source in weight.sources), matrix(weight.sources[0])[1]
+    rows = sum(source.shape[0] for source in weight.sources)
+    columns = matrix(weight.sources[0])[1]
     return (rows, columns // count) if weight.split == "columns" else (-(-rows // count), columns)
 
 

@@ -35,7 +35,10 @@ def node_checks(run_dir: Path, *, gpu: bool) -> Iterator[Check]:
     """One for each need, with the nodes that lack it."""
     found: dict[str, dict[str, toolchain.Need]] = {}
     for file in sorted(run_dir.glob("checks/*.json")):
-        for need in report.needs if (report := NodeReport.read(file)) else ():
+        report = NodeReport.read(file)
+        if report is None:
+            continue
+        for need in report.needs:
             found.setdefault(need.name, {})[file.stem] = need
     for name, by_node in found.items():
         if lacking := [node for node, need in by_node.items() if not need.met]:

@@ -39,7 +39,9 @@ class LoggerProcesses:
         run, attempt = self._run, self._attempt
         try:
             section = None if run.record.entry else run.config().values.get("logger")
-            for key, value in section.items() if isinstance(section, dict) else ():
+            if not isinstance(section, dict):
+                return
+            for key, value in section.items():
                 if key.endswith("_enabled") and value:  # or a reference, which the process will resolve
                     name = key.removesuffix("_enabled")
                     command = [sys.executable, "-P", "-m", __name__, str(run.dir), str(attempt), name]
@@ -71,7 +73,8 @@ class Sent(Record):
 
 
 def forward(run: Run, attempt: int, name: str) -> None:
-    ending, pause = run.attempt(attempt).dir / _OUTCOME, _FIRST_RETRY
+    ending = run.attempt(attempt).dir / _OUTCOME
+    pause = _FIRST_RETRY
     while True:
         last_try = ending.exists()
         try:
@@ -83,7 +86,8 @@ def forward(run: Run, attempt: int, name: str) -> None:
             _say(f"the logger {name} failed, which training does not notice: {reason}")
         if last_try:
             return
-        retry, pause = time.monotonic() + pause, pause * 2
+        retry = time.monotonic() + pause
+        pause = pause * 2
         while time.monotonic() < retry and not ending.exists():
             time.sleep(_POLL)
 
@@ -94,7 +98,8 @@ def _open(run: Run, name: str) -> Any:
     from tp.extend.logger import LoggedRun
     from tp.lab.resolve import resolve_on_node
 
-    resolved, record = resolve_on_node(run.home / "snapshot", run.launch.inputs, checks=False), run.record
+    resolved = resolve_on_node(run.home / "snapshot", run.launch.inputs, checks=False)
+    record = run.record
     section = dict(dict(resolved.config)["logger"])
     if not section[f"{name}_enabled"]:
         return None

@@ -93,7 +93,8 @@ class Rank:
             if self._terminated:
                 # srun's word that another rank has failed, or Slurm's that the job is about to end.
                 self._terminated = False
-                if (failure := self._attempt.first_failure()) or self._attempt.has("abort"):
+                failure = self._attempt.first_failure()
+                if failure or self._attempt.has("abort"):
                     return self._abandon(worker, dump=bool(failure and failure.hung))
                 self._attempt.raise_flag("halt")
         return self._explain(worker.returncode)

@@ -67,7 +67,9 @@ def _tiny_model(folder: Path) -> Path:
 
 
 def _engines(folder: Path, device: torch.device, clock: Clock) -> dict[str, float]:
-    shape, colocation, dtype = read_shape(folder), Colocation(), world.precision("auto", device)
+    shape = read_shape(folder)
+    colocation = Colocation()
+    dtype = world.precision("auto", device)
     ranks = 2 if world.size() % 2 == 0 else 1  # above 1, vLLM also starts its all-reduce
     generation = GenerationConfig(vllm_cfg=VllmConfig(tensor_parallel_size=ranks))
     setup = EngineSetup(

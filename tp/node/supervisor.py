@@ -66,7 +66,8 @@ class Supervisor:
         try:
             outcome, reason = self._try()
         except (InputError, JobError, OSError) as error:
-            outcome, reason = "failed", str(error)
+            outcome = "failed"
+            reason = str(error)
         self._folder.free_reserve()
         self._await_loggers(outcome, 0 if self._terminated else _LOGGERS_BRIEF)
         self._record(outcome, reason)
@@ -119,7 +120,8 @@ class Supervisor:
         """Returns when the ranks have ended, or with True when they may be waited for no longer."""
         stopping = failing = False
         while running := [rank for rank in ranks if rank.poll() is None]:
-            now, names = time.monotonic(), os.listdir(self._folder.dir)
+            now = time.monotonic()
+            names = os.listdir(self._folder.dir)
             if signal.SIGUSR2 in self._signals:
                 self._signals.discard(signal.SIGUSR2)
                 self._warned()
@@ -137,8 +139,9 @@ class Supervisor:
             if not failing and (any(rank.returncode for rank in ranks) or any(n.startswith("failure") for n in names)):
                 failing = True
                 self._kill_at = min(self._kill_at, now + _LINGER)
-                for rank in () if self._through_srun else running:  # srun does this itself
-                    rank.terminate()
+                if not self._through_srun:  # srun does this itself
+                    for rank in running:
+                        rank.terminate()
             if now >= min(self._kill_at, self._limit_at) or "abort" in names:
                 return True
             running[0].ended(within=0.5)
@@ -198,7 +201,8 @@ class Supervisor:
                 slurm.call("scontrol", "requeue", *([] if timed_out else ["Incomplete"]), self._job or "")
                 return
             except SlurmError as error:
-                if (allocation := self._allocation()) is not None and allocation.state != "RUNNING":
+                allocation = self._allocation()
+                if allocation is not None and allocation.state != "RUNNING":
                     return  # Slurm has requeued it, or the user has cancelled it
                 if not tries_left:
                     raise JobError(f"Slurm would not requeue it ({error}); go on with `tp job resume`") from None

@@ -32,7 +32,8 @@ _MOVED = {"tp.methods.selftest:run": "tp.node.selftest:run"}
 
 
 def main(run: Run) -> None:
-    attempt, place = run.attempt(int(os.environ["TP_ATTEMPT"])), Placement.here(os.environ)
+    attempt = run.attempt(int(os.environ["TP_ATTEMPT"]))
+    place = Placement.here(os.environ)
     gc_tuning.spare_imports()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
@@ -64,11 +65,14 @@ def main(run: Run) -> None:
 def _prepare(run: Run, attempt: AttemptFolder, place: Placement) -> tuple[Callable[[Job], object], Job]:
     if run.record.entry:
         entry = _MOVED.get(run.record.entry, run.record.entry)
-        config, context = None, Context(run.dir, run.dir)
+        config = None
+        context = Context(run.dir, run.dir)
     else:
         resolved = resolve_on_node(run.home / "snapshot", run.launch.inputs)
         resolved.experiment.lock.check_framework(resolved.recipe)
-        entry, config, context = resolved.recipe.run, resolved.config, resolved.context
+        entry = resolved.recipe.run
+        config = resolved.config
+        context = resolved.context
         if run.launch.plan:
             config = resolve_auto(config, Choice(**run.launch.plan["choice"]))
         os.environ.update({name: value for name, value in resolved.env.items() if name not in run.launch.exported})
@@ -116,7 +120,8 @@ def explain(error: BaseException) -> tuple[str, str]:
 
 
 def _describe(error: BaseException) -> str:
-    name, text = type(error).__name__, " ".join(str(error).split())[:500]
+    name = type(error).__name__
+    text = " ".join(str(error).split())[:500]
     if name == "OutOfMemoryError":
         return f"out of GPU memory; use more GPUs, more parallelism or fewer tokens in a micro-batch. {text}"
     return f"{name}: {text}" if text else name

@@ -23,7 +23,7 @@ class Activations:
     @property
     def gathered(self) -> float:
         """Under sequence parallelism, Megatron's buffer for all ranks' tokens. It stays for the whole step."""
-        return self.shape.hidden * self.step.width * (self.step.token_sharers > 1)
+        return self.shape.hidden * self.step.width if self.step.token_sharers > 1 else 0
 
     @property
     def backward(self) -> float:

@@ -16,7 +16,9 @@ _DOUBT = 1.04  # for each doubling of a parallel size: with so rough a model, th
 
 
 def training_seconds(memory_model: MemoryModel, choice: Choice, layout: Layout, stages: list[Stage]) -> float:
-    work, counts, model = memory_model.work, memory_model.counts, memory_model.work.shape
+    work = memory_model.work
+    counts = memory_model.counts
+    model = memory_model.work.shape
     sequence = work.together * work.length * _FILLED
     total = ceil(work.samples / work.together / layout.dp) * sequence
     batches = max(1, min(max(ceil(total / memory_model.tokens(choice, layout)), layout.pp), round(total / sequence)))
@@ -34,7 +36,7 @@ def training_seconds(memory_model: MemoryModel, choice: Choice, layout: Layout, 
     layer = passes * 2 * active / layout.tp / _FLOPS + (2 + choice.recompute) * traffic * memory_model.width
 
     def micro_batch(stage: Stage) -> float:
-        logits = 10 * table / layout.tp / _FLOPS * (stage.number == layout.pp - 1)
+        logits = 10 * table / layout.tp / _FLOPS if stage.number == layout.pp - 1 else 0
         weights = (3 * memory_model.width * stage.model.total + 10 * stage.trained.total) / _HBM
         return total / batches * (stage.layers * layer + logits) + stage.layers * _LAYER + weights
 
@@ -54,7 +56,8 @@ def sampling_seconds(memory_model: MemoryModel, choice: Choice, offloaded: float
     cache = memory_model.sequence_cache(choice) * _FILLED
     running = min(sequences, memory_model.kv_cache(choice) / cache)
     step = (memory_model.vllm_weights(choice) + running * cache) / _HBM + running * _SCHEDULING
-    step += 2 * work.shape.layers * _COLLECTIVE * (size > 1) * _NVLINK / _link(memory_model, size)
+    if size > 1:
+        step += 2 * work.shape.layers * _COLLECTIVE * _NVLINK / _link(memory_model, size)
     steps = (work.new_tokens or 0) * _FILLED * sequences / running
     return float((steps * step + 2 * offloaded / _HOST) * _DOUBT ** log2(size))
 

@@ -24,9 +24,11 @@ ROW_MULTIPLE = 128
 Parts = Mapping[str, float]
 
 # Allowances, not measurements: the CUDA context with NCCL's buffers, and the CUDA graphs that vLLM keeps asleep.
-_GPU_RUNTIME, _GPU_GRAPHS = 3 * GIB, 2 * GIB
+_GPU_RUNTIME = 3 * GIB
+_GPU_GRAPHS = 2 * GIB
 _SMALL_TENSORS = 1.02  # indices, angles, and a number for each row of a norm
-_CPU_RUNTIME, _CPU_CACHE = 0.8 * GIB, 1 << 30
+_CPU_RUNTIME = 0.8 * GIB
+_CPU_CACHE = 1 << 30
 _VLLM_TOKENS, _VLLM_SEQUENCES = 16384, 1024  # in one step of its scheduler, by default on these cards
 
 
@@ -52,7 +54,8 @@ class MemoryModel:
     @cached_property
     def pushed(self) -> float:
         """On its way to vLLM a weight is gathered from its shards, joined, and kept until its layer is complete."""
-        return 3.0 * self.counts.largest * self.width + 2 * BUCKET * bool(self.hardware.samplers and self.hardware.gpu)
+        buckets = 2 * BUCKET if self.hardware.samplers and self.hardware.gpu else 0
+        return 3.0 * self.counts.largest * self.width + buckets
 
     @cached_property
     def runtime(self) -> float:
@@ -95,7 +98,9 @@ class MemoryModel:
         return parts
 
     def _held_alone(self, choice: Choice, layout: Layout, stage: Stage) -> dict[str, float]:
-        work, trained, weights = self.work, stage.trained, stage.model.total * self.width
+        work = self.work
+        trained = stage.trained
+        weights = stage.model.total * self.width
         owned = trained.dense / layout.dp + trained.experts * layout.ep / (layout.dp * layout.tp)
         parts = {
             "weights": weights + (trained.total * self.width if work.adapter else 0),
@@ -143,25 +148,27 @@ class MemoryModel:
         return self.counts.trained + sum(other.counts.trained for other in self._others if other.is_trained)
 
     def _passing_alone(self, choice: Choice, layout: Layout, stage: Stage) -> dict[str, float]:
-        work, tokens = self.work, self.tokens(choice, layout)
+        work = self.work
+        tokens = self.tokens(choice, layout)
         tokens += -tokens % ROW_MULTIPLE if self.hardware.gpu else 0
         each = Activations(work.shape, self._step_settings(choice))
         by_kind = [each.layer(spec) if count else 0 for spec, count in zip(work.shape.kinds, stage.kinds, strict=True)]
         whole = sum(size * count for size, count in zip(by_kind, stage.kinds, strict=True))
-        sent_on = each.between * (stage.number < layout.pp - 1)
+        sent_on = each.between if stage.number < layout.pp - 1 else 0
         one = tokens * ((stage.layers * each.between if choice.recompute else whole) + sent_on)
         kept = one * min(layout.pp - stage.number, self.groups(layout))
         # Without recomputation, Megatron's linear layers add their weights' gradients up in place.
         whole_gradient = choice.recompute or work.shape.experts is not None
         in_a_layer = tokens * (each.backward + max(by_kind) * choice.recompute)
         peak = kept + in_a_layer + self.counts.largest_in_a_layer(layout) * self.width * whole_gradient
-        vocabulary, logits = work.shape.vocab / layout.tp, 0.0
+        vocabulary = work.shape.vocab / layout.tp
+        logits = 0.0
         # The gradient of the embedding or of the output layer is whole before it is added up.
         table = 0 if work.adapter else vocabulary * work.shape.hidden * self.width
-        waiting = table * (work.shape.tied and layout.pp == 1)  # the output layer's, for the embedding's
+        waiting = table if work.shape.tied and layout.pp == 1 else 0  # the output layer's, for the embedding's
         if stage.number == 0:
             # The sum of the two is a third table where autograd cannot add in place. On a CPU it was seen to.
-            summed = waiting * self.hardware.gpu
+            summed = waiting if self.hardware.gpu else 0
             in_the_embedding = table + summed + tokens * (each.between + each.gathered)
             peak = max(peak, kept - one + in_the_embedding) + waiting
         if stage.number == layout.pp - 1 and work.shape.head == "scalar":
@@ -209,14 +216,14 @@ class MemoryModel:
         """A step's activations, and the logits with the copies that top-p sorts."""
         model = self.work.shape
         if not self.hardware.gpu:  # these are small there, beside the packed copy of float32 weights
-            return self.vllm_weights(choice) * (self.width == 4)
+            return self.vllm_weights(choice) if self.width == 4 else 0
         inner = max(block.inner_width for block in model.block_counts)
         activations = _VLLM_TOKENS * (inner / choice.vllm_tp + 4 * model.hidden) * self.width
         return activations + _VLLM_SEQUENCES * model.vocab * 24
 
     def sampling_room(self, choice: Choice) -> float:
         """In a pool, weights arrive while the KV cache stays."""
-        return self.vllm_workspace(choice) + self.pushed * bool(self.hardware.samplers)
+        return self.vllm_workspace(choice) + (self.pushed if self.hardware.samplers else 0)
 
     def sequence_cache(self, choice: Choice) -> float:
         """The cache of one sequence of the full length."""

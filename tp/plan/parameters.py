@@ -61,7 +61,8 @@ class ParameterCount:
 
     def kinds_by_stage(self, layout: Layout) -> list[tuple[int, ...]]:
         """`Stage.kinds` for each stage."""
-        if (key := (layout.pp, layout.first_stage_layers, layout.last_stage_layers)) not in self._kinds:
+        key = (layout.pp, layout.first_stage_layers, layout.last_stage_layers)
+        if key not in self._kinds:
             self._kinds[key], first = [], 0
             for count in layout.stage_layers(self._shape.layers):
                 own = self._shape.kind_of_layer[first : first + count]
@@ -70,7 +71,8 @@ class ParameterCount:
         return self._kinds[key]
 
     def stage(self, layout: Layout, number: int) -> Stage:
-        shape, kinds = self._shape, self.kinds_by_stage(layout)[number]
+        shape = self._shape
+        kinds = self.kinds_by_stage(layout)[number]
 
         def copies(weight: Weight) -> int:
             if weight.layer is not None:
@@ -100,7 +102,8 @@ class ParameterCount:
         return sum(weight.size * (1 if weight.layer is None else layers.count(weight.layer)) for weight in weights)
 
     def _shard_sizes(self, layout: Layout) -> list[list[int]]:
-        if (key := (layout.tp, layout.ep)) not in self._sizes:
+        key = (layout.tp, layout.ep)
+        if key not in self._sizes:
             self._sizes[key] = [
                 [prod(shards.shard_shape(weight, shards.parts(weight, layout))) for weight in weights]
                 for weights in (self._model, self._trained)

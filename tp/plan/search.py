@@ -138,12 +138,10 @@ class _Fitting:
     """The other settings, for one layout. Training and sampling take turns, so each is fitted on its own."""
 
     def __init__(self, memory_model: MemoryModel, choice: Choice) -> None:
-        self._memory_model, self._choice, self._work, self._hardware = (
-            memory_model,
-            choice,
-            memory_model.work,
-            memory_model.hardware,
-        )
+        self._memory_model = memory_model
+        self._choice = choice
+        self._work = memory_model.work
+        self._hardware = memory_model.hardware
         self._layout = memory_model.work.layout(choice, memory_model.hardware.devices)
         self._stages = _stages(memory_model, self._layout)
         self._held = [memory_model.held(choice, self._layout, stage) for stage in self._stages]
@@ -153,7 +151,8 @@ class _Fitting:
         return max(map(_total, self._held)) <= room and judge(self.best(), self._hardware) == "fits"
 
     def best(self) -> Option:
-        merit, memory_model = _merit(self._hardware), self._memory_model
+        merit = _merit(self._hardware)
+        memory_model = self._memory_model
         option = min(self._training(), key=merit)
         if self._work.new_tokens is not None:
             sampling = min(self._sampling(option.choice), key=merit)
@@ -168,7 +167,9 @@ class _Fitting:
     def _training(self) -> Iterator[Option]:
         memory_model, layout = self._memory_model, self._layout
         least = self._work.together * self._work.length
-        budgets = [budget for budget in _BUDGETS if budget > least] + [least] * (least >= _BUDGETS[-1])
+        budgets = [budget for budget in _BUDGETS if budget > least]
+        if least >= _BUDGETS[-1]:
+            budgets.append(least)
         for recompute, tokens in product(self._values("recompute", (False, True)), self._values("tokens", budgets)):
             choice = replace(self._choice, recompute=recompute, tokens=tokens)
             stages = zip(self._stages, self._held, strict=True)
@@ -176,7 +177,9 @@ class _Fitting:
             yield Option(choice, layout, peak, cost.training_seconds(memory_model, choice, layout, self._stages))
 
     def _sampling(self, trained: Choice) -> Iterator[Option]:
-        memory_model, model, hardware = self._memory_model, self._work.shape, self._hardware
+        memory_model = self._memory_model
+        model = self._work.shape
+        hardware = self._hardware
         expert_widths = [block.ffn for block in model.blocks(Experts)]  # vLLM cuts each expert among its ranks
         whole = gcd(min(hardware.per_node, hardware.engines), hardware.engines, *expert_widths)
         sizes = [size for size in model.tensor_parallel_sizes if whole % size == 0]
@@ -197,11 +200,10 @@ class _Fitting:
 
     def _share(self, choice: Choice, idle: float) -> float:
         """Room for the whole rollout at its full length, or what the trainer leaves, but at least one sequence."""
-        memory_model, memory = self._memory_model, self._hardware.memory or inf
-        engine, sequence = (
-            memory_model.vllm_weights(choice) + memory_model.vllm_workspace(choice),
-            memory_model.sequence_cache(choice),
-        )
+        memory_model = self._memory_model
+        memory = self._hardware.memory or inf
+        engine = memory_model.vllm_weights(choice) + memory_model.vllm_workspace(choice)
+        sequence = memory_model.sequence_cache(choice)
         rollout = sequence * ceil(self._work.samples * choice.vllm_tp / self._hardware.engines)
         room = COMFORTABLE * memory - idle - (memory_model.sampling_room(choice) - memory_model.vllm_workspace(choice))
         wanted = room if self._hardware.samplers else min(engine + max(rollout, _LEAST_CACHE * memory), room)

@@ -50,7 +50,7 @@ def checkpoint_bytes(plan: Plan) -> int:
 
 def in_words(layout: Mapping[str, int]) -> str:
     grid = " × ".join(f"{name.upper()} {layout[name]}" for name in ("tp", "pp", "dp"))
-    return grid + f", EP {layout['ep']}" * (layout["ep"] > 1)
+    return f"{grid}, EP {layout['ep']}" if layout["ep"] > 1 else grid
 
 
 def _runners_up(plan: Plan) -> list[Option]:
@@ -61,7 +61,8 @@ def _runners_up(plan: Plan) -> list[Option]:
 
 
 def _why_not(other: Option, plan: Plan) -> str:
-    verdict, best = judge(other, plan.memory_model.hardware), plan.best
+    verdict = judge(other, plan.memory_model.hardware)
+    best = plan.best
     if verdict == "too large":
         return other.obstacle or "does not fit"
     if verdict == "close":
@@ -77,7 +78,8 @@ def _why_not(other: Option, plan: Plan) -> str:
         "it must offload the optimizer": theirs.offload > ours.offload,
     }
     named = ", ".join(cause for cause, holds in causes.items() if holds)
-    return f"about {max(0.01, other.seconds / best.seconds - 1):.0%} slower" + f": {named}" * bool(named)
+    slower = f"about {max(0.01, other.seconds / best.seconds - 1):.0%} slower"
+    return f"{slower}: {named}" if named else slower
 
 
 def _sizes(layout: Layout) -> dict[str, int]:

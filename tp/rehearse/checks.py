@@ -45,7 +45,8 @@ def examine(config: Any, context: Context) -> Iterator[ReportLine]:
         yield ReportLine(check="environment", detail=f"{environment.name} loads")
     method = as_method(config)
     assert method is not None
-    loop, data = method.requirements().loop, method.data
+    loop = method.requirements().loop
+    data = method.data
     rewards = [part for part in parts if isinstance(part, RewardConfig)]
     scoring = next((part for part in parts if isinstance(part, ScoringConfig)), ScoringConfig())
     with Scorer(rewards, scoring, context) if rewards else nullcontext() as scorer:
@@ -93,8 +94,10 @@ def _references(scorer: Scorer, rows: list[Example]) -> ReportLine:
     for row, (score, _) in scored:
         if score.error:
             columns = f"; besides prompt and answer, that row has the columns {list(row.extra)}"
-            raise JobError(f"{row.origin}: the reward {score.error}{columns * ('KeyError' in score.error)}")
-    if not (totals := [score.total for row, (score, _) in scored if reference(row)]):
+            hint = columns if "KeyError" in score.error else ""
+            raise JobError(f"{row.origin}: the reward {score.error}{hint}")
+    totals = [score.total for row, (score, _) in scored if reference(row)]
+    if not totals:
         return ReportLine(check="rewards", detail=f"they run on {len(rows)} rows, which have no reference answers")
     figures = {"mean": fmean(totals), "least": min(totals), "most": max(totals), "answers": len(totals)}
     detail = "{answers} reference answers score {mean:.3g} on average, from {least:.3g} to {most:.3g}".format(**figures)
@@ -106,12 +109,16 @@ def _references(scorer: Scorer, rows: list[Example]) -> ReportLine:
 
 class _Lengths:
     def __init__(self, tokenizer: ChatTokenizer, need: str | None, last_only: bool, limit: int) -> None:
-        self._tokenizer, self._need, self._last_only, self._limit = tokenizer, need, last_only, limit
+        self._tokenizer = tokenizer
+        self._need = need
+        self._last_only = last_only
+        self._limit = limit
 
     def measure(self, splits: Splits) -> Iterator[ReportLine]:
         self._fitting(splits.validation or ())
         rows, fitting = self._fitting(splits.train)
-        share, noun = 1 - len(fitting) / rows, "prompts" if self._need == "prompts" else "rows"
+        share = 1 - len(fitting) / rows
+        noun = "prompts" if self._need == "prompts" else "rows"
         status: Any = "warning" if share > 0.05 else "passed"
         detail = f"{share:.1%} of {rows} {noun} are over the limit of {self._limit} tokens, and would be dropped"
         yield ReportLine(check="lengths", status=status, detail=detail, figures={"over_limit": share, "rows": rows})
@@ -130,8 +137,10 @@ class _Lengths:
         fitting = [each[0] for each, length in zip(encoded, lengths, strict=True) if length <= self._limit]
         if rows and not fitting:
             which = f"all {len(rows)} {'prompts' if self._need == 'prompts' else 'rows'}"
+            if len(rows) < len(split):
+                which += " that were tried"
             raise InputError(
-                f"{which}{' that were tried' * (len(rows) < len(split))}, from {rows[0].origin} on, are too long: "
+                f"{which}, from {rows[0].origin} on, are too long: "
                 f"the shortest needs {min(lengths)} tokens, and the limit is {self._limit}; "
                 "raise policy.max_total_sequence_length"
             )

@@ -102,7 +102,8 @@ def _outcome(run: Path, step: int) -> Iterator[ReportLine]:
             f"step {step} had no gradient; check that the samples have trained tokens, and the loss's weights"
         )
     detail = f"loss {figures['train/loss']:.4g}, gradient norm {figures['train/grad_norm']:.3g}"
-    if (gap := figures.get("train/logprob_gap")) is not None:
+    gap = figures.get("train/logprob_gap")
+    if gap is not None:
         if not gap <= _WIDEST_GAP:
             raise JobError(f"vLLM's log-probs are {gap:.3g} from the trainer's in step {step}; please report this")
         detail += f", vLLM's log-probs within {gap:.0e} of the trainer's"
@@ -120,7 +121,7 @@ def _outcome(run: Path, step: int) -> Iterator[ReportLine]:
         yield ReportLine(check="save", detail="it stopped as at a time limit, with a checkpoint")
     elif names := [name for name in metrics if name.startswith("val/")]:
         listed = ", ".join(sorted(names, key=lambda name: name.count("/"))[:_NAMES])
-        yield ReportLine(check="validation", detail=f"it logs {listed}{' and more' * (len(names) > _NAMES)}")
+        yield ReportLine(check="validation", detail=f"it logs {listed}{' and more' if len(names) > _NAMES else ''}")
     else:
         yield ReportLine(check="validation", status="skipped", detail="the experiment has no validation data")
 
@@ -131,6 +132,7 @@ def _stretches(sample: dict[str, Any]) -> tuple[tuple[str, bool], ...]:
         return (sample["prompt"], False), (sample["completion"], True)
     stretches: list[tuple[str, bool]] = []
     for sampled, turn in [(part == "completion", turn) for part in ("prompt", "completion") for turn in sample[part]]:
-        label = "\n" * bool(stretches) + f"{turn['role']}: "
+        separator = "\n" if stretches else ""
+        label = f"{separator}{turn['role']}: "
         stretches += [(label, False), (turn["content"], sampled and turn["role"] == "assistant")]
     return tuple(stretches)

@@ -63,8 +63,9 @@ def _import_engines(entry: str, samples: bool) -> None:
 
         vllm.prepare_environment("cpu")
         load(entry)
-        for module in _VLLM if samples else ():
-            import_module(module)
+        if samples:
+            for module in _VLLM:
+                import_module(module)
     except ModuleNotFoundError as error:
         if error.name not in ("torch", "megatron", "vllm", "transformers"):
             raise
@@ -72,7 +73,8 @@ def _import_engines(entry: str, samples: bool) -> None:
 
 
 def _fork(scratch: Scratch, name: str, phase: _Act) -> int:
-    if not (child := os.fork()):
+    child = os.fork()
+    if not child:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         _perform(scratch, name, phase)
     return child

@@ -24,7 +24,8 @@ from tp.process.children import Child
 from tp.rehearse.miniature import small_choice
 from tp.rehearse.report import CORES, RehearsalSpec, ReportLine, Scratch
 
-MEMORY, PATIENCE = 8 * GIB, 1200
+MEMORY = 8 * GIB
+PATIENCE = 1200
 
 
 def rehearse(resolved: Resolved, planned: Choice) -> Generator[ReportLine, None, None]:
@@ -35,7 +36,8 @@ def rehearse(resolved: Resolved, planned: Choice) -> Generator[ReportLine, None,
         raise InputError(problem)
     ranks = min(CORES, resolved.context.devices or 1)
     with tempfile.TemporaryDirectory(prefix="tp-rehearsal-", ignore_cleanup_errors=True) as folder:
-        scratch, choice = Scratch(Path(folder)), small_choice(planned, ranks)
+        scratch = Scratch(Path(folder))
+        choice = small_choice(planned, ranks)
         taken = snapshot.take(resolved.experiment, scratch.snapshot)
         yield ReportLine(check="snapshot", detail="; ".join([f"{taken.size / 1e3:,.0f} kB", *taken.notices]))
         split = [name.upper() for name in ("tp", "pp", "ep") if getattr(choice, name) > 1] or ["DP"]
@@ -76,7 +78,9 @@ def _environment(resolved: Resolved, scratch: Scratch, ranks: int) -> dict[str, 
 
 
 def _follow(stage: Child, scratch: Scratch) -> Iterator[ReportLine]:
-    start, told, peak = time.monotonic(), 0, 0
+    start = time.monotonic()
+    told = 0
+    peak = 0
     while True:
         over = stage.ended(within=1)
         for entry in scratch.entries()[told:]:
@@ -84,7 +88,8 @@ def _follow(stage: Child, scratch: Scratch) -> Iterator[ReportLine]:
             yield entry
             if entry.status == "failed":
                 return
-        seconds, peak = time.monotonic() - start, max(peak, sum(map(_memory, _members(stage))))
+        seconds = time.monotonic() - start
+        peak = max(peak, sum(map(_memory, _members(stage))))
         if peak > MEMORY:
             trouble = f"it took over {MEMORY // GIB} GiB; shorten the rows with -s, or see what a reward holds"
         elif over and stage.returncode:

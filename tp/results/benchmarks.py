@@ -38,8 +38,10 @@ def fetch_tasks(names: tuple[str, ...]) -> Any:
 
 
 def run(job: Job) -> None:
-    task, device = Benchmarks.of(job.dir), world.start(job.device)
-    manager, names = fetch_tasks(task.tasks), list(task.tasks)
+    task = Benchmarks.of(job.dir)
+    device = world.start(job.device)
+    manager = fetch_tasks(task.tasks)
+    names = list(task.tasks)
     weights = Weights.of(task.subject)
     folder = job.dir / "model" if weights.checkpoint else weights.folder
     if weights.checkpoint and job.rank == 0:

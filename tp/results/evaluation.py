@@ -38,12 +38,16 @@ _IN_FLIGHT = 2048
 
 
 def run(job: Job) -> None:
-    task, device = Evaluation.of(job.dir), world.start(job.device)
+    task = Evaluation.of(job.dir)
+    device = world.start(job.device)
     config, context = settings(task, job.world_size, on_node=True)
-    policy, options, weights = config.policy, config.eval, Weights.of(task.subject)
+    policy = config.policy
+    options = config.eval
+    weights = Weights.of(task.subject)
     tokenizer = ChatTokenizer(policy.tokenizer, policy.model_name, context)
     splits = open_data(config.data, context, seed=_training_seed(task)) if config.data else blank_data(options.limit)
-    if (rows := splits.train if on_own_data(task) else splits.validation) is None:
+    rows = splits.train if on_own_data(task) else splits.validation
+    if rows is None:
         raise InputError("the run has too few rows to hold any out; give some with --data FILE")
     temperature = float(options.samples > 1) if options.temperature is None else options.temperature
     generation = policy.generation.model_copy(update={"temperature": 1.0, "val_temperature": temperature})
@@ -60,7 +64,8 @@ def run(job: Job) -> None:
         dtype=world.precision(policy.precision, device),
     )
     trained = FrozenPolicy(weights.trained(), shape, updates=1)
-    step, metrics = weights.checkpoint.step if weights.checkpoint else 0, dict[str, float]()
+    step = weights.checkpoint.step if weights.checkpoint else 0
+    metrics = dict[str, float]()
     job.rewind(-1)
     environment = EnvironmentRunner(config.environment, context) if config.environment else nullcontext()
     with Scorer(config.rewards, config.scoring, context) as scorer, environment as runner:
@@ -99,7 +104,8 @@ def _score(
 
     def record(p: EncodedRow[list[int]], episode: Episode, score: Score) -> tuple[dict[str, Any], dict[str, float]]:
         """The sample as it is kept, and the numbers that are averaged. One whose environment failed is not correct."""
-        texts, numbers = episode.transcript(), episode.numbers() if runner else {}
+        texts = episode.transcript()
+        numbers = episode.numbers() if runner else {}
         if not runner:
             texts = {"prompt": sampler.tokenizer.decode(p.tokens), "completion": episode.turns[0].text}
         if scored := episode.end != "error":
@@ -108,8 +114,10 @@ def _score(
         sample |= {"correct": scored and score.total >= mark, "error": score.error, "truncated": episode.truncated}
         return sample, numbers
 
-    loader, limit = DataLoader(rows, sampler.prompt), options.limit or len(rows)
-    batch, play = max(1, _IN_FLIGHT // size) * job.world_size, runner.play if runner else respond
+    loader = DataLoader(rows, sampler.prompt)
+    limit = options.limit or len(rows)
+    batch = max(1, _IN_FLIGHT // size) * job.world_size
+    play = runner.play if runner else respond
     correct: list[int] = []
     values: dict[str, list[float]] = defaultdict(list)
     while len(correct) < limit and (prompts := loader.take(min(batch, limit - len(correct)))) is not None:

@@ -35,7 +35,8 @@ def export(task: Export) -> None:
     """The folder appears when it is complete."""
     task.check()
     assert task.subject.run is not None
-    weights, target = Weights.of(task.subject), Path(task.to)
+    weights = Weights.of(task.subject)
+    target = Path(task.to)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}-") as scratch:
         (draft := Path(scratch, "model")).mkdir()
@@ -48,7 +49,8 @@ def export(task: Export) -> None:
 
 def write_model(weights: Weights, folder: Path, *, merge: bool = True, dtype: str | None = None) -> bool:
     """Returns whether it wrote an adapter."""
-    stored, original = weights.trained(), Safetensors(weights.folder)
+    stored = weights.trained()
+    original = Safetensors(weights.folder)
     dtype = dtype or _needed_dtype(weights, stored, original)
     chosen = getattr(torch, dtype) if dtype else None
     _write_tokenizer(weights, folder)
@@ -67,9 +69,10 @@ def write_model(weights: Weights, folder: Path, *, merge: bool = True, dtype: st
 
     _write_shards(folder, list(original.shapes()), read)
     config = json.loads((weights.folder / "config.json").read_bytes())
-    for section in (config, config.get("text_config", {})) if dtype else ():
-        section.pop("torch_dtype", None)
-        section["dtype"] = dtype
+    if dtype:
+        for section in (config, config.get("text_config", {})):
+            section.pop("torch_dtype", None)
+            section["dtype"] = dtype
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return False
 
@@ -96,7 +99,8 @@ def _write_shards(folder: Path, names: list[str], read: Callable[[str], Tensor])
             size += tensor.nbytes
         yield shard
 
-    contents, total = [], 0
+    contents = []
+    total = 0
     for number, shard in enumerate(shards()):
         save_file(shard, folder / str(number), {"format": "pt"})
         contents.append(list(shard))

@@ -23,7 +23,8 @@ class RequireKey:
     """vLLM's own key leaves some routes open, and one of them generates text. This leaves only /health."""
 
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
-        self._app, self._digest = app, os.environ[_DIGEST]
+        self._app = app
+        self._digest = os.environ[_DIGEST]
 
     async def __call__(self, scope: MutableMapping[str, Any], receive: Any, send: Any) -> None:
         scheme, _, key = dict(scope.get("headers", ())).get(b"authorization", b"").partition(b" ")
@@ -40,7 +41,9 @@ class RequireKey:
 
 def main(run_dir: str, model: str, host: str, port: str) -> None:
     gc_tuning.spare_imports()
-    task, launch, shape = Serving.of(Path(run_dir)), Run(Path(run_dir)).launch, read_shape(Path(model))
+    task = Serving.of(Path(run_dir))
+    launch = Run(Path(run_dir)).launch
+    shape = read_shape(Path(model))
     os.environ[_DIGEST] = task.key_digest
     # -1 lets vLLM take the longest that fits in the GPUs' memory.
     length = task.length or (-1 if launch.device == "cuda" else min(_CPU_LENGTH, shape.max_positions))

@@ -91,10 +91,12 @@ def settings(task: Evaluation, devices: int, *, on_node: bool) -> tuple[EvalConf
             own = EvalPolicy.model_construct(**{key: value for key, value in policy if key in EvalPolicy.model_fields})
             values = {"policy": own.model_dump(warnings=False)}
         snapshot = Snapshot.read(run.home / "snapshot")
-        copy, original = snapshot.experiment(), snapshot.original()
+        copy = snapshot.experiment()
+        original = snapshot.original()
         context = Context(copy.folder, copy.lab.root, elsewhere=(original.folder, original.lab.root))
     else:
-        values, context = {"policy": {"model_name": task.subject.model}}, Context(Path(task.lab), Path(task.lab))
+        values = {"policy": {"model_name": task.subject.model}}
+        context = Context(Path(task.lab), Path(task.lab))
     if named := [flag.partition("=")[2] for flag in task.overrides if flag.startswith("--environment=")]:
         values = _in_environment(values, named[0], on_own_data(task), context)
     elif not (task.subject.run or on_own_data(task)):

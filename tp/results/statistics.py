@@ -18,7 +18,8 @@ def wilson(values: Sequence[float]) -> tuple[float, float, float]:
     Samples of one prompt are not independent, so only prompts count. Values between 0 and 1 vary less than the
     interval assumes, which makes it cautious for them.
     """
-    mean, weight = fmean(values), _Z**2 / len(values)
+    mean = fmean(values)
+    weight = _Z**2 / len(values)
     centre = (mean + weight / 2) / (1 + weight)
     reach = sqrt(weight * mean * (1 - mean) + weight**2 / 4) / (1 + weight)
     return mean, max(0.0, centre - reach), min(1.0, centre + reach)

@@ -87,7 +87,8 @@ def _fetch_inputs(task: ResultTask, devices: int) -> None:
 def _fetch_engine_inputs(task: ResultTask, devices: int) -> None:
     """All of the job's devices make up one engine."""
     if task.subject.model:
-        name, context = task.subject.model, Context(Path.cwd(), Path.cwd())
+        name = task.subject.model
+        context = Context(Path.cwd(), Path.cwd())
         hub.fetch_tokenizer(name, context)
     else:
         config, context = task.subject.training()

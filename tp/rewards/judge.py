@@ -40,7 +40,8 @@ async def judge(
     retries: int,
     **sampling: Any,
 ) -> float:
-    if not (key := api_key(api_key_env)):
+    key = api_key(api_key_env)
+    if not key:
         raise InputError(f"the environment variable {api_key_env} is not set; export the judge's key in it")
     try:
         reply = await _client(base_url, key, retries).chat.completions.create(
@@ -69,7 +70,8 @@ def _material(completion: Completion) -> str:
 
 
 def _grade(verdict: str, top: float) -> float:
-    if not (found := _GRADE.findall(verdict)):
+    found = _GRADE.findall(verdict)
+    if not found:
         raise InputError(f"the judge gave no score; its reply ends {verdict[-80:]!r}")
     grade, scale = found[-1][:2] if found[-1][0] else found[-1][2:]
     if not 0 <= float(grade) <= top or (scale and float(scale) != top):

@@ -35,7 +35,8 @@ _TEXT_COMMAND = re.compile(r"\\(?:boxed|text\w*|math\w+)|[{}$*.]")
 
 
 def math(completion: Completion) -> bool:
-    text, expected = after_thinking(completion.text), reference(completion)
+    text = after_thinking(completion.text)
+    expected = reference(completion)
     given = _answer(text)
     if _WORDS.fullmatch(words := _plain(expected)):  # as products of letters, "Paris" and "pairs" would be equal
         return words in [_plain(one) for one in (_marked(text), *given) if isinstance(one, str)]
@@ -59,7 +60,8 @@ def _marked(text: str) -> str:
 
 @lru_cache(256)
 def _reference(text: str) -> list[Any]:
-    if not (expected := _answer(text) or parse(f"\\boxed{{{text}}}", parsing_timeout=None)):
+    expected = _answer(text) or parse(f"\\boxed{{{text}}}", parsing_timeout=None)
+    if not expected:
         raise InputError(f"the reference {text[:60]!r} has no answer that math-verify can read")
     return list(expected)
 

@@ -35,7 +35,10 @@ class RewardPool:
     """A plain reward gets up to ``size`` processes, a task each. An async one gets one, with ``concurrency`` tasks."""
 
     def __init__(self, name: str, spec: Spec, size: int, concurrency: int) -> None:
-        self.name, self.spec, self._size, self._concurrency = name, spec, size, concurrency
+        self.name = name
+        self.spec = spec
+        self._size = size
+        self._concurrency = concurrency
         self._concurrent = False
         self._workers = [_Worker(spec)]
 
@@ -48,7 +51,8 @@ class RewardPool:
             self._workers.pop().kill()
 
     def run(self, tasks: list[list[Completion]]) -> list[Outcome]:
-        waiting, outcomes = deque(range(len(tasks))), dict[int, Outcome]()
+        waiting = deque(range(len(tasks)))
+        outcomes = dict[int, Outcome]()
         try:
             while len(outcomes) < len(tasks):
                 self._hand_out(tasks, waiting)

@@ -47,7 +47,8 @@ class _Part:
         if len(errors) < len(results):
             self.succeeded, self.errors_in_a_row = True, 0
         elif errors:
-            self.errors_in_a_row, self.last_error = self.errors_in_a_row + len(errors), errors[0]
+            self.errors_in_a_row = self.errors_in_a_row + len(errors)
+            self.last_error = errors[0]
         return results
 
     def broken(self) -> JobError:
@@ -59,7 +60,9 @@ class Scorer:
     """A context manager that owns the worker processes. Any one thread may use it."""
 
     def __init__(self, rewards: Sequence[RewardConfig], config: ScoringConfig, context: Context) -> None:
-        self._rewards, self._config, self._context = rewards, config, context
+        self._rewards = rewards
+        self._config = config
+        self._context = context
         self._parts: list[_Part] = []
 
     def __enter__(self) -> Self:
@@ -70,7 +73,8 @@ class Scorer:
                 reward, options = entry.load(self._context)
                 seconds = entry.timeout_seconds or self._config.timeout_seconds or reward.timeout_seconds
                 # Entries of one reward, such as two formats, are logged as format and format_2.
-                taken, base = {part.name for part in self._parts}, entry.label or reward.name
+                taken = {part.name for part in self._parts}
+                base = entry.label or reward.name
                 name = next(n for n in (base, *(f"{base}_{i + 2}" for i in range(len(taken)))) if n not in taken)
                 pool = RewardPool(
                     name, Spec(reward.function, options, reward.group, seconds), size, self._config.concurrency
@@ -84,7 +88,8 @@ class Scorer:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._pools.close()
-        parts, self._parts = self._parts, []
+        parts = self._parts
+        self._parts = []
         for part in parts:  # a run too short to reach the limit on errors has failed all the same
             if kind is None and part.errors_in_a_row and not part.succeeded:
                 raise part.broken()

@@ -25,7 +25,8 @@ def exact_match(completion: Completion, *, pattern: str | None, ignore_case: boo
             text = re.sub(r"(-?\d*\.?\d+(?:[./:]\d+)*)|[^\w\s]", lambda match: match[1] or "", text)
         return " ".join((text.casefold() if ignore_case else text).split())
 
-    expected, text = reference(completion), after_thinking(completion.text)
+    expected = reference(completion)
+    text = after_thinking(completion.text)
     if pattern is None:
         return plain(text) == plain(expected)
     given = _last_match(pattern, text)

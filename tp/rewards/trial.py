@@ -41,14 +41,17 @@ def read_groups(
 
 
 def _completion(values: dict[str, Any], count_tokens: TokenCount) -> Completion:
-    spelled, extra = {column_name(name): name for name in values}, dict(values)
+    spelled = {column_name(name): name for name in values}
+    extra = dict(values)
     found = {part: next((spelled[name] for name in names if name in spelled), None) for part, names in _COLUMNS.items()}
     if not found["text"]:
         raise BadRow(f"has no column completion, only {', '.join(map(repr, values))}; add or rename one")
     cells = {part: cell for part, name in found.items() if name and not is_empty(cell := extra.pop(name))}
-    reply, prompt = cells.get("text", ""), cells.get("prompt")
+    reply = cells.get("text", "")
+    prompt = cells.get("prompt")
     text = as_text(read_turns(reply, "completion")[-1]["content"] if holds_turns(reply) else reply)
-    if not (tokens := as_text(cells.get("tokens", "")).strip()).isdecimal() and tokens:
+    tokens = as_text(cells.get("tokens", "")).strip()
+    if not tokens.isdecimal() and tokens:
         raise BadRow(f"tokens should be a count, and is {tokens[:40]!r}")
     asked = prompt if holds_turns(prompt) else {"role": "user", "content": prompt}
     return Completion(

@@ -42,7 +42,8 @@ class TokenConversation:
         self._knows_tools = True
         self._text = ""
         """What the ids so far stand for."""
-        self._before, self._given = EMPTY, list[int]()
+        self._before = EMPTY
+        self._given = list[int]()
 
     def show(self, observation: Observation) -> list[Message]:
         """In place of `ask`, for a player who takes messages and not ids."""

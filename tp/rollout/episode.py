@@ -122,7 +122,10 @@ class EpisodeState:
     _length_key = "policy.max_total_sequence_length"
 
     def __init__(self, task: Task, seed: int, config: EnvironmentConfig, sampler: Sampler) -> None:
-        self.task, self.config, self._seed, self._sampler = task, config, seed, sampler
+        self.task = task
+        self.config = config
+        self._seed = seed
+        self._sampler = sampler
         self._seats = [TokenConversation(sampler.tokenizer) for _ in range(task.players)]
         self._turns: list[EpisodeTurn] = []
         self._asked: list[Message] = []
@@ -155,7 +158,8 @@ class EpisodeState:
 
     def _ask(self, observation: Observation, seed: int, left: int | None) -> Move | Episode:
         try:
-            ids, length = self._seats[observation.seat].ask(observation), self._sampler.length
+            ids = self._seats[observation.seat].ask(observation)
+            length = self._sampler.length
         except InputError as error:
             return self._finish("error", str(error))
         if len(ids) >= length:

@@ -42,7 +42,8 @@ class EnvironmentRunner:
     """A context manager that owns the environment's processes. Every rank makes the same calls."""
 
     def __init__(self, config: EnvironmentConfig, context: Context) -> None:
-        self._config, self._pools = config, EnvironmentPools(context)
+        self._config = config
+        self._pools = EnvironmentPools(context)
         self._watch = Watch(f"the environment {config.name}")
 
     def __enter__(self) -> Self:

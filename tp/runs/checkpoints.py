@@ -55,7 +55,8 @@ class Checkpoints:
 
     def find(self, which: str) -> Checkpoint:
         """``which`` is a step, ``latest``, or ``best`` by the metric that the run ranks checkpoints by."""
-        run, checkpoints = self.folder.parent.name, self.all()
+        run = self.folder.parent.name
+        checkpoints = self.all()
         if not checkpoints:
             raise InputError(f"{run} has no checkpoint; wait for its first, or check checkpointing.enabled")
         if which == "latest":

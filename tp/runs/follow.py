@@ -11,13 +11,17 @@ from tp.runs.status import Status, status
 
 def watch(run: Run) -> Iterator[Status]:
     """Yields a few times a second, last with the final status. While nothing changes, Slurm is asked less often."""
-    seen, due, pause = None, 0.0, 1.0
+    seen = None
+    due = 0.0
+    pause = 1.0
     while True:
         run = Run(run.dir)
         records = (run.record, run.history(), run.stop_request.exists())
         if records != seen or time.monotonic() >= due:
             pause = 1.0 if records != seen else min(pause * 1.5, 15)
-            current, seen, due = status(run), records, time.monotonic() + pause
+            current = status(run)
+            seen = records
+            due = time.monotonic() + pause
         yield current
         if not current.active:
             return
@@ -48,7 +52,8 @@ def _start_of_last(path: Path, lines: int) -> int:
     if not path.exists():
         return 0
     with path.open("rb") as file:
-        size, span = path.stat().st_size, 1 << 16
+        size = path.stat().st_size
+        span = 1 << 16
         while True:
             start = file.seek(max(0, size - span))
             parts = file.read(size - start).splitlines(keepends=True)

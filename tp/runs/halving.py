@@ -23,7 +23,9 @@ class Halving:
     """A `Listener`. Rungs lie at ``first_rung × factor^k``, and the best ``1 / factor`` at a rung go on."""
 
     def __init__(self, run: Run, attempt: AttemptFolder, rule: EarlyStop) -> None:
-        self._run, self._attempt, self._rule = run, attempt, rule
+        self._run = run
+        self._attempt = attempt
+        self._rule = rule
 
     def __call__(self, step: int, metrics: Mapping[str, float | None], progress: Progress) -> None:
         record = self._run.record

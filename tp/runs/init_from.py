@@ -18,7 +18,8 @@ def find_origin(store: RunStore, spec: str | None, after: str | None) -> Origin 
     if spec is None:
         return None
     name, _, step = spec.partition("@")
-    source, step = store.find(name), step or "latest"
+    source = store.find(name)
+    step = step or "latest"
     if not (step.isdecimal() or step in ("latest", "best")):
         raise InputError(f"--init-from {spec}: after the @ comes a step, best or latest")
     if after is None or store.find(after) != source or not status(source).active:
@@ -32,7 +33,8 @@ def initial_weights(run: Run) -> Path | None:
 
 def adopt_weights(run: Run) -> None:
     """Hard links cost no space, and they stay when the other run prunes its checkpoints or is deleted."""
-    origin, target = run.record.init_from, initial_weights(run)
+    origin = run.record.init_from
+    target = initial_weights(run)
     if origin is None or target is None or target.exists():
         return
     source = Checkpoints(Path(origin.dir)).find(origin.step)

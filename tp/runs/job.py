@@ -64,7 +64,8 @@ class Job(Generic[_Config]):
             progress = self._writer.progress
             for listener in self.listeners:
                 listener(step, {name: progress.latest[name] for name in metrics}, progress)
-        if (loss := metrics.get("train/loss")) is not None and not math.isfinite(loss):
+        loss = metrics.get("train/loss")
+        if loss is not None and not math.isfinite(loss):
             raise JobError(f"the loss is {float(loss)} at step {step}; lower the learning rate, or check the data")
 
     def log_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:

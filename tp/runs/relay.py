@@ -16,7 +16,10 @@ class Relay:
     """Reads lines of ``{"step": 3, "data": {...}}``, where the step may be null, and of ``{"total": 100}``."""
 
     def __init__(self, job: Job, file: Path, rename: Callable[[Metrics], Metrics] = dict) -> None:
-        self._job, self._tail, self._rename, self._partial = job, Tail(file), rename, ""
+        self._job = job
+        self._tail = Tail(file)
+        self._rename = rename
+        self._partial = ""
         self._step: int = max((row["step"] for row in read_metrics(job.dir)), default=0)
 
     def poll(self) -> None:

@@ -83,7 +83,8 @@ def statuses(runs: Sequence[Run]) -> list[Status]:
     try:
         jobs = _ask_slurm([launch for launch in open_launches if launch.job])
     except SlurmError as error:
-        jobs, trouble = {}, str(error)
+        jobs = {}
+        trouble = str(error)
     jobs |= {_handle(launch): _ask_machine(launch) for launch in open_launches if launch.pid}
     # The records are read again, since a job may have ended while we asked.
     return [
@@ -138,7 +139,8 @@ def _ask_machine(launch: Launch) -> SlurmJob:
 
 
 def _observed(run: Run, job: SlurmJob | None, trouble: str) -> Status:
-    attempt, stopping = current_attempt(run), run.stop_request.exists()
+    attempt = current_attempt(run)
+    stopping = run.stop_request.exists()
     started = attempt is not None and attempt.outcome is None
     if job is None and not run.launch.job and not run.launch.pid:
         return _unsubmitted(run, stopping)

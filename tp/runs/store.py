@@ -57,7 +57,8 @@ class RunStore:
         folder = Path(os.path.abspath(name)) if "/" in name else self.dir / name
         if os.path.exists(folder / "run.json"):
             return Run(folder)
-        runs, sweeps = self.runs(), self.sweeps()
+        runs = self.runs()
+        sweeps = self.sweeps()
         if own := [run for run in runs if _created(run) and run.record.experiment == name]:
             return own[-1]
         exact = [sweep for sweep in sweeps if sweep.id == name]

@@ -20,7 +20,8 @@ class TimeLimit:
     """With no attempt, or in one with no limit, everything fits."""
 
     def __init__(self, attempt: AttemptFolder | None) -> None:
-        self._attempt, self._began = attempt, time.time()
+        self._attempt = attempt
+        self._began = time.time()
         self._seconds: dict[Work, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))
         self._steps = 0
         self._lap_began: float | None = None

@@ -62,7 +62,9 @@ class MegatronConfig(Section):
     def faults(self, model: ModelShape | None, devices: int | None) -> Iterator[tuple[str, str]]:
         """Why the sizes that are set are impossible, as (key, message), as far as model and devices are known."""
         layout = resolve_auto(self).layout(devices or 1)
-        tp, pp, ep = layout.tp, layout.pp, layout.ep
+        tp = layout.tp
+        pp = layout.pp
+        ep = layout.ep
         tp_key, pp_key, ep_key = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
         for key, name, size in ((tp_key if tp > 1 else pp_key, "TP", tp), (ep_key, "EP", ep)):
             if devices is not None and devices % (size * pp):

@@ -172,12 +172,15 @@ class LinearAttentionModule(nn.Module):
         super().__init__()
         self.net = net
         ranks = config.tensor_model_parallel_size
-        keys, values, heads = net.key_heads * net.key_dim, net.value_heads * net.value_dim, net.value_heads
+        keys = net.key_heads * net.key_dim
+        values = net.value_heads * net.value_dim
+        heads = net.value_heads
         self.qkv = [keys // ranks, keys // ranks, values // ranks]
         self.outputs = [sum(self.qkv), values // ranks, heads // ranks, heads // ranks]
         self.in_proj = by_outputs(config, net.hidden, sum(self.outputs) * ranks)
         self.conv = empty(config, sum(self.qkv), net.kernel)
-        self.A_log, self.dt_bias = empty(config, heads // ranks), empty(config, heads // ranks)
+        self.A_log = empty(config, heads // ranks)
+        self.dt_bias = empty(config, heads // ranks)
         self.out_norm = NormModule(config, net.output_norm, per_head=True)
         self.out_proj = by_inputs(config, values, net.hidden)
 

@@ -40,7 +40,9 @@ class LoadedModel:
     """Megatron's process groups must exist."""
 
     def __init__(self, setup: ModelSetup, layout: Layout, device: torch.device, clock: Clock, seed: int) -> None:
-        self.setup, self._device, self._clock = setup, device, clock
+        self.setup = setup
+        self._device = device
+        self._clock = clock
         config, shape = setup.config, setup.shape
         with megatron.placed(device):
             self.module = Model(shape, layout, world.precision(config.precision, device), config.megatron_cfg)

@@ -65,7 +65,8 @@ class _Logprobs(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, weight, targets, normalizers, logprobs = ctx.saved_tensors
         share: Vocabulary = ctx.share
-        real, scale = len(share.ids), upstream / -share.temperature
+        real = len(share.ids)
+        scale = upstream / -share.temperature
         for_hidden = torch.empty_like(hidden)
         for_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         for start in reversed(range(0, len(targets), share.chunk)):

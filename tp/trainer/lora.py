@@ -38,9 +38,11 @@ class Lora(nn.Module):
 
     def __init__(self, linear: Any, base: Weight, pieces: list[Piece], adapter: Adapter) -> None:
         super().__init__()
-        config, targets = linear.config, adapter.targets(base)
+        config = linear.config
+        targets = adapter.targets(base)
         outputs, inputs = linear.weight.shape
-        self.down, self.up = empty(config, len(targets) * adapter.rank, inputs), empty(config, outputs, adapter.rank)
+        self.down = empty(config, len(targets) * adapter.rank, inputs)
+        self.up = empty(config, outputs, adapter.rank)
         # [outputs, targets, 1]: the scale where a row belongs to a target, and 0 elsewhere
         self.owner = torch.zeros(outputs, len(targets), 1, device=self.up.device)
         for piece in pieces:

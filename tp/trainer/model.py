@@ -58,7 +58,8 @@ class Model(GPTModel):
     """This rank's stage, with weights that are still to be loaded."""
 
     def __init__(self, shape: ModelShape, layout: Layout, dtype: torch.dtype, options: MegatronConfig) -> None:
-        stage, counts = parallel_state.get_pipeline_model_parallel_rank(), layout.stage_layers(shape.layers)
+        stage = parallel_state.get_pipeline_model_parallel_rank()
+        counts = layout.stage_layers(shape.layers)
         first = sum(counts[:stage])
         recompute = options.activation_checkpointing
         layers = [
@@ -86,8 +87,9 @@ class Model(GPTModel):
         if shape.head == "scalar" and self.post_process:
             del self.output_layer
             self.scalar_head = empty(self.config, 1, shape.hidden)
-        for layer in self.decoder.layers if shape.vision else ():
-            layer.register_forward_hook(self._after_layer, with_kwargs=True)
+        if shape.vision:
+            for layer in self.decoder.layers:
+                layer.register_forward_hook(self._after_layer, with_kwargs=True)
 
     def forward(self, pack: Pack, temperature: float, chunk: int) -> Any:
         """Activations for the next stage or, on the last, the head's outputs at the pack's targets.
@@ -137,18 +139,21 @@ class Model(GPTModel):
         return output
 
     def _with_images(self, hidden: Tensor, media: Media, level: int) -> Tensor:
-        places, features = media.places, media.features[level, :, None].to(hidden.dtype)
+        places = media.places
+        features = media.features[level, :, None].to(hidden.dtype)
         if self.config.sequence_parallel:  # this rank has one stretch of the row
             places = places - self.pg_collection.tp.rank() * len(hidden)
             mine = (places >= 0) & (places < len(hidden))
-            places, features = places[mine], features[mine]
+            places = places[mine]
+            features = features[mine]
         return hidden.index_add(0, places, features) if level else hidden.index_copy(0, places, features)
 
 
 def _frequencies(rotary: Rotary) -> tuple[Tensor, float]:
     """Each pair's angle for one position, and the factor on cosine and sine."""
     rope = rotary.parameters
-    if (kind := rope["rope_type"]) == "default":
+    kind = rope["rope_type"]
+    if kind == "default":
         dims = int(rotary.head_dim * rope.get("partial_rotary_factor", 1))
         return 1 / rope["rope_theta"] ** (torch.arange(0, dims, 2) / dims), 1.0
 

@@ -41,7 +41,9 @@ class Optimizer:
         self, model: Any, trained: Parameters, policy: PolicyConfig, device: torch.device, beat: Callable[[], None]
     ) -> None:
         adam, config = policy.optimizer.kwargs, model.config
-        self._trained, self._device, self._beat = trained, device, beat
+        self._trained = trained
+        self._device = device
+        self._beat = beat
         spread = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, use_distributed_optimizer=True, overlap_grad_reduce=True
         )
@@ -86,11 +88,12 @@ class Optimizer:
         """Frees the gradients' memory and, if asked, moves the moments and the master weights to the host."""
         self._chain.zero_grad()
         self.model.offload_grad_buffers(empty_cache=False)
-        for _, _, tensors in self._owned() if state_too else ():
-            # In float32 the master weights are the model's own, which the sampler is about to read.
-            for name in (*_MOMENTS, *(["weight"] if self.model.config.bf16 else [])):
-                self._offloaded.append((tensors[name], tensors[name].to("cpu", copy=True)))
-                tensors[name].untyped_storage().resize_(0)
+        if state_too:
+            for _, _, tensors in self._owned():
+                # In float32 the master weights are the model's own, which the sampler is about to read.
+                for name in (*_MOMENTS, *(["weight"] if self.model.config.bf16 else [])):
+                    self._offloaded.append((tensors[name], tensors[name].to("cpu", copy=True)))
+                    tensors[name].untyped_storage().resize_(0)
 
     def reclaim(self) -> None:
         self.model.restore_grad_buffers()

@@ -114,7 +114,8 @@ def pack(contents: Sequence[PrefixGroup], multiple: int, device: torch.device) -
         ids += prefix_group.samples[0].ids[root:shared]
         positions += range(root, shared)
         for sample in prefix_group.samples:
-            branch, inputs = len(ids) - shared, _inputs(sample)
+            branch = len(ids) - shared
+            inputs = _inputs(sample)
             if sample.media:
                 pictured.append((branch, inputs, sample.media))
             ids += sample.ids[shared:inputs]
@@ -151,7 +152,8 @@ def _root_length(contents: Sequence[PrefixGroup]) -> int:
 
 def _joined(pictured: list[tuple[int, int, Media]], positions: list[int], device: torch.device) -> Media:
     """``pictured`` has the start in the row, and the length there, of each sample with images."""
-    places, features = [], []
+    places = []
+    features = []
     coordinates = torch.tensor(positions)[:, None].repeat(1, 3)
     for start, length, media in pictured:
         read = media.places < length

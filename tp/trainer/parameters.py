@@ -39,7 +39,10 @@ class Parameters:
     """All of a model's own weights, or all of an adapter's."""
 
     def __init__(self, module: Any, shape: ModelShape, layout: Layout, weights: list[Weight]) -> None:
-        self._module, self._shape, self._layout, self._weights = module, shape, layout, weights
+        self._module = module
+        self._shape = shape
+        self._layout = layout
+        self._weights = weights
         self._stage = parallel_state.get_pipeline_model_parallel_rank()
         self.shards: list[Shard] = []
         for weight in weights:
@@ -50,7 +53,8 @@ class Parameters:
                 self._tie(weight, "output_layer.weight", copy=True)
 
     def _tie(self, weight: Weight, name: str, copy: bool) -> None:
-        parameter, count = self._module.get_parameter(name), shards.parts(weight, self._layout)
+        parameter = self._module.get_parameter(name)
+        count = shards.parts(weight, self._layout)
         # Megatron sets this while it initialises weights, which we skip. Without it the gradient norm is wrong.
         vars(parameter)["tensor_model_parallel"] = weight.split != "whole"
         pieces = shards.pieces(weight, _group(weight).rank() % count, count)
@@ -84,17 +88,19 @@ class Parameters:
         adapted = Parameters(self._module, self._shape, self._layout, weights)
         for shard in adapted.shards:
             flat = shard.parameter.zero_().view(-1)
-            for piece in shard.pieces if shard.weight.megatron.endswith(".down") else ():
-                generator = torch.Generator().manual_seed(crc32(piece.source.name.encode(), seed))
-                bound = piece.source.shape[1] ** -0.5
-                whole = torch.empty(piece.source.shape).uniform_(-bound, bound, generator=generator)
-                region(flat, piece).copy_(whole[piece.index])
+            if shard.weight.megatron.endswith(".down"):
+                for piece in shard.pieces:
+                    generator = torch.Generator().manual_seed(crc32(piece.source.name.encode(), seed))
+                    bound = piece.source.shape[1] ** -0.5
+                    whole = torch.empty(piece.source.shape).uniform_(-bound, bound, generator=generator)
+                    region(flat, piece).copy_(whole[piece.index])
         return adapted
 
     def stream(self) -> Iterator[tuple[str, Tensor]]:
         """Every tensor whole, on every rank, one weight at a time. All ranks must read it to the end."""
         pipeline = parallel_state.get_pipeline_model_parallel_group()
-        config, device = self._module.config, torch.cuda.current_device()
+        config = self._module.config
+        device = torch.cuda.current_device()
         for weight in self._weights:
             stage, name = shards.stage(weight, self._shape, self._layout)
             count = shards.parts(weight, self._layout)

@@ -35,7 +35,8 @@ class Stored(Protocol):
 
 class Safetensors:
     def __init__(self, folder: Path, name: str = "model.safetensors") -> None:
-        single, index = folder / name, folder / WEIGHT_INDEX
+        single = folder / name
+        index = folder / WEIGHT_INDEX
         names = {single.name} if single.exists() or not index.exists() else None
         self._files: dict[str, Any] = {}
         for name in sorted(names or set(json.loads(index.read_bytes())["weight_map"].values())):
@@ -54,14 +55,16 @@ class Safetensors:
         return tensor
 
     def dtype(self, name: str) -> torch.dtype:
-        return self.read(name, (slice(1),) * bool(self._files[name].get_slice(name).get_shape())).dtype
+        is_scalar = not self._files[name].get_slice(name).get_shape()
+        return self.read(name, () if is_scalar else (slice(1),)).dtype
 
 
 class Trained:
     """The weights as of a checkpoint. An adapter is merged, and what was not trained comes from ``base``."""
 
     def __init__(self, checkpoint: Checkpoint, base: Stored) -> None:
-        self._base, self._shapes = base, base.shapes()
+        self._base = base
+        self._shapes = base.shapes()
         lora = checkpoint.state["trainer"]["adapter"]
         self.adapter = Adapter(lora["rank"], lora["alpha"], tuple(lora["modules"])) if lora else None
         self._reader = FileSystemReader(checkpoint.path / TENSORS)
@@ -77,7 +80,8 @@ class Trained:
         return self._shapes
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
-        if (tensor := self.own(name)) is None:
+        tensor = self.own(name)
+        if tensor is None:
             tensor = self._base.read(name)
         elif tensor.numel() != prod(self._shapes[name]):
             raise InputError(
@@ -94,7 +98,8 @@ class Trained:
         entry: Any = self._metadata.state_dict_metadata.get(key)
         if entry is None:
             return None
-        tensor, planner = torch.empty(entry.size), DefaultLoadPlanner()
+        tensor = torch.empty(entry.size)
+        planner = DefaultLoadPlanner()
         planner.set_up_planner({key: tensor}, self._metadata)
         self._reader.read_data(planner.create_local_plan(), planner).wait()
         return tensor
@@ -102,7 +107,8 @@ class Trained:
 
 class _WithZeroHead:
     def __init__(self, base: Stored, hidden: int) -> None:
-        self._base, self._head = base, torch.zeros(1, hidden)
+        self._base = base
+        self._head = torch.zeros(1, hidden)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return self._base.shapes() | {SCALAR_HEAD: tuple(self._head.shape)}

@@ -34,7 +34,8 @@ def move_in(reply: str) -> str:
 
 class Game:
     def __init__(self, name: str, invalid_retries: int | None = None, game: Mapping[str, Any] | None = None) -> None:
-        self._game, self._retries = textarena.make(name, **game or {}), invalid_retries
+        self._game = textarena.make(name, **game or {})
+        self._retries = invalid_retries
         self._moves = _MOVES.get(name.partition("-")[0], lambda _: [])
         self._invalid = False
 

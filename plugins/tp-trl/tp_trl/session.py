@@ -81,7 +81,9 @@ def _initial_model(job: Job) -> Path:
 
 class _Reporter(TrainerCallback):
     def __init__(self, job: Job) -> None:
-        self._job, self._checkpoints, self._began = job, Checkpoints(job.dir), 0.0
+        self._job = job
+        self._checkpoints = Checkpoints(job.dir)
+        self._began = 0.0
         self._latest: dict[str, float] = {}
         self.stopped = False
 

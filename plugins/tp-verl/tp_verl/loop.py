@@ -31,11 +31,13 @@ def run(job: Job) -> None:
         raise JobError("verl needs GPUs; choose a profile such as h200:8")
     if job.init_from:
         raise InputError("--init-from: verl starts only from a Hugging Face model; export it, and use --model")
-    folder, shared = job.dir / "verl", job.attempt.dir if job.attempt else job.dir
+    folder = job.dir / "verl"
+    shared = job.attempt.dir if job.attempt else job.dir
     folder.mkdir(exist_ok=True)
     command = [] if job.rank else [sys.executable, "-m", config.entrypoint, *overrides(job, folder)]
     # verl empties this file as it starts, so each attempt has its own.
-    reports, finished = shared / "reported.jsonl", shared / "finished"
+    reports = shared / "reported.jsonl"
+    finished = shared / "finished"
     node = RayNode(job, shared, {"VERL_FILE_LOGGER_PATH": str(reports)})
     with node.running():
         if job.rank:

@@ -34,7 +34,8 @@ def with_images(example: Example) -> Example:
             f"lists {len(listed)} image(s), and its messages have {len(waiting)} place(s) for them; "
             "refer to each exactly once"
         )
-    ordered, folder = (listed[index] for index in order), Path(example.origin).parent
+    ordered = (listed[index] for index in order)
+    folder = Path(example.origin).parent
 
     def attached(part: dict[str, Any]) -> dict[str, Any]:
         if part["type"] in ("text", "input_text", "output_text"):
@@ -106,7 +107,8 @@ def _fetch(place: str, folder: Path) -> bytes:
     if "://" in (place := place.removeprefix("file://")):
         raise BadRow("names an image by a web address; download it, and give its path")
     try:
-        if not (file := folder / Path(place).expanduser()).is_file():
+        file = folder / Path(place).expanduser()
+        if not file.is_file():
             raise BadRow(f"there is no image {file}; paths start at the data file's folder")
         return file.read_bytes()
     except (OSError, ValueError, RuntimeError) as error:

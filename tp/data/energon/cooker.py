@@ -66,7 +66,8 @@ def _cook(function: Cook, name: str, family: str, files: Mapping[str, bytes]) ->
         if not isinstance(conversation, Conversation):
             raise BadRow(f"{name} returned {type(conversation).__name__}, and must return a Conversation")
         check_turns(conversation.messages, "conversations", media=True)
-        if (parts := len(media_parts(conversation.messages))) != len(conversation.images):
+        parts = len(media_parts(conversation.messages))
+        if parts != len(conversation.images):
             raise BadRow(f"{name} returned {len(conversation.images)} image(s) for {parts} image part(s)")
     if parts and family == "text":
         raise BadRow("has an image, and model_family is text; choose qwen or smolvlm, with a model of that kind")

@@ -16,7 +16,8 @@ class GenericSFT:
     """Its methods run in the loader's workers, and again for the same samples when a run is resumed."""
 
     def __init__(self, processor: Processor, images: Mapping[str, Any] | None = None) -> None:
-        self.processor, self.image_options = processor, dict(images or {})
+        self.processor = processor
+        self.image_options = dict(images or {})
         processor.check_options(self.image_options)
 
     def encode(self, conversation: Conversation) -> Encoded:

@@ -78,7 +78,8 @@ def _entries(entry: Mapping[str, Any], above: _Part, depth: int) -> Iterator[_Pa
             yield from _entries(inner, replace(part, weighted=part.weighted or kind != "blend_epochized"), depth)
     if "path" in entry:
         records = {name: entry[name] for name in ("dataset_config", "split_config") if entry.get(name)}
-        path, split = above.path.parent / entry["path"], entry.get("split_part") or above.split
+        path = above.path.parent / entry["path"]
+        split = entry.get("split_part") or above.split
         yield from _folders(replace(part, path=path, split=split, **records), depth)
 
 
@@ -88,7 +89,8 @@ def _first_problems(part: _Part, loader: EnergonLoaderConfig) -> Iterator[str]:
     if described.get("__class__") != "CrudeWebdataset":
         raise InputError(f"{meta / part.dataset_config} does not name CrudeWebdataset; prepare it as crude samples")
     splits = _read(meta / part.split_config, meta / "split.json")
-    if not (names := _split(splits["split_parts"], part)):
+    names = _split(splits["split_parts"], part)
+    if not names:
         raise InputError(f"the split {part.split} of {part.path} is empty; choose another")
     shards = _read(meta / ".info.json", meta / ".info.yaml")["shard_counts"]
     # A split's names may hold ranges in braces. Its first shard is the first with the same beginning.

@@ -127,7 +127,8 @@ class Pass:
                 return next(self._parcels, None)
         finally:
             gc.unfreeze()
-            self._started, self._workers = True, set(multiprocessing.active_children()) - others
+            self._started = True
+            self._workers = set(multiprocessing.active_children()) - others
 
     def state(self) -> Any:
         while self._started:

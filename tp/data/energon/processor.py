@@ -51,7 +51,8 @@ class Processor:
                 "in its text; remove that from the messages, or choose a chat template that shows images"
             )
         made = [self._process(open_image(content), image_options) for content in conversation.images]
-        ids, trained = list(tokens.ids), list(tokens.trained)
+        ids = list(tokens.ids)
+        trained = list(tokens.trained)
         for at, (stand_ins, _) in reversed(list(zip(places, made, strict=True))):
             ids[at : at + 1], trained[at : at + 1] = stand_ins, [False] * len(stand_ins)
         return Encoded(ids, trained, [arrays for _, arrays in made])

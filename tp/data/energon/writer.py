@@ -20,7 +20,8 @@ from tp.data.energon.folder import META
 from tp.data.example import Example
 from tp.errors import InputError
 
-SHARD_SAMPLES, SHARD_BYTES = 10_000, 256 << 20
+SHARD_SAMPLES = 10_000
+SHARD_BYTES = 256 << 20
 _CRUDE = "__module__: megatron.energon\n__class__: CrudeWebdataset\nsubflavors: {}\n"
 
 
@@ -85,7 +86,8 @@ class _Shards:
         if self._tar is None or self._samples >= SHARD_SAMPLES or self._tar.offset >= SHARD_BYTES:
             self.close()
             self._tar = tarfile.TarFile(self._folder / f"{self._split}-{self._shards:06}.tar", "w")
-            self._shards, self._samples = self._shards + 1, 0
+            self._shards = self._shards + 1
+            self._samples = 0
         for extension, content in files.items():
             member = tarfile.TarInfo(f"{key}.{extension}")
             member.size = len(content)

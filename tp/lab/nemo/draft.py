@@ -40,7 +40,8 @@ class Draft:
         """The value of a key that goes into another."""
         if key not in self.left:
             return absent
-        if (original := self.renamed.get(key, key)) != becomes:
+        original = self.renamed.get(key, key)
+        if original != becomes:
             self.moved[original] = becomes
         return self.left.pop(key)
 

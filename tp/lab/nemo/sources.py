@@ -85,8 +85,10 @@ def _source(draft: Draft, prefix: str, usual: Any, settings: Collection[str]) ->
     source = {name: value for name, value in given.items() if value is not None}
     if prefix.startswith("data.validation") and (size := source.pop("split_validation_size", None)) is not None:
         draft.dropped.append(Dropped(f"{prefix}.split_validation_size", size, "applies to training data", False))
-    name, path = source.pop("dataset_name", usual), str(source.pop("data_path", ""))
-    key, simple = f"{prefix}.dataset_name", _simple(name)
+    name = source.pop("dataset_name", usual)
+    path = str(source.pop("data_path", ""))
+    key = f"{prefix}.dataset_name"
+    simple = _simple(name)
     if simple in _BUILT_IN:
         draft.moved[key] = f"{key}: {_BUILT_IN[simple]['dataset_name']}"
         shared = {setting for setting in settings if draft.left.get(f"data.default.{setting}") is not None}
@@ -109,7 +111,8 @@ def _inline_texts(draft: Draft, prefix: str) -> None:
     for old, new in _TEXTS.items():
         if not isinstance(path := draft.left.get(key := f"{prefix}.{old}"), str):
             continue
-        if (file := draft.find(path)) and file.is_file():
+        file = draft.find(path)
+        if file and file.is_file():
             draft.take(key, f"{prefix}.{new}")
             draft.left[f"{prefix}.{new}"] = read_text(file)
         else:

@@ -5,7 +5,9 @@ from typing import Any
 
 from tp.lab.nemo.draft import Draft, is_number
 
-_MEGATRON, _ADAM, _SCHEDULE = "policy.megatron_cfg", "policy.optimizer.kwargs", "policy.megatron_cfg.scheduler"
+_MEGATRON = "policy.megatron_cfg"
+_ADAM = "policy.optimizer.kwargs"
+_SCHEDULE = "policy.megatron_cfg.scheduler"
 _FUSED = {
     "linear_qkv": ["q_proj", "k_proj", "v_proj"],
     "linear_proj": ["o_proj"],
@@ -51,7 +53,8 @@ def _from_torch(draft: Draft) -> None:
         for name in ("activation_checkpointing", "sequence_parallel", "env_vars"):
             draft.rename(f"{backend}.{name}", f"{_MEGATRON}.{name}")
         draft.rename(f"{backend}.lora_cfg", "policy.lora_cfg")
-    phases, peak = draft.left.get("policy.scheduler"), draft.left.get(f"{_ADAM}.lr")
+    phases = draft.left.get("policy.scheduler")
+    peak = draft.left.get(f"{_ADAM}.lr")
     if only := draft.left.get("policy.scheduler.name"):
         arguments = {key.rpartition(".")[2]: draft.left[key] for key in draft.under("policy.scheduler.kwargs")}
         phases = [{"name": only, "kwargs": arguments}]
@@ -83,9 +86,13 @@ def _schedule(entries: list[dict[str, Any]], peak: Any) -> dict[str, Any] | None
     if kind == "ConstantLR" and given.get("factor") == 1:
         return schedule
     if kind == "CosineAnnealingLR":
-        style, steps, floor = "cosine", given["T_max"], given.get("eta_min", 0.0)
+        style = "cosine"
+        steps = given["T_max"]
+        floor = given.get("eta_min", 0.0)
     elif kind == "LinearLR" and given.get("start_factor") == 1:
-        style, steps, floor = "linear", given.get("total_iters", 5), _round(peak * given.get("end_factor", 1))
+        style = "linear"
+        steps = given.get("total_iters", 5)
+        floor = _round(peak * given.get("end_factor", 1))
     else:
         return None
     end = schedule.get("lr_warmup_iters", 0) + steps
@@ -108,7 +115,8 @@ def _lora(draft: Draft) -> None:
 
 
 def _loop(draft: Draft, method: str) -> None:
-    left, most = draft.left, f"{method}.max_val_samples"
+    left = draft.left
+    most = f"{method}.max_val_samples"
     batches, size = (f"{method}.val_{name}" for name in ("batches", "global_batch_size"))
     if is_number(left.get(batches)) and is_number(left.get(size)):
         left[most] = draft.take(batches, most) * draft.take(size, most)

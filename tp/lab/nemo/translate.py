@@ -52,7 +52,8 @@ class Translation:
         return [printable(line) for line in lines + [f"Note: {note}" for note in self.notes]]
 
     def files(self) -> dict[str, str]:
-        name, listing = printable(self.draft.file.name), "".join(f"    {line}\n" for line in self.report())
+        name = printable(self.draft.file.name)
+        listing = "".join(f"    {line}\n" for line in self.report())
         notes = file.read_text(encoding="utf-8") if (file := self.recipe.file("README.md")) else ""
         return {
             "config.yaml": f"# Imported from {name}. README.md lists what was dropped.\n{to_yaml(self.config)}",
@@ -103,7 +104,8 @@ def _method(node: Node, file: Path, wanted: Recipe | None) -> tuple[str, Recipe]
 
 def _flatten(node: Node, data: dict[str, Any]) -> dict[str, Any]:
     """Every value by its dotted key. References to the environment stay, for the node to resolve."""
-    references, flat = References(data, {}, complete=False), {}
+    references = References(data, {}, complete=False)
+    flat = {}
     for key, leaf in node.leaves():
         try:
             value = references.value(key)
@@ -153,7 +155,8 @@ def _keep_or_drop(draft: Draft, key: str, target: Declared | None, given: dict[s
 
 def _notes(given: dict[str, Any]) -> list[str]:
     notes = [_DEVIATION] if given.get("grpo.normalize_rewards") and given.get("grpo.use_leave_one_out_baseline") else []
-    nodes, each = given.get("cluster.num_nodes", 1), given.get("cluster.gpus_per_node")
+    nodes = given.get("cluster.num_nodes", 1)
+    each = given.get("cluster.gpus_per_node")
     if is_number(nodes) and is_number(each):
         notes.append(f"it was written for {nodes * each} GPU(s), as in --profile h200:{nodes * each}.")
     return notes

@@ -17,7 +17,8 @@ from tp.trainer.batch import Batch, Loss, Sample, with_extra
 def run(job: Job[DPOConfig]) -> None:
     config = job.config
     training = Training(job)
-    trainer, loss = training.trainer, Loss(partial(preference_loss, config.dpo), per="group")
+    trainer = training.trainer
+    loss = Loss(partial(preference_loss, config.dpo), per="group")
 
     def encode(example: Example) -> list[Sample] | None:
         pair = [Sample(tokens.ids, tokens.trained) for tokens in training.tokenizer.pair(example)]
@@ -41,7 +42,8 @@ def preference_loss(config: DPOLoopConfig, batch: Batch) -> tuple[Tensor, dict[s
     """Samples alternate: chosen, rejected."""
     gain = batch.logprobs - batch["reference"]
     rewards = batch.mean(gain) if config.preference_average_log_probs else batch.sum(gain)
-    chosen, rejected = rewards[0::2], rewards[1::2]
+    chosen = rewards[0::2]
+    rejected = rewards[1::2]
     preference = -F.logsigmoid(config.reference_policy_kl_penalty * (chosen - rejected))
     sft = -(batch.mean if config.sft_average_log_probs else batch.sum)(batch.logprobs)[0::2]
     metrics = {"preference_loss": preference, "sft_loss": sft, "accuracy": chosen > rejected}

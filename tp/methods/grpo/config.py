@@ -211,10 +211,12 @@ class GRPOConfig(MethodConfig):
 
     def _check_batch(self, context: Context) -> Iterable[Finding]:
         prompts, samples = self.grpo.num_prompts_per_step, self.grpo.num_generations_per_prompt
-        rollout, batch = prompts * samples, self.policy.train_global_batch_size
+        rollout = prompts * samples
+        batch = self.policy.train_global_batch_size
         if batch is None or batch == rollout:
             return
-        key, size = "policy.train_global_batch_size", f"{rollout} samples ({prompts} prompts × {samples})"
+        key = "policy.train_global_batch_size"
+        size = f"{rollout} samples ({prompts} prompts × {samples})"
         if rollout % batch:
             yield Finding(key, f"a rollout of {size} is not divisible by {batch}; choose a divisor, or null")
         else:

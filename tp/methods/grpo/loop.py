@@ -29,7 +29,8 @@ def run_grpo(job: Job[GRPOConfig], estimator: Estimator) -> None:
     environment = EnvironmentRunner(config.environment, job.context) if config.environment else nullcontext()
     with Scorer(config.rewards, config.scoring, job.context) as scorer, environment as runner:
         training = Training(job)
-        rollouts, ahead = Rollouts(job, training, scorer, runner), config.grpo.async_grpo.ahead
+        rollouts = Rollouts(job, training, scorer, runner)
+        ahead = config.grpo.async_grpo.ahead
 
         def step(prompts: list[Prompt]) -> dict[str, float]:
             groups, age = rollouts.of_step(prompts)

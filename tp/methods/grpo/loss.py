@@ -30,7 +30,8 @@ def overlong_penalty(length: int, limit: int, config: RewardShapingConfig) -> fl
 
 def policy_loss(config: LossConfig, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
     """Reads the extras ``advantage``, ``sampled``, and where they exist ``old`` and ``reference``."""
-    logprobs, advantage = batch.logprobs, batch["advantage"]
+    logprobs = batch.logprobs
+    advantage = batch["advantage"]
     old = batch["old"] if "old" in batch else logprobs.detach()  # on-policy, they are the same numbers
     change = logprobs - old
     ratio = (batch.spread(batch.mean(change)) if config.sequence_level_importance_ratios else change).exp()

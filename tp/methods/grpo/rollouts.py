@@ -145,7 +145,8 @@ class Rollouts:
         log_failures(self.training.step, split, outcomes)
 
     def _metrics(self, group: Group, i: int, split: str) -> dict[str, float]:
-        episode, score = group.episodes[i], group.scores[i]
+        episode = group.episodes[i]
+        score = group.scores[i]
         numbers = episode.numbers() if self.runner else {}
         if i in group.rewards:
             numbers |= {"reward": group.rewards[i], "response_length": episode.tokens, "truncated": episode.truncated}

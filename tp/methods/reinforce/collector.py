@@ -37,9 +37,13 @@ class Collector:
     def __init__(
         self, job: Job[ReinforceConfig], pools: EnvironmentPools, league: League | None, training: Training
     ) -> None:
-        self._job, self._pools, self._league, self._training = job, pools, league, training
+        self._job = job
+        self._pools = pools
+        self._league = league
+        self._training = training
         self._config = job.config
-        self._watch, self._turn_store = Watch("self-play"), TurnStore()
+        self._watch = Watch("self-play")
+        self._turn_store = TurnStore()
         self._results: Callable[[], list[Result]] | None = None
         """Of the games in flight."""
 
@@ -112,7 +116,9 @@ class Collector:
 
     def _start(self, matches: Sequence[Match], *, validation: bool) -> Callable[[], list[Result]]:
         """Returns what waits for the results. Only the first rank gets any."""
-        config, context, sampler = self._config, self._job.context, self._training.sampler
+        config = self._config
+        context = self._job.context
+        sampler = self._training.sampler
         games = named(config.env_sampler.eval if validation else config.env_sampler.train)
         rules = {name: (game, config.environment_of(game)) for name, game in games.items()}
         voter = config.action_sampler if validation else ActionSamplerConfig()
@@ -128,7 +134,8 @@ class Collector:
             games = zip(matches[own], episodes, [*report.shown(matches, config.games_to_log)][own], strict=True)
             turn_store = None if validation else self._turn_store
             ours = [Result.of(match, episode, turn_store, shown=shown) for match, episode, shown in games]
-            if not (theirs := world.exchange({0: ours})):
+            theirs = world.exchange({0: ours})
+            if not theirs:
                 return []
             return [theirs[i % world.size()][i // world.size()] for i in range(len(matches))]
 

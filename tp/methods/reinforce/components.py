@@ -35,7 +35,9 @@ class _Registered(Mapping[str, str]):
 
 
 class TemplateConfig(ClassConfig):
-    kind, base, named = "prompt template", "tp.selfplay:BasePromptTemplate", _Registered("prompt_template")
+    kind = "prompt template"
+    base = "tp.selfplay:BasePromptTemplate"
+    named = _Registered("prompt_template")
     type: str = setting("qwen3-zs", "qwen3-zs, boxed, plain, or a class. The type alone will do for the mapping.")
 
     @model_validator(mode="before")
@@ -88,7 +90,8 @@ class EvalGameConfig(GameConfig):
 
 def named(games: Sequence[GameConfig]) -> dict[str, Any]:
     """By their names in metrics."""
-    seen, found = Counter[str](), {}
+    seen = Counter[str]()
+    found = {}
     for game in games:
         seen[name := game.id.rpartition(":")[2].rpartition("/")[2]] += 1
         found[name if seen[name] == 1 else f"{name}#{seen[name]}"] = game
@@ -96,14 +99,18 @@ def named(games: Sequence[GameConfig]) -> dict[str, Any]:
 
 
 class EnvSamplerConfig(ClassConfig):
-    kind, base, named = "environment sampler", "tp.selfplay:BaseEnvSampler", _Registered("env_sampler")
+    kind = "environment sampler"
+    base = "tp.selfplay:BaseEnvSampler"
+    named = _Registered("env_sampler")
     type: str = setting("random", "Chooses among the games to train on: random, or a class.")
     train: list[TrainGameConfig] = setting(..., "The games to train on.", min_length=1, often=True)
     eval: list[EvalGameConfig] = setting([], "The games to evaluate on, each against a fixed opponent.", often=True)
 
 
 class ModelSamplerConfig(ClassConfig):
-    kind, base, named = "model sampler", "tp.selfplay:BaseModelSampler", _Registered("model_sampler")
+    kind = "model sampler"
+    base = "tp.selfplay:BaseModelSampler"
+    named = _Registered("model_sampler")
     type: str = setting("mirror", "Chooses opponents: mirror, fixed, asynchronous, win_rate, or a class.", often=True)
     opponent_temperature: float | None = setting(None, "Of opponents that vLLM samples; null is the policy's.", ge=0)
     opponent_top_k: int | None = setting(None, "Their top-k; null is the policy's.", ge=1)
@@ -115,7 +122,9 @@ class ModelSamplerConfig(ClassConfig):
 
 
 class ActionSamplerConfig(ClassConfig):
-    kind, base, named = "action sampler", "tp.selfplay:BaseActionSampler", _Registered("action_sampler")
+    kind = "action sampler"
+    base = "tp.selfplay:BaseActionSampler"
+    named = _Registered("action_sampler")
     type: str = setting("default", "Chooses the policy's action in evaluation: default, majority_voting, or a class.")
 
 
@@ -124,15 +133,21 @@ class _Transformation(ClassConfig):
 
 
 class FinalConfig(_Transformation):
-    kind, base, named = "final transformation", "tp.selfplay:BaseFinalTransformation", _Registered("final")
+    kind = "final transformation"
+    base = "tp.selfplay:BaseFinalTransformation"
+    named = _Registered("final")
 
 
 class StepConfig(_Transformation):
-    kind, base, named = "step transformation", "tp.selfplay:BaseStepTransformation", _Registered("step")
+    kind = "step transformation"
+    base = "tp.selfplay:BaseStepTransformation"
+    named = _Registered("step")
 
 
 class SamplingConfig(_Transformation):
-    kind, base, named = "sampling transformation", "tp.selfplay:BaseSamplingTransformation", _Registered("sampling")
+    kind = "sampling transformation"
+    base = "tp.selfplay:BaseSamplingTransformation"
+    named = _Registered("sampling")
 
 
 class TransformationsConfig(Section):
@@ -150,7 +165,9 @@ class TransformationsConfig(Section):
 
 
 class BufferConfig(ClassConfig):
-    kind, base, named = "buffer", "tp.selfplay:BaseBuffer", _Registered("replay_buffer")
+    kind = "buffer"
+    base = "tp.selfplay:BaseBuffer"
+    named = _Registered("replay_buffer")
     type: str = setting("step_buffer", "step_buffer, episode_buffer, or a class.")
     max_buffer_size: int = setting(768, "Most turns that wait to be trained on.", ge=1)
     reward_transformations: TransformationsConfig = TransformationsConfig()

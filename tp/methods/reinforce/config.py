@@ -124,7 +124,9 @@ class ReinforceConfig(MethodConfig):
 
     def _check_repeats(self, context: Context) -> Iterable[Finding]:
         """A YAML anchor is a copy, which a change to the top-level key leaves behind."""
-        name, learner, vllm = self.model_name, self.learner, self.vllm_config
+        name = self.model_name
+        learner = self.learner
+        vllm = self.vllm_config
         trained = learner.model_name or name
         sampled = vllm.model_name or name
         if trained != sampled:
@@ -145,7 +147,8 @@ class ReinforceConfig(MethodConfig):
                 yield Finding(source, f"gives way to policy.{key}", True)
 
     def _check_sizes(self, context: Context) -> Iterable[Finding]:
-        if (room := self.replay_buffer.max_buffer_size) < self.batch_size:
+        room = self.replay_buffer.max_buffer_size
+        if room < self.batch_size:
             batch = f"{self.batch_size} (learner.local_batch_size × learner.num_gpus)"
             yield Finding("replay_buffer.max_buffer_size", f"{room} turns can never fill a batch of {batch}; raise it")
         if (self.vllm_config.max_tokens or 0) > self.learner.max_generation_len:
@@ -190,7 +193,8 @@ class ReinforceConfig(MethodConfig):
         for finding in self.checkpoint.findings(self.policy, context):
             yield replace(finding, key=f"checkpoint.{finding.key}")
         whole = self.checkpoint.whole(context)
-        if (done := whole.step if whole else self.checkpoint.iteration) >= self.training_iterations:
+        done = whole.step if whole else self.checkpoint.iteration
+        if done >= self.training_iterations:
             yield Finding("training_iterations", f"counts from 0, and {done} are done already; raise it")
 
     def _check_wandb(self, context: Context) -> Iterable[Finding]:

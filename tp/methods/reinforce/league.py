@@ -29,8 +29,10 @@ class League:
         self._job, context = job, job.context
         self._config = job.config
         config = self._config
-        self.opponent_pool, self.replay = OpponentPool(_folder(job)), Replay(config.replay_buffer, context)
-        self._env_sampler, self._model_sampler = config.env_sampler.build(context), config.model_sampler.build(context)
+        self.opponent_pool = OpponentPool(_folder(job))
+        self.replay = Replay(config.replay_buffer, context)
+        self._env_sampler = config.env_sampler.build(context)
+        self._model_sampler = config.model_sampler.build(context)
         own = vars(self._model_sampler)  # its constructor need not take these
         own.setdefault("opponent_temperature", config.model_sampler.opponent_temperature)
         own.setdefault("opponent_top_k", config.model_sampler.opponent_top_k)
@@ -59,21 +61,25 @@ class League:
             if result.error is not None:
                 continue
             match, rewards = result.match, result.rewards
-            ours, theirs = [rewards[seat] for seat in match.actors], [rewards[seat] for seat in match.opponents]
+            ours = [rewards[seat] for seat in match.actors]
+            theirs = [rewards[seat] for seat in match.opponents]
             self._env_sampler.update(self._games[match.game], fmean(ours), fmean(theirs) if theirs else None)
             for seat in match.opponents:
                 self._model_sampler.update(match.players[seat].name, fmean(ours), rewards[seat])
             self.opponent_pool.rate(match.players, rewards)
             self.replay.add(result, [*map(stub, result.turns)], self._random("buffer", match.number))
         self._played += len(results)
-        self._turns_per_game, self.pending = fmean(len(result.turns) for result in results), []
+        self._turns_per_game = fmean(len(result.turns) for result in results)
+        self.pending = []
 
     def batch(self, step: int) -> list[Turn]:
         return self.replay.take(self._config.batch_size, self._random("batch", step), jitter=self._job.rehearsal)
 
     def trials(self) -> list[Match]:
         """An evaluation's games. The policy takes each seat in turn, and the tasks are the same each time."""
-        config, current, matches = self._config, self.opponent_pool.current, []
+        config = self._config
+        current = self.opponent_pool.current
+        matches = []
         for name, game in named(config.env_sampler.eval).items():
             for i in range(config.evaluation_runs_per_env):
                 players = [self._opponent(game.fixed_opponent) for _ in range(game.num_players - 1)]
@@ -91,8 +97,10 @@ class League:
         )
 
     def _match(self, number: int) -> Match:
-        random, games = self._random("match", number), [*self._games.values()]
-        if (game := self._env_sampler.sample(games, random)) not in games:
+        random = self._random("match", number)
+        games = [*self._games.values()]
+        game = self._env_sampler.sample(games, random)
+        if game not in games:
             raise JobError(f"the environment sampler gave {game!r:.80}; return one of the games that it is given")
         actors = self._config.actors(self._train[game.name])
         players = [self._actor()] * actors
@@ -143,7 +151,8 @@ class League:
         }
 
     def restore(self, saved: Mapping[str, Any], turns: Sequence[Turn], checkpoint: Path) -> None:
-        self._played, self._turns_per_game = saved["played"], saved["turns_per_game"]
+        self._played = saved["played"]
+        self._turns_per_game = saved["turns_per_game"]
         self.opponent_pool.restore(saved["ladder"], checkpoint)
         for key, part in self._stateful():
             part.state = saved["states"].get(key, part.state)

@@ -48,7 +48,8 @@ def run(job: Job[ReinforceConfig]) -> None:
 def learn(config: LearnerConfig, training: Training, turns: Sequence[Turn]) -> dict[str, float]:
     """One update for each epoch."""
     iteration = training.step - 1  # that of the trainer's weights
-    groups, limit = grouped(turns, config.max_train_len, iteration), config.max_train_len
+    groups = grouped(turns, config.max_train_len, iteration)
+    limit = config.max_train_len
     if turns and not any(sample.targets for group in groups for sample in group):
         raise InputError(f"learner.max_train_len ({limit}) leaves nothing of any reply in a batch; raise it")
     loss = Loss(partial(reinforce_loss, config.max_generation_len), "sample")

@@ -13,13 +13,15 @@ from tp.trainer.packing import common_length
 def grouped(turns: Sequence[Turn], length: int | None, iteration: int) -> list[list[Sample]]:
     """A group's common beginning is computed once: the rules that a seat is told, or a whole prompt that recurs."""
     prompts = [tuple(turn.ids[: -len(turn.logprobs)]) for turn in turns]
-    counts, roles = Counter(prompts), defaultdict(list)
+    counts = Counter(prompts)
+    roles = defaultdict(list)
     for turn, prompt in zip(turns, prompts, strict=True):
         roles[turn.game, turn.seat].append(prompt)
     rules = {role: common_length(some) for role, some in roles.items()}
     groups: dict[Hashable, list[Sample]] = defaultdict(list)
     for turn, prompt in zip(turns, prompts, strict=True):
-        role, ids = (turn.game, turn.seat), turn.ids[:length]
+        role = (turn.game, turn.seat)
+        ids = turn.ids[:length]
         trained = [at >= len(prompt) for at in range(len(ids))]
         extras: dict[str, float | list[float]] = {"advantage": turn.reward, "sampled": turn.logprobs[: sum(trained)]}
         extras["age"] = iteration - turn.iteration

@@ -65,7 +65,8 @@ class _MatchState(EpisodeState):
     def __init__(self, match: Match, referee: Referee, sampler: LocalSampler) -> None:
         self._game, environment = referee.games[match.game]
         super().__init__(Task(seed=match.task_seed, players=len(match.players)), match.seed, environment, sampler)
-        self._players, self._voter = match.players, referee.build(referee.action_sampler)
+        self._players = match.players
+        self._voter = referee.build(referee.action_sampler)
         self._template = referee.build(self._game.prompt_template)
         self._seats = [TokenConversation(sampler.tokenizer, self._template.render) for _ in match.players]
         self._endpoint = partial(sampler.keep, Endpoint, partial(Endpoint, referee.endpoint))

@@ -87,7 +87,8 @@ class OpponentPool:
 
     def restore(self, saved: Mapping[str, Any], checkpoint: Path) -> None:
         self.rated = {one["uid"]: Checkpoint(**one) for one in saved["rated"]}
-        self.fixed, self.stored = saved["fixed"], saved["stored"]
+        self.fixed = saved["fixed"]
+        self.stored = saved["stored"]
         for own, theirs in self._copies(checkpoint):
             shutil.rmtree(own, ignore_errors=True)
             shutil.copytree(theirs, own, copy_function=link)

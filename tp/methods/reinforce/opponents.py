@@ -38,7 +38,8 @@ def fixed_opponent(name: str, context: Context) -> Player:
 
 def adapter_folder(path: str, context: Context) -> Path:
     for inside in (WEIGHTS, f"{ADAPTER}/{WEIGHTS}"):
-        if (file := context.locate(f"{path}/{inside}")).is_file():
+        file = context.locate(f"{path}/{inside}")
+        if file.is_file():
             return file.parent.absolute()
     raise InputError(f"{path} has no {WEIGHTS}; name a peft folder, or a self-play run's checkpoints/step_N")
 
@@ -79,7 +80,8 @@ class Endpoint:
     def __init__(self, config: EndpointConfig) -> None:
         import openai
 
-        self._config, self._key = config, config.key()
+        self._config = config
+        self._key = config.key()
         self._threads = ThreadPoolExecutor(4096)  # started as they are needed: one for a game in flight
         limits: dict[str, Any] = {"timeout": config.timeout_seconds, "max_retries": config.retries}
         self._client = openai.OpenAI(base_url=config.base_url, api_key=self._key or "none", **limits)

@@ -29,7 +29,8 @@ class Result:
     @classmethod
     def of(cls, match: Match, episode: Episode, turn_store: TurnStore | None, *, shown: bool) -> Self:
         """With a turn store, the learner's turns are left in it."""
-        error, turns = episode.reason if episode.end == "error" else None, []
+        error = episode.reason if episode.end == "error" else None
+        turns = []
         if turn_store and error is None:
             turns = [turn_store.deposit(turn) for seat in match.actors for turn in _turns(match, episode, seat)]
         sample = _sample(match, episode) if shown else None
@@ -84,7 +85,7 @@ def _numbers(match: Match, episode: Episode) -> Iterator[tuple[str, float]]:
 
 def _sample(match: Match, episode: Episode) -> dict[str, object]:
     failed = episode.end == "error"
-    names = [player.name + " (learner)" * (player.kind == "actor") for player in match.players]
+    names = [f"{player.name} (learner)" if player.kind == "actor" else player.name for player in match.players]
     return {"game": match.game, "players": ", ".join(names), **episode.transcript()} | {
         "reward": None if failed else fmean(episode.rewards[seat] for seat in match.actors),
         "rewards": None if failed else ", ".join(f"{reward:g}" for reward in episode.rewards),

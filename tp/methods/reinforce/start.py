@@ -39,10 +39,13 @@ class StartConfig(Section):
         return {"iteration": 0, "policy": StartingPolicyConfig(uid=self.policy.uid)}
 
     def findings(self, policy: PolicyConfig, context: Context) -> Iterable[Finding]:
-        uid, path, own = self.policy.uid, self.policy.path, policy.lora_cfg
+        uid = self.policy.uid
+        path = self.policy.path
+        own = policy.lora_cfg
         later = re.fullmatch(r"iteration-(\d+)", uid)
         try:
-            whole, found = self.whole(context), read_adapter(adapter_folder(path, context)) if path else None
+            whole = self.whole(context)
+            found = read_adapter(adapter_folder(path, context)) if path else None
         except InputError as error:
             yield Finding("policy.path", str(error))
             return

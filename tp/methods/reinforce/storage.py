@@ -45,7 +45,8 @@ def _handed_out(turns: list[Any]) -> list[Any]:
 def _read_share(checkpoint: Path, lengths: Sequence[int]) -> Iterator[Any]:
     own = share(sum(lengths), world.rank())
     for part, (length, start) in enumerate(zip(lengths, accumulate(lengths, initial=0), strict=False)):
-        if (first := max(0, own.start - start)) < (last := min(length, own.stop - start)):
+        first = max(0, own.start - start)
+        if first < (last := min(length, own.stop - start)):
             yield from _read_lines(_part(checkpoint, part), first, last)
 
 

@@ -98,8 +98,9 @@ class TurnStore:
             number, name = wanted
             world.send(getattr(self._held[number], name), 0)
         yield
-        for rank in range(1, world.size()) if world.rank() == 0 else ():
-            world.send(None, rank)
+        if world.rank() == 0:
+            for rank in range(1, world.size()):
+                world.send(None, rank)
 
     def distribute(self, turns: Sequence[Turn]) -> list[Turn]:
         """This rank's `share` of the first rank's turns, whole. Those that nobody has a stub of any more are dropped.

@@ -78,7 +78,8 @@ class SFTConfig(MethodConfig):
     def _check_family(self, family: str, context: Context) -> Iterable[Finding]:
         name, key = self.policy.model_name, "data.energon.model_family"
         try:
-            shape, folder = known_shape(name, context), hub.local_folder(name, context)
+            shape = known_shape(name, context)
+            folder = hub.local_folder(name, context)
         except InputError:
             return  # the policy reports it
         if family == "text" or shape is None:

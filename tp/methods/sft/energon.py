@@ -32,7 +32,9 @@ def open_loaders(
 ) -> tuple[ShardLoader, Callable[[], ShardLoader] | None]:
     """The training rows, and what opens the validation rows."""
     config = job.config
-    policy, loop, size = config.policy, config.sft, config.policy.train_global_batch_size
+    policy = config.policy
+    loop = config.sft
+    size = config.policy.train_global_batch_size
     replicas = world.gather(parallel_state.get_data_parallel_rank())
     readers = [replicas.index(replica) for replica in range(max(replicas) + 1)]
     folder = None if data.energon.model_family == "text" else hub.fetch_tokenizer(policy.model_name, job.context)
@@ -68,6 +70,7 @@ def open_loaders(
         "policy.max_total_sequence_length": data.energon.packing_buffer_size and pipeline.limit,
         "the version of megatron-energon": version("megatron-energon"),
     }
-    if not (held := data.validation):
+    held = data.validation
+    if not held:
         return loader, None
     return loader, partial(opener(held, training=False), limit=held.limit and held.limit * size)

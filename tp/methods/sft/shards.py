@@ -54,7 +54,8 @@ class ShardLoader:
         return -(-(self.limit or (self.passes or 1) * self.survey.rows) // size)
 
     def take(self, count: int) -> list[list[Sample]] | None:
-        first, mine = self._taken, []
+        first = self._taken
+        mine = []
         end = min(first + count, self.limit or sys.maxsize)
         while self._taken < end and self._lap != self.passes:
             quota = 0
@@ -100,8 +101,10 @@ class ShardLoader:
                 f"{' and '.join(changed)} changed since the checkpoint, so the run cannot go on where it was; "
                 "restore that, or start a new run with --init-from"
             )
-        self._lap, self._taken = saved["pass"], saved["taken"]
-        self.dropped, self.skipped = saved["dropped"], saved["skipped"]
+        self._lap = saved["pass"]
+        self._taken = saved["taken"]
+        self.dropped = saved["dropped"]
+        self.skipped = saved["skipped"]
         self._live = [self.readers[replica] for replica in saved["reading"]]
         if world.rank() in self.readers:
             try:
@@ -119,11 +122,13 @@ class ShardLoader:
 
     def _read(self, quota: int) -> tuple[list[list[Sample]], _Tally]:
         """Looks at ``quota`` parcels, unless this replica's pass ends first."""
-        rows, tally = [], _Tally()
+        rows = []
+        tally = _Tally()
         for _ in range(quota):
             self._pass = self._pass or Pass(self.shards, self._lap, self._resumed)
             self._resumed = None
-            if (parcel := self._pass.next()) is None:
+            parcel = self._pass.next()
+            if parcel is None:
                 self.close()
                 tally.ended = True
                 break

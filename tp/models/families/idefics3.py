@@ -14,7 +14,8 @@ _DEFAULTS = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads"
 
 def shape(config: Mapping[str, Any]) -> ModelShape:
     text = _DEFAULTS | config["text_config"]
-    if (kind := text.get("model_type", "llama")) != "llama":
+    kind = text.get("model_type", "llama")
+    if kind != "llama":
         raise InputError(f"the model's language model is a {kind}, and tp supports only llama there")
     return replace(llama.shape({**text, **config}), prefix="model.text_model.", vision="smolvlm")
 

@@ -85,7 +85,8 @@ class Findings:
 
     def _mismatches(self) -> Iterator[str]:
         for first, second in combinations(self.observed, 2):
-            ours, theirs = _shared(first, second.rank), _shared(second, first.rank)
+            ours = _shared(first, second.rank)
+            theirs = _shared(second, first.rank)
             for channel in sorted(ours.keys() | theirs.keys()):
                 for number, (our, their) in enumerate(zip_longest(ours[channel], theirs[channel]), 1):
                     if our != their:

@@ -67,9 +67,11 @@ def observe(spec: VerifySpec, rank: int) -> Observed:
             meta.announce(spec.between_stages(model.shape))
             work = trainer.step if model.trained else trainer.evaluate
             work(groups, _LOSSES[model.shape.head], model=role)
-        peak, left = recorder.peak, recorder.held - before
-        for _ in trainer.weights() if spec.pushes else ():
-            pass
+        peak = recorder.peak
+        left = recorder.held - before
+        if spec.pushes:
+            for _ in trainer.weights():
+                pass
     return Observed(rank=rank, peak=peak, left=left, collectives=recorder.collectives)
 
 

@@ -30,7 +30,9 @@ class VerifySpec:
 
     @classmethod
     def of(cls, plan: Plan) -> "VerifySpec":
-        memory_model, choice, layout = plan.memory_model, plan.best.choice, plan.best.layout
+        memory_model = plan.memory_model
+        choice = plan.best.choice
+        layout = plan.best.layout
         shape = memory_model.work.shape
         return cls(
             policy=resolve_auto(_policy(plan), choice),

@@ -10,7 +10,8 @@ from tp.data.source import Source
 from tp_trl.config import TrainerConfig
 
 _LABELS = {**dict.fromkeys(("true", "1", "yes"), True), **dict.fromkeys(("false", "0", "no"), False)}
-_FIRST_ROWS, _SMALL_BYTES = 100, 10 << 20
+_FIRST_ROWS = 100
+_SMALL_BYTES = 10 << 20
 
 
 def labelled(example: Example) -> Iterator[dict[str, Any]]:

@@ -23,6 +23,7 @@ def run(job: Job) -> None:
         ]
         return Dataset.from_list(rows, on_mixed_types="use_json")
 
-    train, validation = dataset(session.data.train), session.data.validation and dataset(session.data.validation)
+    train = dataset(session.data.train)
+    validation = session.data.validation and dataset(session.data.validation)
     # KTO pairs each row with its neighbours, so TRL itself never shuffles.
     session.train(trl.KTOTrainer, train.shuffle(job.config.seed) if job.config.data.shuffle else train, validation)

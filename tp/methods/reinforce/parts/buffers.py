@@ -21,11 +21,14 @@ class EpisodeBuffer(BaseBuffer):
 
     def add(self, turns: Sequence[Turn], random: Random) -> None:
         self.turns.extend(turns)
-        spare, evicted = len(self.turns) - self.max_buffer_size, set()
-        for episode, length in self._shuffled(random) if spare > 0 else ():
-            if (spare := spare - length) < 0:
-                break
-            evicted.add(episode)
+        spare = len(self.turns) - self.max_buffer_size
+        evicted = set()
+        if spare > 0:
+            for episode, length in self._shuffled(random):
+                spare = spare - length
+                if spare < 0:
+                    break
+                evicted.add(episode)
         self._remove(evicted)
 
     def take(self, count: int, random: Random) -> list[Turn]:

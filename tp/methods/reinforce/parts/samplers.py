@@ -42,7 +42,8 @@ class WinRate(BaseModelSampler):
         self._threshold, self._window = threshold, window
 
     def sample_opponent(self, checkpoints: Sequence[Checkpoint], random: Random) -> Checkpoint:
-        frozen, wins = list(self.keep(checkpoints)), self.state.get("wins", [])
+        frozen = list(self.keep(checkpoints))
+        wins = self.state.get("wins", [])
         if frozen and (len(wins) < self._window or fmean(wins) <= self._threshold):
             return frozen[0]
         self.state.update(opponent=checkpoints[-1].uid, wins=[])

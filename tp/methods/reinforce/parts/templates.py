@@ -21,7 +21,8 @@ class Boxed(BasePromptTemplate):
         )
 
     def action(self, reply: str) -> str | None:
-        if not (boxes := _BOX.findall(reply)) or not (last := str(boxes[-1]).strip()):
+        boxes = _BOX.findall(reply)
+        if not boxes or not (last := str(boxes[-1]).strip()):
             return None
         return last if "[" in last else f"[{last}]"
 
