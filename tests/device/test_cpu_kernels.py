@@ -64,7 +64,7 @@ def test_paged_attention_is_causal_attention_whichever_blocks_hold_it():
             cpu_attn_reshape_and_cache(*tokens.unbind(1), keys, values, slots)
         output, lengths = torch.empty_like(query), torch.tensor([len(tokens) for tokens in known])
         cpu_attention_with_kv_cache(
-            query, keys, values, output, starts, lengths, 0.5, True, None, -1, table, 0, [], None
+            query, keys, values, output, starts, lengths, 0.5, True, None, -1, table, 0, {}, None
         )
         return output
 

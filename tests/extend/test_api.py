@@ -96,7 +96,8 @@ def test_the_manuals_commands_work(tp, lab, page):
 
 def run_with_the_manuals_estimator(folder, config):
     scope = {}
-    exec(re.search("```python\n(.*?)```", (DOCS / "api.md").read_text(), re.S)[1], scope)
+    section = (DOCS / "api.md").read_text().partition("### On tp's GRPO")[2]
+    exec(re.search("```python\n(.*?)```", section, re.S)[1], scope)
     scope["run"](make_job("grpo", folder, config))
 
 

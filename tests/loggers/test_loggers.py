@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import time
 from pathlib import Path
 
@@ -108,7 +107,7 @@ def test_a_logger_that_hangs_is_ended(toy, spy, capsys):
     forwarders.finish("completed", time.monotonic() + 0.1)
     forwarders.end()
     assert capsys.readouterr().out == "tp: the logger hanging did not finish in time, and may lack the last steps\n"
-    assert hung.wait(60) == -signal.SIGKILL
+    assert not hung.is_running()
 
 
 def test_loggers_are_validated_like_any_key(toy, spy, tp):

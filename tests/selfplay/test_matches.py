@@ -58,7 +58,7 @@ def against(collector, endpoint, tmp_path):
     def evaluate(model, games=2, **settings):
         changes = {"env_sampler": {"eval": [{"id": DUEL, "fixed_opponent": model}]}, "evaluation_runs_per_env": games}
         made = collector(opponent_endpoint={"base_url": endpoint.url} | settings, **changes)
-        return made.evaluate([]), read_samples(tmp_path / "run", 1)
+        return made.evaluate(), read_samples(tmp_path / "run", 1)
 
     return evaluate
 
@@ -137,7 +137,7 @@ def test_games_in_flight_are_played_after_a_resume(collector, tmp_path):
     made.play_ahead()
     made.promote("iteration-1", 1)
     (checkpoint := tmp_path / "saved").mkdir()
-    made.save(None, checkpoint)
+    made.save(checkpoint)
     expected = made.fill(), made.batch()
     assert {turn.iteration for turn in expected[1]} == {0, 1}
     (resumed := collector(model_sampler={"type": "asynchronous", "k": 1})).restore({}, checkpoint)
@@ -146,7 +146,7 @@ def test_games_in_flight_are_played_after_a_resume(collector, tmp_path):
 
 def test_a_checkpoint_that_lacks_turns_or_is_newer_is_refused(collector, tmp_path):
     (made := collector()).fill()
-    made.save(None, tmp_path)
+    made.save(tmp_path)
     part = tmp_path / "buffer-0.jsonl"
     for damage in (lambda: part.write_text(part.read_text().partition("\n")[2]), part.unlink):
         damage()
@@ -167,7 +167,7 @@ def test_what_cannot_work_ends_the_job_with_a_reason(collector):
 def test_the_majoritys_action_is_played_in_evaluation(collector, sampler):
     replies = cycle([r"\boxed{!}", "none", r"\boxed{~}", "none", r"so \boxed{~}"])
     sampler.say = lambda prompt: next(replies)
-    metrics = collector(action_sampler={"type": "majority_voting"}).evaluate([])
+    metrics = collector(action_sampler={"type": "majority_voting"}).evaluate()
     assert (metrics["Duel/seat_0/win_rate"], metrics["Duel/seat_1/win_rate"]) == (1, 1)
     assert metrics["format_failures"] == 0
 

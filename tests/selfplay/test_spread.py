@@ -73,7 +73,7 @@ def _play(folder, config, sampler, source):
     came.clear()
     steps = [(metrics, collector.batch())]
     (folder / "saved").mkdir(exist_ok=True)
-    collector.save(None, folder / "saved")
+    collector.save(folder / "saved")
     kept = _in_memory(sampler.tokenizer) - {turn.text for turn in steps[0][1]}
     steps.append((collector.fill(), collector.batch()))
     (collector := begin_season(folder, config, sampler)).restore({}, source / "saved")
