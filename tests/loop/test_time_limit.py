@@ -44,9 +44,11 @@ def attempt(method, folder, config, limit, steps, validation=0, save=1):
         plain = getattr(owner, name)
         setattr(owner, name, lambda self, *args, **kwargs: clock.spend(seconds(self)) or plain(self, *args, **kwargs))
 
-    slowed(
-        Training, "_step", lambda training: begun.append(training.step + 1) or steps[min(len(begun), len(steps)) - 1]
-    )
+    def begin_step(training):
+        begun.append(training.step + 1)
+        return steps[min(len(begun), len(steps)) - 1]
+
+    slowed(Training, "_step", begin_step)
     slowed(Training, "_validate", lambda _: validation)
     slowed(Trainer, "stage", lambda _: save)
     flags = AttemptFolder(folder.with_name(f"attempt-{len(list(folder.parent.glob('attempt-*')))}"))

@@ -31,6 +31,11 @@ OPTIONS = {
     "ep2 tp2 dp2": ("qwen3_moe", 4, {"ep": 2, "tp": 2}),
     "an expert a rank": ("qwen3_moe", 4, {"ep": 4}),
 }
+CASES = {
+    f"{family}-{layout}": (family, count, settings)
+    for family in FAMILIES
+    for layout, (count, settings) in LAYOUTS.items()
+} | OPTIONS
 
 
 @cache
@@ -38,19 +43,31 @@ def expected(folder):
     return by_transformers(folder, batches())
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_matches_at_every_layout(ranks, tiny_models, family, layout):
-    count, settings = LAYOUTS[layout]
-    for figures in ranks(count, by_tp, tiny_models(family), batches(), **settings):
-        assert figures == pytest.approx(expected(tiny_models(family)), rel=1e-4)
+def train_each(cases):
+    figures = {}
+    for name, (folder, settings) in cases.items():
+        print(f"training the case {name}", flush=True)  # shown where one fails
+        figures[name] = by_tp(folder, batches(), **settings)
+    return figures
 
 
-@pytest.mark.parametrize("option", OPTIONS)
-def test_no_option_changes_the_gradient(ranks, tiny_models, option):
-    family, count, settings = OPTIONS[option]
-    for figures in ranks(count, by_tp, tiny_models(family), batches(), **settings):
-        assert figures == pytest.approx(expected(tiny_models(family)), rel=1e-4)
+@pytest.fixture(scope="module")
+def world_of(ranks, tiny_models):
+    """Each rank's figures for every case with that many ranks. They share a world, since starting one takes long."""
+
+    @cache
+    def train(count):
+        cases = {name: (tiny_models(family), how) for name, (family, size, how) in CASES.items() if size == count}
+        return ranks(count, train_each, cases)
+
+    return train
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_no_layout_or_option_changes_the_gradient(world_of, tiny_models, case):
+    family, count, _ = CASES[case]
+    for figures in world_of(count):
+        assert figures[case] == pytest.approx(expected(tiny_models(family)), rel=1e-4)
 
 
 def test_a_dense_first_layer_may_stand_before_the_experts(ranks, tmp_path):

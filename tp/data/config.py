@@ -69,7 +69,9 @@ class DataConfig(Section):
     """What the method needs of each row."""
 
     train: SourceConfig | list[SourceConfig] = setting(..., "The training data: one source, or a list of them.")
-    validation: SourceConfig | list[SourceConfig] | None = setting(None, "The validation data, likewise.")
+    validation: SourceConfig | list[SourceConfig] | None = setting(
+        None, "The validation data: one source, or a list of them."
+    )
     default: ReadingConfig = ReadingConfig()
     holdout: float = setting(0, "Share of the training rows to validate on, if nothing else gives any.", ge=0, lt=1)
     shuffle: bool = setting(True, "Read the training rows in a new order in each epoch.")

@@ -36,9 +36,9 @@ class ReadingConfig(Section):
     system_key: str | None = setting(None, "The column with a system prompt.")
     tool_key: str | None = setting(None, "The column with the tools' definitions.")
     prompt_template: str | None = setting(None, "Text around the first user message, which takes the place of {}.")
-    prompt_file: str | None = setting(None, "A file with that template.")
+    prompt_file: str | None = setting(None, "A file with the prompt template.")
     system_prompt: str | None = setting(None, "The system prompt of rows that have none.")
-    system_prompt_file: str | None = setting(None, "A file with that system prompt.")
+    system_prompt_file: str | None = setting(None, "A file with the system prompt.")
     encoding: str | None = setting(None, "The text encoding, such as cp1252; null is UTF-8, UTF-16 or UTF-32.")
     skip_bad_rows: bool | None = setting(None, "Count and report rows that cannot be read, instead of stopping.")
 
@@ -79,11 +79,11 @@ _ALTERNATIVES = (
 class SourceConfig(ReadingConfig):
     data_path: str | None = setting(None, "A file, folder or glob. It wins over dataset_name.", often=True)
     dataset_name: str | None = setting(None, "A Hugging Face data set, such as openai/gsm8k.")
-    subset: str | None = setting(None, "Which of that data set's configurations.")
-    split: str | None = setting(None, "Which of its splits; null is train, or validation under data.validation.")
+    subset: str | None = setting(None, "The data set's configuration, such as main.")
+    split: str | None = setting(None, "The data set's split; null is train, or validation under data.validation.")
     weight: float | None = setting(None, "This source's share of a mix; null takes each row once.", gt=0)
     split_validation_size: float = setting(0, "Rows to cut off for validation: a share below 1, or a count.", ge=0)
-    seed: int | None = setting(None, "Chooses those rows; null is the run's seed.", ge=0)
+    seed: int | None = setting(None, "The seed of split_validation_size; null is the run's seed.", ge=0)
 
     def completed(self, default: ReadingConfig, split: str) -> "SourceConfig":
         """This source with ``data.default`` filled in."""

@@ -25,7 +25,7 @@ class LoopConfig(Section):
     val_at_start: bool = setting(False, "Validate before the first step, as step 0.")
     val_at_end: bool = setting(True, "Validate after the last step.")
     max_val_samples: int | None = setting(256, "Most rows to validate on; null is all.", ge=1)
-    seed: int = setting(42, "Every random draw derives from it.", ge=0, lt=2**32)
+    seed: int = setting(42, "The seed of every random draw.", ge=0, lt=2**32)
 
     @property
     def trains_last_turn_only(self) -> bool:
@@ -45,7 +45,7 @@ class CheckpointingConfig(Section):
     )
     keep_top_k: int | None = setting(3, "Best checkpoints to keep besides the latest; null keeps all.", ge=0)
     metric_name: str | None = setting("val/loss", "The metric that ranks checkpoints; null ranks by step.")
-    higher_is_better: bool = setting(False, "Whether a larger value of that metric is better.")
+    higher_is_better: bool = setting(False, "Whether a larger value of metric_name is better.")
 
     @field_validator("metric_name")
     @classmethod

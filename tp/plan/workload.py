@@ -44,7 +44,7 @@ class Workload:
     """The longest response, or None where nothing is sampled."""
     precision: str = "auto"
     chunk: int = 1024
-    """Tokens whose logits exist at one time."""
+    """Tokens whose logits are computed at one time."""
     adapter: Adapter | None = None
     adapter_dropout: float = 0.0
     pins: Mapping[str, Any] = field(default_factory=dict)

@@ -38,7 +38,7 @@ class EvalOptions(Section):
     temperature: float | None = setting(None, "0 is greedy; null is 0 for one sample, and otherwise 1.", ge=0)
     limit: int | None = setting(None, "Most rows to score; null is all.", ge=1)
     pass_mark: float | None = setting(None, "The reward that counts as correct; null is full marks.")
-    seed: int = setting(42, "Every random draw derives from it.", ge=0)
+    seed: int = setting(42, "The seed of every random draw.", ge=0)
 
     def check(self, context: Context) -> Iterable[Finding]:
         if self.samples > 1 and self.temperature == 0:

@@ -24,10 +24,10 @@ def find_reward(name: str, context: Context) -> tuple[Reward, type[Section]]:
 class RewardConfig(ComponentConfig):
     kind = "rewards"
     name: str = setting(..., "A registered reward, common/rewards/FILE.py:FUNCTION, or package.module:FUNCTION.")
-    weight: float = setting(1.0, "Its factor in the total.")
+    weight: float = setting(1.0, "The reward's factor in the total.")
     options: dict[str, Any] = setting({}, "The reward's own settings.")
-    label: str | None = setting(None, "The name that it is logged under; null is its own.", pattern=r"^[\w.-]+$")
-    timeout_seconds: float | None = setting(None, "Its own time limit; null is scoring.timeout_seconds.", gt=0, le=1e5)
+    label: str | None = setting(None, "The name in the metrics; null is the reward's own.", pattern=r"^[\w.-]+$")
+    timeout_seconds: float | None = setting(None, "The time limit; null is scoring.timeout_seconds.", gt=0, le=1e5)
 
     def find(self, context: Context) -> tuple[Reward, type[Section]]:
         return find_reward(self.name, context)
@@ -42,7 +42,7 @@ class ScoringConfig(Section):
     )
     concurrency: int = setting(32, "Calls of an async reward that a rank has in flight.", ge=1)
     max_errors_in_a_row: int = setting(
-        16, "The run stops once a reward has failed on whole batches, with this many completions in all.", ge=1
+        16, "The run stops once a reward has failed on this many completions in a row, in whole batches.", ge=1
     )
 
     def miniature(self) -> dict[str, Any]:

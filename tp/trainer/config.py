@@ -37,7 +37,9 @@ class OptimizerConfig(Section):
 class ScheduleConfig(Section):
     lr_warmup_iters: int = setting(0, "Steps over which the learning rate rises to its peak.", ge=0)
     lr_warmup_init: float = setting(0.0, "Learning rate that the warm-up rises from.", ge=0)
-    lr_decay_style: Literal["constant", "linear", "cosine"] = setting("constant", "How it falls after the warm-up.")
+    lr_decay_style: Literal["constant", "linear", "cosine"] = setting(
+        "constant", "How the learning rate falls after the warm-up."
+    )
     lr_decay_iters: int | None = setting(None, "Step at which the decay ends; null is the last step.", ge=1)
     min_lr: float = setting(0.0, "Learning rate that the decay ends at.", ge=0, also=[f"{_MEGATRON}.min_lr"])
 
@@ -95,10 +97,10 @@ class PackingConfig(Section):
 class LoraConfig(Section):
     enabled: bool = setting(False, "Train a LoRA adapter, and leave the model as it is.", also=[f"{_PEFT}.enabled"])
     dim: int = setting(8, "The adapter's rank.", ge=1, le=512, also=[f"{_PEFT}.dim"])
-    alpha: float = setting(32.0, "Its output is scaled by alpha / dim.", gt=0, also=[f"{_PEFT}.alpha"])
-    dropout: float = setting(0.0, "Share of its inputs that training drops.", ge=0, lt=1, also=[f"{_PEFT}.dropout"])
+    alpha: float = setting(32.0, "The adapter's output is scaled by alpha / dim.", gt=0, also=[f"{_PEFT}.alpha"])
+    dropout: float = setting(0.0, "Dropout on the adapter's inputs.", ge=0, lt=1, also=[f"{_PEFT}.dropout"])
     target_modules: list[Module] = setting(
-        [], "The modules that it adapts; empty is all that the model has.", also=[f"{_PEFT}.target_modules"]
+        [], "The modules that get an adapter; empty is all of them.", also=[f"{_PEFT}.target_modules"]
     )
 
     def adapter(self, model: ModelShape) -> Adapter | None:
@@ -117,7 +119,7 @@ class PolicyConfig(Section):
     max_grad_norm: float | None = setting(
         1.0, "Gradients are scaled down to this norm; null turns that off.", gt=0, also=[f"{_MEGATRON}.clip_grad"]
     )
-    logprob_chunk_size: int = setting(1024, "Tokens whose logits exist at one time.", ge=1)
+    logprob_chunk_size: int = setting(1024, "Tokens whose logits are computed at one time.", ge=1)
     optimizer: OptimizerConfig = OptimizerConfig()
     sequence_packing: PackingConfig = PackingConfig()
     megatron_cfg: MegatronConfig = MegatronConfig()

@@ -62,7 +62,9 @@ class EnergonTaskEncoderConfig(_ComponentConfig):
 class EnergonCookerConfig(_ComponentConfig):
     kind = "cookers"
     name: str = setting("generic_conversation", "A registered cooker, which reads a sample as a conversation.")
-    has_subflavors: dict[str, Any] | None = setting(None, "It cooks data sets with these subflavors; null is all.")
+    has_subflavors: dict[str, Any] | None = setting(
+        None, "The cooker reads data sets with these subflavors; null is all."
+    )
 
     @model_validator(mode="after")
     def _scalars(self) -> "EnergonCookerConfig":

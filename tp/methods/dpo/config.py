@@ -13,7 +13,7 @@ class DPOLoopConfig(LoopConfig):
     preference_loss_weight: float = setting(1.0, "Weight of the preference loss.", ge=0)
     preference_average_log_probs: bool = setting(False, "Divide a response's reward by its length.")
     sft_loss_weight: float = setting(0.0, "Weight of an SFT loss on the chosen response.", ge=0, often=True)
-    sft_average_log_probs: bool = setting(False, "Divide that loss by the response's length.")
+    sft_average_log_probs: bool = setting(False, "Divide the SFT loss by the response's length.")
 
 
 class DPOConfig(MethodConfig):

@@ -21,7 +21,9 @@ class RewardShapingConfig(Section):
     enabled: bool = setting(False, "Lower the reward of responses that come close to the length limit.")
     overlong_buffer_length: int = setting(128, "The penalty starts this many tokens before the limit.", ge=1)
     overlong_buffer_penalty: float = setting(1.0, "The penalty at the limit.", ge=0)
-    max_response_length: int | None = setting(None, "That limit; null is the longest possible response.", ge=1)
+    max_response_length: int | None = setting(
+        None, "The length limit of the penalty; null is the longest response.", ge=1
+    )
 
 
 class AsyncConfig(Section):
@@ -42,7 +44,7 @@ class GRPOLoopConfig(LoopConfig):
     use_leave_one_out_baseline: bool = setting(True, "Compare a sample with the mean of the others in its group.")
     use_dynamic_sampling: bool = setting(False, "Drop groups whose rewards are all equal, and sample more.")
     dynamic_sampling_max_gen_batches: int = setting(10, "Most rounds of sampling to fill one batch.", ge=1)
-    overlong_filtering: bool = setting(False, "Leave responses that the length limit cut out of the loss.")
+    overlong_filtering: bool = setting(False, "Leave truncated responses out of the loss.")
     samples_to_log: int = setting(8, "Completions to keep from each step and each validation.", ge=0)
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
     async_grpo: AsyncConfig = AsyncConfig()
@@ -57,7 +59,7 @@ class LossConfig(Section):
     reference_policy_kl_penalty: float = setting(
         0.0, "Weight of the KL to the initial model. At 0 none is loaded.", ge=0, often=True, also=["grpo.kl_coef"]
     )
-    reference_policy_kl_type: Literal["k1", "k2", "k3"] = setting("k3", "The estimator of that KL.")
+    reference_policy_kl_type: Literal["k1", "k2", "k3"] = setting("k3", "The estimator of the KL penalty.")
     kl_score_gradient: bool = _new_in_1_1(
         setting(
             True,
@@ -85,8 +87,12 @@ class LossConfig(Section):
         "A weight out of bounds is clamped (tis) or made 0 (icepop). seq-mask-tis drops a sequence whose geometric "
         "mean weight is out of bounds. null applies no bounds.",
     )
-    truncated_importance_sampling_ratio: float | None = setting(2.0, "The upper bound; null is none.", gt=0)
-    truncated_importance_sampling_ratio_min: float | None = setting(None, "The lower bound; null is none.", ge=0)
+    truncated_importance_sampling_ratio: float | None = setting(
+        2.0, "The upper bound of an importance weight; null is none.", gt=0
+    )
+    truncated_importance_sampling_ratio_min: float | None = setting(
+        None, "The lower bound of an importance weight; null is none.", ge=0
+    )
     sequence_level_importance_weights: bool | Literal["auto"] = _new_in_1_1(
         setting(
             "auto",

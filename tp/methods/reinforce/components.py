@@ -112,8 +112,10 @@ class ModelSamplerConfig(ClassConfig):
     base = "tp.selfplay:BaseModelSampler"
     named = _Registered("model_sampler")
     type: str = setting("mirror", "Chooses opponents: mirror, fixed, asynchronous, win_rate, or a class.", often=True)
-    opponent_temperature: float | None = setting(None, "Of opponents that vLLM samples; null is the policy's.", ge=0)
-    opponent_top_k: int | None = setting(None, "Their top-k; null is the policy's.", ge=1)
+    opponent_temperature: float | None = setting(
+        None, "The temperature of local opponents; null is the policy's.", ge=0
+    )
+    opponent_top_k: int | None = setting(None, "The top-k of local opponents; null is the policy's.", ge=1)
 
     def listed(self) -> list[str]:
         """The opponents of the sampler ``fixed``."""

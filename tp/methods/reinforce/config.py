@@ -42,10 +42,10 @@ class ReinforceConfig(MethodConfig):
     model_name: str = setting(..., "A Hugging Face model id, or a folder with safetensors.", min_length=1, often=True)
     training_iterations: int = setting(2000, "The run ends after this many batches.", ge=1, often=True)
     run: str = setting("default", "Names the folder in logging_dir, and the W&B run.", pattern=r"^\w[^/\x00]*$")
-    logging_dir: str = setting("outputs", "Gets the adapters and their ratings. It starts at the run's folder.")
-    seed: int = setting(42, "Every random draw derives from it.", ge=0, lt=2**32)
+    logging_dir: str = setting("outputs", "The folder for adapters and their ratings, relative to the run.")
+    seed: int = setting(42, "The seed of every random draw.", ge=0, lt=2**32)
     collection_workers: int = setting(250, "Most games in flight in training, each with a process.", ge=1, le=4096)
-    evaluation_workers: int = setting(128, "The same in evaluation.", ge=1, le=4096)
+    evaluation_workers: int = setting(128, "Most games in flight in evaluation.", ge=1, le=4096)
     evaluation_every_iterations: int = setting(
         20, "Iterations between evaluations, besides those at the start and the end; 0 is never.", ge=0
     )

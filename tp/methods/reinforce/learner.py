@@ -15,9 +15,9 @@ from tp.trainer.config import Module
 
 class AdapterConfig(Section):
     lora_rank: int = setting(32, "The adapter's rank.", ge=1, le=512)
-    lora_alpha: float = setting(32.0, "Its output is scaled by lora_alpha / lora_rank.", gt=0)
-    lora_dropout: float = setting(0.0, "Share of its inputs that training drops.", ge=0, lt=1)
-    target_modules: list[Module] = setting([], "The modules that it adapts; empty is all that the model has.")
+    lora_alpha: float = setting(32.0, "The adapter's output is scaled by lora_alpha / lora_rank.", gt=0)
+    lora_dropout: float = setting(0.0, "Dropout on the adapter's inputs.", ge=0, lt=1)
+    target_modules: list[Module] = setting([], "The modules that get an adapter; empty is all of them.")
 
 
 class LearnerConfig(Section):
@@ -32,15 +32,17 @@ class LearnerConfig(Section):
         None, "A micro-batch has the tokens of this many sequences of the greatest length; null is planned.", ge=1
     )
     learning_rate: float = setting(1e-6, "Peak learning rate.", ge=0, le=1, often=True)
-    lr_scheduler_type: Literal["constant", "linear", "cosine"] = setting("constant", "How it falls after the warm-up.")
-    lr_warmup_ratio: float = setting(0.01, "Share of the iterations over which it rises to its peak.", ge=0, le=1)
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = setting(
+        "constant", "How the learning rate falls after the warm-up."
+    )
+    lr_warmup_ratio: float = setting(0.01, "Share of the iterations that warm the learning rate up.", ge=0, le=1)
     epochs: int = setting(2, "Passes over each batch, each with one update.", ge=1)
     grad_clip: float | None = setting(0.2, "Gradients are scaled down to this norm; null turns that off.", gt=0)
     max_train_len: int | None = setting(None, "Only this many tokens of a prompt and its reply are trained on.", ge=2)
     max_generation_len: int = setting(4096, "The loss normaliser, and by default the longest reply.", ge=1, often=True)
     lora_cfg: AdapterConfig = AdapterConfig()
     activation_checkpointing: bool | None = setting(None, "Recompute layers to save memory; null is planned.")
-    gradient_checkpointing: bool | None = setting(None, "The same. Either key turns it on.")
+    gradient_checkpointing: bool | None = setting(None, "Another name for activation_checkpointing.")
     use_trainer_cache: bool = setting(False, "Has no meaning on Megatron.")
 
     def check(self, context: Context) -> Iterable[Finding]:
@@ -62,7 +64,7 @@ class LearnerConfig(Section):
 class SamplerConfig(Section):
     model_name: str | None = setting(None, "The top-level model_name decides; this may repeat it.")
     temperature: float = setting(0.7, "The policy's temperature. The trainer uses the same.", ge=0.01, often=True)
-    eval_temperature: float | None = setting(None, "That in evaluation; 0 is greedy, and null the same.", ge=0)
+    eval_temperature: float | None = setting(None, "In evaluation; 0 is greedy, and null is temperature.", ge=0)
     top_k: int | None = setting(50, "Sample among this many likeliest tokens.", ge=1)
     top_p: float = setting(0.95, "Sample among the likeliest tokens that add up to this probability.", gt=0, le=1)
     max_tokens: int | None = setting(None, "Most tokens in a reply; null is learner.max_generation_len.", ge=1)
