@@ -139,6 +139,7 @@ def test_the_profile_reaches_the_node_as_it_was(lab, experiment, on_node):
         (r"${quoted} ${l[1]}", r"it's \${nothing}\ 42"),
         ("${oc.env:SET,${oc.env:UNSET}}", "${seed}"),
         (r"${oc.env:UNSET,it's ${seed}\}", "it's 42\\"),
+        (r"${oc.env:UNSET,In \boxed{} please}", r"In \boxed{} please"),
         ("${oc.env:UNSET,010}", "010"),
         ("${oc.env:UNSET,${l}}", [1, 42]),
         ("${max:a,b} ${oc.decode:1}", "${max:a,b} ${oc.decode:1}"),

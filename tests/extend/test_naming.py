@@ -26,7 +26,7 @@ class Maze:
 @pytest.fixture
 def context(tmp_path, monkeypatch):
     (tmp_path / "site/tp_mazes").mkdir(parents=True)
-    (tmp_path / "site/tp_mazes/__init__.py").write_text("")
+    (tmp_path / "site/tp_mazes/__init__.py").write_text("from .easy import Maze, brief")
     (tmp_path / "site/tp_mazes/easy.py").write_text(CODE)
     (tmp_path / "easy.py").write_text(CODE)
     monkeypatch.syspath_prepend(tmp_path / "site")
@@ -36,7 +36,7 @@ def context(tmp_path, monkeypatch):
         sys.modules.pop(module, None)
 
 
-@pytest.mark.parametrize("where", ["easy.py", "tp_mazes.easy"])
+@pytest.mark.parametrize("where", ["easy.py", "tp_mazes.easy", "tp_mazes"])
 def test_code_in_the_lab_and_installed_code_load_alike(context, where):
     reward, reward_options = RewardConfig(name=f"{where}:brief", options={"most": 2}).load(context)
     environment, options = EnvironmentConfig(name=f"{where}:Maze").load(context)
@@ -51,6 +51,7 @@ def test_code_in_the_lab_and_installed_code_load_alike(context, where):
         ("tp_mazes.hard:brief", {}, "could not import tp_mazes.hard"),
         ("tp_mazes.easy:breif", {}, "did you mean brief?"),
         ("tp_mazes.easy:brief", {"most": "few"}, "a whole number"),
+        ("tp_mazes.easy.brief", {}, "write tp_mazes.easy:brief"),
         ("sys:exit", {}, "sys has no Python source"),
     ],
 )

@@ -44,10 +44,19 @@ def expected(folder):
 
 
 def train_each(cases):
-    figures = {}
+    import torch.distributed as dist
+
+    from tp.device import world
+
+    world.start("cpu")
+    groups = dist.distributed_c10d._world.pg_map
+    lasting, figures = set(groups), {}
     for name, (folder, settings) in cases.items():
         print(f"training the case {name}", flush=True)  # shown where one fails
         figures[name] = by_tp(folder, batches(), **settings)
+        world.barrier()
+        for group in [group for group in groups if group not in lasting]:
+            dist.destroy_process_group(group)  # or the threads of each case's groups would slow the later cases
     return figures
 
 

@@ -19,7 +19,7 @@ from tp.runs.store import Sweep
 @click.option("--plot", is_flag=True, help="Also draw the curves; for a sweep, those of the best six runs.")
 @json_option
 def compare(names: tuple[str, ...], keys: tuple[str, ...], plot: bool, as_json: bool) -> None:
-    """Show how runs differ in settings and metrics, or rank the runs of a sweep."""
+    """Show how runs differ in settings and metrics. The runs of a sweep are ranked."""
     found = [find(name) for name in names]
     runs = dict.fromkeys(run for item in found for run in (item.runs() if isinstance(item, Sweep) else [item]))
     entries = comparison.compare(list(runs))

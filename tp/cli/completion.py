@@ -52,7 +52,7 @@ def keys(ctx: click.Context) -> Iterable[str]:
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def completion(ctx: click.Context, shell: str) -> None:
-    """Print the shell code that completes commands, experiments and keys.
+    """Print the code for shell completion. It completes commands, experiments and keys.
 
     In ~/.bashrc: eval "$(tp completion bash)"
     """

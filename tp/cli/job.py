@@ -55,7 +55,7 @@ def job() -> None:
 @click.option("--project", help="Only runs of this project.")
 @json_option
 def ls(experiment: str | None, states: tuple[str, ...], project: str | None, as_json: bool) -> None:
-    """List runs, the newest last: all, or those of an experiment or a sweep."""
+    """List runs, the newest last. A name limits it to an experiment or a sweep."""
     runs = store().runs()
     rows = [report.summary(run, found) for run, found in zip(runs, statuses(runs), strict=True)]
     rows = [row for row in rows if experiment is None or experiment in (row.get("experiment"), row.get("sweep"))]
@@ -202,7 +202,7 @@ def stop(names: tuple[str, ...], now: bool, as_json: bool) -> None:
 @click.option("-s", "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a setting from here on.")
 @launching
 def resume(name: str, profile: str | None, settings: tuple[str, ...], queueing: Queueing) -> Submission:
-    """Go on with a run from its last checkpoint, or with the unfinished runs of a sweep."""
+    """Go on with a run from its last checkpoint. For a sweep, go on with its unfinished runs."""
     found = find(name)
     if settings:
         experiment = Snapshot.read((found.dir if isinstance(found, Sweep) else found.home) / "snapshot").experiment()

@@ -20,13 +20,15 @@ from tp.lab.lock import LOCK_FILE, Lock
 from tp.lab.resolve import kept_defaults, resolve
 
 _method = click.option("--method", metavar="ID", shell_complete=completion.methods, help="One of `tp methods`.")
-_framework = click.option("--framework-version", metavar="V", help="The version of what the method runs on.")
+_framework = click.option(
+    "--framework-version", metavar="V", help="The version of the method's framework, such as TRL."
+)
 
 
 @click.command()
 @click.argument("folder", metavar="[DIR]", default=".", type=click.Path(path_type=Path))
 def init(folder: Path) -> None:
-    """Make a lab, or add to one the shipped configs that it lacks."""
+    """Make a lab. In an existing lab, add the shipped configs that are missing."""
     root = folder.expanduser().absolute()
     added = scaffold.init_lab(root)
     click.echo(f"{printable(str(root))} is a lab; {len(added)} files added. Next: tp new my-grpo --method grpo")
@@ -80,7 +82,7 @@ def _import(lab: Lab, name: str, file: Path, method: str | None, framework_versi
 @_framework
 @click.option("--dry-run", is_flag=True, help="Say which defaults would change, and leave the lock as it is.")
 def lock(exp: str, method: str | None, framework_version: str | None, dry_run: bool) -> None:
-    """Pin an experiment to the installed version of its method, and say which defaults that changes."""
+    """Pin an experiment to its method's installed version. It says which defaults that changes."""
     experiment = Lab.find().experiment(exp)
     recipe = find_recipe(method) if method else experiment.recipe
     if not method and framework_version is None and experiment.lock.framework_version in recipe.framework_versions:

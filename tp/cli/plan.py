@@ -38,7 +38,7 @@ _PARTS = {
 @click.option("--verify", is_flag=True, help="Also run the trainer at full size here, on tensors that hold no data.")
 @json_option
 def plan(experiment: Experiment, profile: str | None, overrides: tuple[str, ...], verify: bool, as_json: bool) -> None:
-    """Show how an experiment would be laid out on a profile, and its memory."""
+    """Show an experiment's layout and memory on a profile."""
     hardware = find_profile(required_profile(profile, experiment), experiment.lab.root)
     use_caches(hardware)
     resolved = resolve(experiment, hardware, overrides)

@@ -25,7 +25,7 @@ _MARKS = {"passed": ("✓", "green"), "warning": ("!", "yellow"), "skipped": ("-
 @experiment_options
 @json_option
 def rehearse(experiment: Experiment, profile: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
-    """Run an experiment for two steps on this machine's CPU, with a small random model."""
+    """Run an experiment in miniature. It takes two steps on this machine's CPU, with a small random model."""
     if profile is None:
         resolved = resolve(experiment, None, overrides)
         warn(resolved.warnings)

@@ -53,7 +53,7 @@ def _start(task: ResultTask, profile: str, queueing: Queueing, dry_run: bool, as
 @_step
 @click.option("--merge", is_flag=True, help="Merge a LoRA adapter into the model.")
 @click.option("--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), help="By default as trained.")
-@_profile("Run it as a job there, instead of here.", required=False)
+@_profile("Export in a job with this profile, and not on this machine.", required=False)
 @_wait
 @queueing_options
 def export(
@@ -87,7 +87,7 @@ def export(
 @_profile("Hardware, such as h200:1.", required=True)
 @_step
 @click.option("--data", metavar="FILE", help="The rows to score; by default the run's validation data.")
-@click.option("--environment", metavar="NAME", help="Play episodes in it; by default in the run's, if it has one.")
+@click.option("--environment", metavar="NAME", help="The environment to play in; by default the run's.")
 @click.option("--reward", "rewards", multiple=True, metavar="NAME", help="By default the run's rewards, or math.")
 @click.option("-k", "--samples", metavar="N", help="Responses for each prompt, for pass@k; by default 1.")
 @click.option("--temperature", metavar="T", help="By default 0 for one sample, and otherwise 1.")
@@ -157,7 +157,7 @@ def serve(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Start an OpenAI-compatible server as a job, and say how to reach it."""
+    """Start an OpenAI-compatible server as a job. It says how to reach the server."""
     lab = Lab.of_runs()
     key = f"tp-{secrets.token_urlsafe(24)}"
     subject = Subject.find(RunStore(lab.runs), target, step, queueing.after)

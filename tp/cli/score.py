@@ -28,8 +28,15 @@ _GROUPS_AT_ONCE, _ERRORS_SHOWN = 512, 10
 
 @click.command()
 @click.argument("file")
-@click.option("--reward", "name", required=True, help=f"A registered reward, or {FOLDER}/FILE.py:FUNCTION.")
-@click.option("-o", "--option", "-s", "--set", "options", multiple=True, metavar="KEY=VALUE", help="An option of it.")
+@click.option(
+    "--reward",
+    "name",
+    required=True,
+    help=f"A registered reward, {FOLDER}/FILE.py:FUNCTION, or package.module:FUNCTION.",
+)
+@click.option(
+    "-o", "--option", "-s", "--set", "options", multiple=True, metavar="KEY=VALUE", help="An option of the reward."
+)
 @click.option("--timeout", type=click.FloatRange(0, 1e5, min_open=True), help="Seconds for one completion.")
 @click.option("--model", help="Count the completions' tokens with this model's tokenizer.")
 @click.option("--encoding", help="The file's text encoding, if it is not Unicode.")

@@ -31,7 +31,7 @@ def queueing_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the options of every command that submits. The command takes ``queueing``, ``dry_run`` and ``as_json``."""
 
     @click.option(
-        "--time", metavar="LIMIT", help="The time limit, such as 90m or 12:00:00. Training requeues after it."
+        "--time", metavar="LIMIT", help="The time limit, such as 90m or 12:00:00. A training job then requeues."
     )
     @click.option("--partition", help="Slurm's partition, instead of the profile's.")
     @click.option("--account", help="Slurm's account, instead of the profile's.")
@@ -109,7 +109,10 @@ def print_started(started: Started, as_json: bool, wait: bool) -> None:
 @click.option("--rehearse", is_flag=True, help="Submit only if `tp rehearse` passes.")
 @click.option("--trace", is_flag=True, help="Save a profiler's trace of steps 2 to 4 in the run's traces/.")
 @click.option(
-    "--then", multiple=True, type=click.Choice(["export", "eval"]), help="Queue this behind the run. May be repeated."
+    "--then",
+    multiple=True,
+    type=click.Choice(["export", "eval"]),
+    help="A job to start when the run has completed. May be repeated.",
 )
 @launching
 def submit(
@@ -153,8 +156,12 @@ def submit(
 @click.option("--seed", type=int, help="The seed of those draws; by default 0.")
 @click.option("--max-parallel", type=click.IntRange(1), metavar="N", help="Run at most N at a time.")
 @click.option("--early-stop", is_flag=True, help="Stop the runs that fall behind on the method's objective.")
-@click.option("--first-rung", type=click.IntRange(1), metavar="STEP", help="Judge no run before this step.")
-@click.option("--keep-one-in", type=click.IntRange(2), metavar="N", help="The share that goes on at a rung; default 2.")
+@click.option(
+    "--first-rung", type=click.IntRange(1), metavar="STEP", help="The first step at which --early-stop compares runs."
+)
+@click.option(
+    "--keep-one-in", type=click.IntRange(2), metavar="N", help="At each comparison, keep one run in N; default 2."
+)
 @_init_from
 @launching
 def sweep(
@@ -171,7 +178,7 @@ def sweep(
     init_from: str | None,
     queueing: Queueing,
 ) -> Submission:
-    """Check every variant of an experiment, and run them as one Slurm array."""
+    """Run variants of an experiment as one Slurm array. Every variant is checked first."""
     if seed is not None and draws is None:
         raise InputError("--seed is for the draws of --random; a run's own seed is a setting, such as -s grpo.seed=1")
     if (first_rung or keep_one_in) and not early_stop:

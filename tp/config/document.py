@@ -140,6 +140,8 @@ class Document:
             return InputError(f"{self.place(number - 1)}: a non-breaking space; use ordinary spaces")
         elif "\xa0" in line:
             cause = "a non-breaking space; use ordinary spaces"
+        elif "escape character" in str(error.problem):
+            cause = "in double quotes a backslash starts an escape; put LaTeX or a Windows path in single quotes"
         elif line.startswith(("<<<<<<<", "=======", ">>>>>>>")):
             cause = "a git conflict marker; finish the merge"
         elif line.startswith("```"):

@@ -19,7 +19,7 @@ from tp.config.keys import value_at
 from tp.config.node import Key, Node, Place, dotted
 from tp.config.references import DATA_FOLDERS, Unresolved, Unset
 
-_BRACES = re.compile(r"\$\{|\}")
+_BRACES = re.compile(r"\$?\{|\}")
 _KEY = re.compile(r"(\.*)([A-Za-z_][\w-]*(?:\.[\w-]+|\[\d+\])*)")
 _ENVIRONMENT = re.compile(r"oc\.env:\s*(\w+)\s*(?:,(.*))?", re.DOTALL)
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
@@ -140,6 +140,10 @@ def _outermost(text: str) -> Iterator[tuple[int, int]]:
             depth += 1
             if depth > _MAX_DEPTH:
                 return
+        elif brace[0] == "{":
+            # A default may hold \boxed{}. Elsewhere a lone brace is text, which must not swallow later references.
+            if depth > 0 and text.startswith("${oc.env:", start):
+                depth += 1
         elif depth > 0:
             depth -= 1
             if depth == 0:

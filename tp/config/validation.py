@@ -80,7 +80,7 @@ def _follow(
         if not on_node and (maybe_path or not takes_text(annotation)):
             deferred.add(key)
             if literal and not takes_text(annotation):
-                message = f"{dotted(key)}: {show(value)} names no key, so the job will fail; check the name"
+                message = f"{dotted(key)}: {show(value)} names no key or resolver of tp, so the job will fail; fix it"
                 problems.append(Problem(place, key, message, warning=True))
         if type(value) in (int, float) or (isinstance(value, str) and not takes_text(annotation)):
             value = typed(Node(str(value), place, bare=True), annotation)

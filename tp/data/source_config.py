@@ -78,7 +78,7 @@ _ALTERNATIVES = (
 
 class SourceConfig(ReadingConfig):
     data_path: str | None = setting(None, "A file, folder or glob. It wins over dataset_name.", often=True)
-    dataset_name: str | None = setting(None, "A Hugging Face data set, such as openai/gsm8k.")
+    dataset_name: str | None = setting(None, "A Hugging Face data set, such as openai/gsm8k.", often=True)
     subset: str | None = setting(None, "The data set's configuration, such as main.")
     split: str | None = setting(None, "The data set's split; null is train, or validation under data.validation.")
     weight: float | None = setting(None, "This source's share of a mix; null takes each row once.", gt=0)

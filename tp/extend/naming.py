@@ -13,7 +13,7 @@ import ast
 import re
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import find_spec
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
 from tp.config.schema import Context
@@ -21,6 +21,7 @@ from tp.errors import InputError, suggest
 from tp.extend import pickled
 
 _FILES = (".py", pickled.SUFFIX)
+_MOST_HOPS = 8
 _IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+")
 
 
@@ -55,10 +56,23 @@ def read_code(name: str, folder: str, context: Context) -> NamedCode:
     if is_local(name):
         file = _file_in_lab(where, folder, context)
         return NamedCode(where, wanted, str(file.resolve()), file.stem, _parse(file))
-    file = installed_file(where, instead=f"{folder}/FILE.py:{wanted}")
+    return _read_installed(where, wanted, instead=f"{folder}/FILE.py:{wanted}")
+
+
+def _read_installed(module: str, wanted: str, instead: str, hops: int = _MOST_HOPS) -> NamedCode:
+    """Where the module only imports that name, as a package's ``__init__.py`` does, it follows the import."""
+    file = installed_file(module, instead)
     if file.suffix != ".py":
-        raise InputError(f"{where} has no Python source to check; name the module that defines {wanted}")
-    return NamedCode(where, wanted, where, where.rpartition(".")[2], _parse(file))
+        raise InputError(f"{module} has no Python source to check; name the module that defines {wanted}")
+    statements = _parse(file)
+    package = module if file.stem == "__init__" else module.rpartition(".")[0]
+    imports = [node for node in statements if isinstance(node, ast.ImportFrom)]
+    for node in imports:
+        for alias in node.names:
+            if (alias.asname or alias.name) == wanted and hops > 0:
+                source = resolve_name("." * node.level + (node.module or ""), package)
+                return _read_installed(source, alias.name, instead, hops - 1)
+    return NamedCode(module, wanted, module, module.rpartition(".")[2], statements)
 
 
 def installed_file(module: str, instead: str) -> Path:
@@ -73,6 +87,9 @@ def installed_file(module: str, instead: str) -> Path:
 
 
 def suggest_component(name: str, registered: list[str], folder: str, context: Context) -> str:
+    module, _, last = name.rpartition(".")
+    if _IMPORT_PATH.fullmatch(f"{module}:{last}"):
+        return f"for installed code, write {module}:{last}"
     files = [f"{folder}/{file.name}" for file in (context.lab / folder).glob("[!_]*.py")]
     meant = f"{folder}/{name}.py"
     return suggest(meant if meant in files else name, [*registered, *files])

@@ -9,7 +9,7 @@ from tp.lab.catalogue import default_text, keys
 from tp.lab.lab import Experiment
 from tp.lab.resolve import resolve
 
-_WIDEST_VALUE = 32
+_WIDEST_VALUE = 40
 
 
 def cheat_sheet(experiment: Experiment) -> str:
@@ -25,7 +25,7 @@ def cheat_sheet(experiment: Experiment) -> str:
             (key["key"], _value(key, values), recipe.usual.get(key["key"], ""), key["description"]) for key in often
         ]
         lines += ["", "Keys that are often changed. VALUE is as this file was made; `tp config` shows it after edits."]
-        lines += _table([("KEY", "VALUE", "USUAL", ""), *rows])
+        lines += _table([("KEY", "VALUE", "USUAL", "MEANING"), *rows])
     return "".join(f"# {' '.join(line.splitlines())}".rstrip() + "\n" for line in lines)
 
 

@@ -4,17 +4,20 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tp.cluster.profiles import Profile
 from tp.config.node import printable
 from tp.errors import InputError
 from tp.lab.lab import Experiment
 from tp.lab.resolve import Resolved, resolve
-from tp.launch.dispatch import Dispatch
 from tp.launch.downloads import fetch_all, fetch_model_configs
 from tp.launch.fit import Fit, fit
 from tp.loop.undeclared import as_method
 from tp.plan.workload import GIB
+
+if TYPE_CHECKING:  # `tp validate` has no use for the code that talks to Slurm
+    from tp.launch.dispatch import Dispatch
 
 _MOST_LINES = 10
 
@@ -83,7 +86,7 @@ def config_warnings(runs: Sequence[CheckedRun]) -> list[str]:
     return list(dict.fromkeys(line for run in runs for line in run.warnings))[:_MOST_LINES]
 
 
-def site_warnings(runs: Sequence[CheckedRun], dispatch: Dispatch) -> list[str]:
+def site_warnings(runs: Sequence[CheckedRun], dispatch: "Dispatch") -> list[str]:
     """Of the disk that gets the checkpoints, and of the Python that will run the job."""
     warnings = _disk_warnings(runs, dispatch.store.dir)
     if as_method(runs[0].resolved.config):

@@ -17,7 +17,9 @@ def read_reward(name: str, context: Context) -> tuple[Reward, type[Section]]:
     public = [function for function in functions if not function.startswith("_")]
     chosen = wanted or (public[0] if len(public) == 1 else "reward")
     if chosen not in functions:
-        raise InputError(f"{path} defines no function {chosen}; write {path}:FUNCTION, and {suggest(chosen, public)}")
+        form = "" if wanted else f"write {path}:FUNCTION; "
+        fix = form + suggest(chosen, public) if public else "write it with def"
+        raise InputError(f"{path} defines no function {chosen}; {fix}")
     arguments = functions[chosen].args
     positional = arguments.posonlyargs + arguments.args
     if not positional:

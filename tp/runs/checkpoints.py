@@ -58,7 +58,9 @@ class Checkpoints:
         run = self.folder.parent.name
         checkpoints = self.all()
         if not checkpoints:
-            raise InputError(f"{run} has no checkpoint; wait for its first, or check checkpointing.enabled")
+            raise InputError(
+                f"{run} has no checkpoint; wait for its first, or start from the model if it has ended without one"
+            )
         if which == "latest":
             return checkpoints[-1]
         if which == "best":

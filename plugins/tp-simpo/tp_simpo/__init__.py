@@ -29,6 +29,7 @@ def tp_recipes() -> list[tp.Recipe]:
     return [
         tp.Recipe(
             name="simpo/simpo",
+            usual={"policy.optimizer.kwargs.lr": "3e-7 to 1e-6", "simpo.beta": "2 to 10", "simpo.gamma": "0.5 to 3"},
             summary="Preference optimization without a reference model",
             schema="tp_simpo:Config",
             run="tp_simpo.loop:run",

@@ -72,7 +72,7 @@ class Actor(Section):
     clip_ratio_high: float = setting(0.2, "How far above 1.", gt=0)
     entropy_coeff: float = setting(0.0, "Weight of the entropy bonus.", ge=0)
     use_kl_loss: bool = setting(True, "Penalise the KL to the initial model in the loss.")
-    kl_loss_coef: float = setting(0.001, "Its weight.", ge=0, often=True)
+    kl_loss_coef: float = setting(0.001, "The weight of the KL loss.", ge=0, often=True)
     loss_agg_mode: Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"] = (
         setting("token-mean", "What the loss is divided by.")
     )

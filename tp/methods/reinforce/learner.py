@@ -39,7 +39,7 @@ class LearnerConfig(Section):
     epochs: int = setting(2, "Passes over each batch, each with one update.", ge=1)
     grad_clip: float | None = setting(0.2, "Gradients are scaled down to this norm; null turns that off.", gt=0)
     max_train_len: int | None = setting(None, "Only this many tokens of a prompt and its reply are trained on.", ge=2)
-    max_generation_len: int = setting(4096, "The loss normaliser, and by default the longest reply.", ge=1, often=True)
+    max_generation_len: int = setting(4096, "Divides the loss. By default also the longest reply.", ge=1, often=True)
     lora_cfg: AdapterConfig = AdapterConfig()
     activation_checkpointing: bool | None = setting(None, "Recompute layers to save memory; null is planned.")
     gradient_checkpointing: bool | None = setting(None, "Another name for activation_checkpointing.")
