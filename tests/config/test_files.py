@@ -51,6 +51,7 @@ REFUSED = {
     "two documents": ("project: a\n---\nproject: b\n", "config.yaml:3: a second YAML document"),
     "conflict": ("grpo:\n<<<<<<< HEAD\n  seed: 1\n=======\n", "config.yaml:2: a git conflict marker"),
     "space after a key": ("project:\xa0a\ngrpo: {}\n", "config.yaml:1: a non-breaking space"),
+    "French above": ("project: 'note:\xa0a'\n```\n", "config.yaml:2: a Markdown code fence"),
     "LaTeX": ('project: "\\sqrt{2}"\n', "in single quotes"),
     "fence": ("```yaml\nproject: a\n```\n", "config.yaml:1: a Markdown code fence"),
     "flow reference": ("grpo: {seed: ${a}}\n", "put quotes around ${...}"),

@@ -157,3 +157,16 @@ def test_omegaconf_is_imported_only_for_a_config_with_references(experiment):
     assert subprocess.check_output(command) == b"False\n"
     made.config_file.write_text(made.config_file.read_text().replace("val_period: 2", "val_period: '${grpo.seed}'"))
     assert subprocess.check_output(command) == b"True\n"
+
+
+def test_a_sources_file_is_checked_while_its_seed_is_not_known(tp, experiment):
+    experiment("data: {train: {data_path: absent.jsonl, seed: '${oc.env:SEED}'}}")
+    code, _, err = tp("validate", "x")
+    assert code == 2 and "absent.jsonl" in err
+
+
+def test_a_sources_rows_are_checked_while_its_seed_is_not_known(tp, experiment):
+    made = experiment("data: {train: {data_path: rows.jsonl, seed: '${oc.env:SEED}'}}")
+    (made.folder / "rows.jsonl").write_text('{"question": "1 + 1?"\n' + ROW)
+    code, _, err = tp("validate", "x")
+    assert code == 2 and "rows.jsonl:1" in err

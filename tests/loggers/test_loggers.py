@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -108,6 +109,7 @@ def test_a_logger_that_hangs_is_ended(toy, spy, capsys):
     forwarders.end()
     assert capsys.readouterr().out == "tp: the logger hanging did not finish in time, and may lack the last steps\n"
     assert not hung.is_running()
+    assert forwarders._processes["hanging"].returncode == -signal.SIGKILL
 
 
 def test_loggers_are_validated_like_any_key(toy, spy, tp):

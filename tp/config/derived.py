@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 from pydantic import create_model
@@ -33,7 +32,7 @@ def completed(schema: type[_S], given: Section | None, values: Mapping[str, Call
     def value_of(name: str) -> Any:
         if name in values:
             return values[name]()
-        own = attrgetter(name)(given) if name in given_keys else None
+        own = getattr(given, name) if name in given_keys else None
         if inner := _below(name, values):
             return completed(cast(type[Section], schema.model_fields[name].annotation), own, inner)
         return own

@@ -131,12 +131,14 @@ class Document:
         unclosed = any(word in (error.context or "") for word in ("quoted", "flow", "simple key"))
         mark = error.context_mark if unclosed and error.context_mark else error.problem_mark
         number = mark.line if mark else 0
-        line_above, line = ["", *self.text.split("\n"), "", ""][number : number + 2]
+        lines = dict(enumerate(self.text.split("\n")))
+        line = lines.get(number, "")
+        line_above = lines.get(number - 1, "")
         if "nesting" in str(error.problem):  # libyaml looks ahead, and has a limit of its own
             cause = _TOO_DEEP
         elif re.match(r"[ -]*\t", line) or "'\\t'" in str(error.problem):
             cause = "a tab in the indentation; YAML takes only spaces"
-        elif ":\xa0" in line_above:  # it joins the key to its value, which is noticed a line later
+        elif re.match(r"[ -]*[\w.-]+:\xa0", line_above):  # it joins a key to its value, which is noticed a line later
             return InputError(f"{self.place(number - 1)}: a non-breaking space; use ordinary spaces")
         elif "\xa0" in line:
             cause = "a non-breaking space; use ordinary spaces"

@@ -116,7 +116,8 @@ def canonical(layer: Node, schema: type[BaseModel]) -> tuple[Node, list[Problem]
     """The layer with every key under its main name, and the pairs of names that disagree."""
     problems = []
     for other, name in aliases(schema).items():
-        node = layer.get(old := other.split("."))
+        old = other.split(".")
+        node = layer.get(old)
         if node is None:
             continue
         new: Key = tuple(name.split("."))

@@ -111,7 +111,8 @@ class Curves:
 
     def _add(self, line: Line) -> None:
         self._count += 1
-        table = self._tables.get(keys := tuple(line))
+        keys = tuple(line)
+        table = self._tables.get(keys)
         if table is None:
             table = self._tables[keys] = array("d")
         values = [*line.values(), self._count]

@@ -54,8 +54,7 @@ class Columns:
 
 
 def _mapped(config: ReadingConfig) -> dict[str, str]:
-    values = dict(config)
-    given = {part: values[key] for part, key in _SETTINGS.items()}
+    given = {part: getattr(config, key) for part, key in _SETTINGS.items()}
     given["prompt"] = config.input_key or config.prompt_key
     return {part: name for part, name in given.items() if name}
 

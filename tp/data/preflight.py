@@ -26,8 +26,8 @@ def check_sources(train: _Sources, validation: _Sources, need: Need | None, cont
     if 0 < len(unweighted) < len(train):
         yield Finding(unweighted[0], "has no weight, and another source has; give every source one, or none")
     for key, source in validation.items():
-        for name, value in (("weight", source.weight), ("split_validation_size", source.split_validation_size)):
-            if value:
+        for name in ("weight", "split_validation_size"):
+            if getattr(source, name):
                 yield Finding(f"{key}.{name}", "applies to training data only; remove it")
     for key, source in (train | validation).items():
         yield from _check_rows(key, source, need, context)

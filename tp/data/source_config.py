@@ -87,9 +87,9 @@ class SourceConfig(ReadingConfig):
 
     def completed(self, default: ReadingConfig, split: str) -> "SourceConfig":
         """This source with ``data.default`` filled in."""
-        own = {key for key, value in self if value is not None}
+        own = {key for key in ReadingConfig.model_fields if getattr(self, key) is not None}
         own |= {key for pair in _ALTERNATIVES if own.intersection(pair) for key in pair}
-        rest = {key: value for key, value in default if key not in own}
+        rest = {key: getattr(default, key) for key in ReadingConfig.model_fields if key not in own}
         return self.model_copy(update=rest | {"split": self.split or split})
 
     def check(self, context: Context) -> Iterable[Finding]:

@@ -107,7 +107,8 @@ class ClassConfig(Section, extra="allow"):
         known = {path.rpartition(":")[2]: path for path in (self.base, *self.named.values())}
         bases = [ast.unparse(base).rpartition(".")[2] for base in node.bases]
         base = load(self.base)
-        whole = f"{pickled.SUFFIX}:" in f"{self.type}:"  # a pickled class's outline lists all its bases and methods
+        file = self.type.rpartition(":")[0] or self.type
+        whole = file.endswith(pickled.SUFFIX)  # a pickled class's outline lists all its bases and methods
         if not set(bases) - {"object"} or (whole and base.__name__ not in bases):
             raise InputError(f"{node.name} must be a subclass of {self.base.replace(':', '.')}")
         if whole and (lacking := {*getattr(base, "__abstractmethods__", ())} - methods_of(node).keys()):

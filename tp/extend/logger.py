@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -54,7 +53,7 @@ class LoggerSection(Section):
 
     def is_enabled(self, name: str) -> bool:
         key = f"{name}_enabled"
-        return key in type(self).model_fields and bool(attrgetter(key)(self))
+        return key in type(self).model_fields and bool(getattr(self, key))
 
     def check(self, context: Context) -> Iterable[Finding]:
         for logger in self.loggers:

@@ -185,7 +185,7 @@ def _resolve(
 ) -> Resolved:
     experiment.check_lock()
     recipe = experiment.recipe
-    schema = experiment.recipe.load_schema()
+    schema = recipe.load_schema()
     files, context = _read(experiment)
     given = (
         _locked_defaults(experiment)

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -44,7 +44,7 @@ def check_run(experiment: Experiment, profile: Profile, overrides: Sequence[str]
 def check_variants(
     experiment: Experiment, profile: Profile, variants: Sequence[tuple[Mapping[str, str], Sequence[str]]]
 ) -> list[CheckedRun]:
-    """A variant is what it varies, and all its overrides.
+    """Each variant is a pair: the settings that the sweep varies, and all of the run's overrides.
 
     It raises one error that has each distinct complaint once, with the first variant that drew it.
     """
@@ -79,7 +79,8 @@ def with_inputs(runs: Sequence[CheckedRun]) -> list[CheckedRun]:
     """Downloads what the jobs will read. Weights come last, so that none are downloaded for a job that cannot run."""
     runs = with_model_configs(runs)
     fetch_all([run.resolved for run in runs])
-    return runs
+    # The plan that is recorded goes by the model's own config.json, also where a rehearsal downloaded that.
+    return [replace(run, fit=fit(run.resolved, run.fit.profile)) for run in runs]
 
 
 def config_warnings(runs: Sequence[CheckedRun]) -> list[str]:

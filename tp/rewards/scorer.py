@@ -47,7 +47,7 @@ class _Part:
         if len(errors) < len(results):
             self.succeeded, self.errors_in_a_row = True, 0
         elif errors:
-            self.errors_in_a_row = self.errors_in_a_row + len(errors)
+            self.errors_in_a_row += len(errors)
             self.last_error = errors[0]
         return results
 

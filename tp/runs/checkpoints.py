@@ -58,9 +58,7 @@ class Checkpoints:
         run = self.folder.parent.name
         checkpoints = self.all()
         if not checkpoints:
-            raise InputError(
-                f"{run} has no checkpoint; wait for its first, or start from the model if it has ended without one"
-            )
+            raise InputError(f"{run} has no checkpoint; wait for its first, or check checkpointing.enabled")
         if which == "latest":
             return checkpoints[-1]
         if which == "best":

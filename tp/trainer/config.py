@@ -127,8 +127,8 @@ class PolicyConfig(Section):
 
     def check(self, context: Context) -> Iterable[Finding]:
         schedule, peak = self.megatron_cfg.scheduler, self.optimizer.kwargs.lr
-        for key, rate in (("lr_warmup_init", schedule.lr_warmup_init), ("min_lr", schedule.min_lr)):
-            if rate > peak:
+        for key in ("lr_warmup_init", "min_lr"):
+            if getattr(schedule, key) > peak:
                 yield Finding(f"megatron_cfg.scheduler.{key}", f"is above the learning rate {peak:g}; lower it")
         try:
             model = known_shape(self.model_name, context)

@@ -22,9 +22,9 @@ class Data(Section):
     seed: int = setting(42, "Seeds that order.", ge=0, lt=2**32)
 
     def check(self, context: Context) -> Iterable[Finding]:
-        for key, path in (("train_files", self.train_files), ("val_files", self.val_files)):
+        for key in ("train_files", "val_files"):
             try:
-                if path:
+                if path := getattr(self, key):
                     check_rows(path, context, self.train_batch_size if key == "train_files" else 1)
             except InputError as error:
                 yield Finding(key, str(error))

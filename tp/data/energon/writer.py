@@ -86,7 +86,7 @@ class _Shards:
         if self._tar is None or self._samples >= SHARD_SAMPLES or self._tar.offset >= SHARD_BYTES:
             self.close()
             self._tar = tarfile.TarFile(self._folder / f"{self._split}-{self._shards:06}.tar", "w")
-            self._shards = self._shards + 1
+            self._shards += 1
             self._samples = 0
         for extension, content in files.items():
             member = tarfile.TarInfo(f"{key}.{extension}")

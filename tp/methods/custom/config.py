@@ -24,6 +24,7 @@ class CustomConfig(Section, extra="allow"):
             yield Finding("", f"{script} was saved as Windows saves text, which bash can't read; run dos2unix on it")
         elif line := holds_secret(script):
             yield Finding("", f"{script}:{line}: looks like a secret; export it in your shell, which jobs inherit")
-        for key, path in (("train_data", self.train_data), ("validation_data", self.validation_data)):
+        for key in ("train_data", "validation_data"):
+            path = getattr(self, key)
             if path and path.startswith("/") and not (os.path.exists(path) or any(iglob(path))):
                 yield Finding(key, f"there is no {path} here; the script will get it all the same", warning=True)

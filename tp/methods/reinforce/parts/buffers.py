@@ -25,7 +25,7 @@ class EpisodeBuffer(BaseBuffer):
         evicted = set()
         if spare > 0:
             for episode, length in self._shuffled(random):
-                spare = spare - length
+                spare -= length
                 if spare < 0:
                     break
                 evicted.add(episode)
