@@ -31,6 +31,7 @@ _PUBLIC = {
     "CheckpointingConfig": "tp.loop.config",
     "DataConfig": "tp.data.config",
     "Example": "tp.data.example",
+    "DataLayout": "tp.extend.data_layout",
     "Training": "tp.loop.training",
     "Sample": "tp.trainer.batch",
     "Batch": "tp.trainer.batch",

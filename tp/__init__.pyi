@@ -11,6 +11,7 @@ from tp.data.example import Example as Example
 from tp.errors import InputError as InputError
 from tp.errors import JobError as JobError
 from tp.extend.contract import check_plugin as check_plugin
+from tp.extend.data_layout import DataLayout as DataLayout
 from tp.extend.energon import Conversation as Conversation
 from tp.extend.energon import Cooker as Cooker
 from tp.extend.energon import Encoded as Encoded

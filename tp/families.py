@@ -3,6 +3,7 @@
 from tp.extend.block import Block, StepSettings
 from tp.extend.blocks import MLP, Attention, Experts, LinearAttention, Norm, Rotary
 from tp.extend.family import LayerSpec, ModelFamily, ModelShape
+from tp.extend.model_config import with_defaults
 from tp.extend.weights import HFTensor, Weight
 
 __all__ = [
@@ -19,4 +20,5 @@ __all__ = [
     "Rotary",
     "StepSettings",
     "Weight",
+    "with_defaults",
 ]

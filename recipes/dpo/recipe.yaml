@@ -1,6 +1,6 @@
 name: tp/dpo
 aliases: [nemo-rl/dpo]
-version: "1.0"
+version: "1.1"
 summary: Direct preference optimization on pairs of a chosen and a rejected response
 framework_versions: ["0.1"]
 schema: tp.methods.dpo.config:DPOConfig

@@ -1,6 +1,6 @@
 name: tp/sft
 aliases: [nemo-rl/sft]
-version: "1.0"
+version: "1.1"
 summary: Supervised fine-tuning on the assistant's turns of conversations
 framework_versions: ["0.1"]
 schema: tp.methods.sft.config:SFTConfig

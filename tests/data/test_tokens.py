@@ -86,9 +86,11 @@ def test_exactly_one_start_token(folder, tmp_path):
 )
 def test_a_template_that_drops_earlier_thinking(folder, last, arguments, expected):
     tokenizer, messages = load(folder, THINKING, **arguments), talk("a", "<think>x</think>b", "c", last)
-    tokens = tokenizer.conversation(Example(messages))
+    with pytest.raises(InputError, match=r"drops the reasoning of message 2 .*only_unmask_final.*drop_reasoning"):
+        tokenizer.conversation(Example(messages))
+    tokens = tokenizer.conversation(Example(messages), last_only=True)
     assert tokens.ids == reference(folder).apply_chat_template(messages, chat_template=THINKING, return_dict=False)
-    assert trained(tokenizer, tokens) == ["b<|im_end|>", expected + "<|im_end|>"]
+    assert trained(tokenizer, tokens) == [expected + "<|im_end|>"]
 
 
 def test_tool_calls_are_trained_and_their_results_are_not(folder):

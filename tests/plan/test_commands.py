@@ -50,7 +50,7 @@ def offline(monkeypatch, tmp_path, experiment):
 def queued(monkeypatch, lab):
     """Flags for a job whose submission stops short of Slurm, on a model of 8B that has only its config."""
     monkeypatch.setattr(sbatch, "sbatch", lambda script: "7")
-    monkeypatch.setattr(sbatch, "expected_start", lambda script: None)
+    monkeypatch.setattr(sbatch, "forecast", lambda script: sbatch.Forecast())
     monkeypatch.setattr(shutil, "which", lambda name: name)
     (model := lab.root / "model").mkdir()
     (model / "config.json").write_text(json.dumps(EIGHT_B))

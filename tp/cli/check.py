@@ -7,9 +7,10 @@ from tp.cli.terminal import json_option, print_json
 from tp.cluster.profiles import find_profile
 from tp.config.node import printable
 from tp.config.writer import explained, inline, to_yaml
+from tp.inspection.model import unchecked_models
 from tp.lab.lab import Experiment
 from tp.lab.resolve import Resolved, resolve
-from tp.launch.preflight import check_run
+from tp.launch.preflight import check_run, model_warnings
 
 
 def _resolve(experiment: Experiment, spec: str | None, overrides: tuple[str, ...], **how: bool) -> Resolved:
@@ -23,14 +24,17 @@ def _resolve(experiment: Experiment, spec: str | None, overrides: tuple[str, ...
 @experiment_options
 @json_option
 def validate(experiment: Experiment, profile: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
-    """Check an experiment. Success prints nothing."""
+    """Check an experiment. It prints nothing where all is well, and all could be checked."""
     if profile is None:
-        warnings = resolve(experiment, None, overrides).warnings
+        resolved = resolve(experiment, None, overrides)
+        warnings = resolved.warnings + model_warnings(resolved)
     else:
-        warnings = check_run(experiment, find_profile(profile, experiment.lab.root), overrides).warnings
-    warn(warnings)
+        checked = check_run(experiment, find_profile(profile, experiment.lab.root), overrides)
+        resolved, warnings = checked.resolved, checked.warnings
+    unchecked = unchecked_models(resolved)
+    warn(warnings + unchecked)
     if as_json:
-        print_json({"warnings": warnings})
+        print_json({"warnings": warnings} | ({"unchecked": unchecked} if unchecked else {}))
 
 
 @click.command()

@@ -52,7 +52,7 @@ def source_config(context: Context, **settings: Any) -> SourceConfig:
 @click.option("--last-only", is_flag=True, help="With --model: only the assistant's last turn is trained.")
 @click.option("--hub", is_flag=True, help="FILE is the name of a Hugging Face data set.")
 @click.option("--subset", help="With --hub: the data set's configuration.")
-@click.option("--split", help="With --hub: the split, if not train.")
+@click.option("--split", help="With --hub, or a folder from save_to_disk: the split, if not train.")
 @click.option("--to-energon", "folder", type=Path, metavar="DIR", help="Write the rows and their images as shards.")
 @click.option("--holdout", type=float, help="With --to-energon: the share of the rows that go into the split val.")
 @_reading_options
@@ -72,7 +72,7 @@ def data(
     """Show how a data file, folder or glob is read."""
     if (chat_template or last_only) and not model:
         raise InputError("--chat-template and --last-only need --model")
-    if (settings["subset"] or settings["split"]) and not hub:
+    if not hub and (settings["subset"] or (settings["split"] and not Path(file, "dataset_dict.json").exists())):
         raise InputError("--subset and --split are for Hugging Face data sets; add --hub")
     if holdout is not None and not (folder and 0 <= holdout < 1):
         raise InputError("--holdout takes a share from 0 to below 1, and needs --to-energon")

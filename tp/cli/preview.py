@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from tp.cli.terminal import plain
+from tp.data.dialects import REASONING
 from tp.data.example import Example, Message
 from tp.data.rows import as_text
 from tp.data.tokens import ChatTokenizer, Tokens
@@ -18,7 +19,9 @@ _BAR = 40
 
 
 def as_record(example: Example) -> dict[str, Any]:
-    optional = {name: getattr(example, name) for name in ("chosen", "rejected", "tools")}
+    optional = {
+        name: getattr(example, name) for name in ("chosen", "rejected", "tools", "prefill", "chat_template_kwargs")
+    }
     record = {"messages": example.messages, "answer": example.answer, "extra": dict(example.extra)}
     return record | {name: value for name, value in optional.items() if value}
 
@@ -29,14 +32,16 @@ def describe(example: Example) -> Iterator[str]:
         fields += [(name, _turn_text(turn)) for turn in turns or ()]
     if example.answer is not None and example.answer != example.messages[-1]["content"]:
         fields.append(("answer", example.answer))
-    fields += [(name, as_text(value)) for name, value in (("tools", example.tools), ("extra", example.extra)) if value]
+    others = {"prefill": example.prefill, "tools": example.tools, "extra": example.extra}
+    fields += [(name, as_text(value)) for name, value in others.items() if value]
     for name, text in fields:
         yield click.style(f"  {name:<10}", bold=True) + _shortened(text).replace("\n", "\n" + " " * 12)
 
 
 def _turn_text(turn: Message) -> str:
     calls = [f"calls {as_text(call['function'])}" for call in turn.get("tool_calls", ())]
-    return "\n".join(filter(None, [as_text(turn["content"]), *calls]))
+    reasoning = f"reasons {turn[REASONING]}" if REASONING in turn else ""
+    return "\n".join(filter(None, [reasoning, as_text(turn["content"]), *calls]))
 
 
 def _shortened(text: str) -> str:
@@ -49,7 +54,7 @@ def _shortened(text: str) -> str:
 def sequences(example: Example, tokenizer: ChatTokenizer, last_only: bool) -> Sequence[Tokens]:
     if example.chosen:
         return tokenizer.pair(example)
-    if all(turn["role"] != "assistant" for turn in example.messages):
+    if example.prefill or all(turn["role"] != "assistant" for turn in example.messages):
         ids = tokenizer.prompt(example)
         return [Tokens(ids, [False] * len(ids))]
     return [tokenizer.conversation(example, last_only)]

@@ -18,6 +18,7 @@ from tp.data.files import find_files
 from tp.data.tokens import ChatTokenizer
 from tp.errors import InputError, JobError
 from tp.extend.reward import Completion
+from tp.models import hub
 from tp.rewards.config import RewardConfig, ScoringConfig, find_reward
 from tp.rewards.from_source import FOLDER
 from tp.rewards.scorer import Score, Scorer
@@ -38,7 +39,8 @@ _GROUPS_AT_ONCE, _ERRORS_SHOWN = 512, 10
     "-o", "--option", "-s", "--set", "options", multiple=True, metavar="KEY=VALUE", help="An option of the reward."
 )
 @click.option("--timeout", type=click.FloatRange(0, 1e5, min_open=True), help="Seconds for one completion.")
-@click.option("--model", help="Count the completions' tokens with this model's tokenizer.")
+@click.option("--model", help="Count tokens as this model does, and begin each reply as its chat template does.")
+@click.option("--chat-template", help="With --model: a template, or its file, instead of the model's own.")
 @click.option("--encoding", help="The file's text encoding, if it is not Unicode.")
 @click.option("-n", "--rows", "shown", type=click.IntRange(0), default=20, help="How many rows to show.")
 @click.option("--json", "as_json", is_flag=True, help="Print the list of scores.")
@@ -48,6 +50,7 @@ def score(
     options: tuple[str, ...],
     timeout: float | None,
     model: str | None,
+    chat_template: str | None,
     encoding: str | None,
     shown: int,
     as_json: bool,
@@ -55,6 +58,8 @@ def score(
     """Try a reward on rows of completion and answer."""
     if timeout is not None and math.isnan(timeout):
         raise InputError("--timeout must be a number of seconds")
+    if chat_template and not model:
+        raise InputError("--chat-template needs --model")
     here = Path.cwd()
     context = Context(Path(), next((lab for lab in (here, *here.parents) if (lab / FOLDER).is_dir()), here))
     reward = RewardConfig(name=name, options=dict(_option(text, name, context) for text in options))
@@ -65,8 +70,7 @@ def score(
     total = sum(map(len, read_groups(files, encoding, None, notes)))
     if not total:
         raise InputError(f"{file}: has no rows")
-    tokenizer = ChatTokenizer(TokenizerConfig(chat_template="plain"), model, context) if model else None
-    groups = read_groups(files, encoding, (lambda text: len(tokenizer.encode(text))) if tokenizer else None, [])
+    groups = read_groups(files, encoding, _tokenizer(model, chat_template, context) if model else None, [])
     totals = list[float]()
     errors = list[str]()
     try:
@@ -88,6 +92,11 @@ def score(
     if errors or not as_json:
         summary = f"{total:,} rows: mean {sum(totals) / total:.4g}, least {min(totals):.4g}, most {max(totals):.4g}"
         click.echo(f"{summary}; {len(errors):,} error(s), which score 0", err=as_json)
+
+
+def _tokenizer(model: str, chat_template: str | None, context: Context) -> ChatTokenizer:
+    has_template = chat_template or hub.has_chat_template(hub.fetch_tokenizer(model, context))
+    return ChatTokenizer(TokenizerConfig(chat_template=chat_template if has_template else "plain"), model, context)
 
 
 def _option(text: str, reward: str, context: Context) -> tuple[str, Any]:

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from submitit.core.utils import FailedJobError, FailedSubmissionError
@@ -50,15 +51,24 @@ class _Executor(SlurmExecutor):
         return self._submit_command(self._script).job_id
 
 
-def expected_start(script: str) -> str | None:
-    """When Slurm would start this script if it were submitted now, where it says."""
+@dataclass(frozen=True)
+class Forecast:
+    start: str | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+def forecast(script: str) -> Forecast:
+    """What Slurm would do with this script now. Some sites queue a job that exceeds a limit, and never start it."""
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(OSError, subprocess.SubprocessError):
         (file := Path(folder, "job.sbatch")).write_text(script)
         *command, _ = _Executor(folder, script)._make_submission_command(file)
         answer = subprocess.run([*command, "--test-only", file], capture_output=True, text=True, timeout=10).stderr
         if match := re.search(r"to start at (\d{4}-\d\d-\d\d)T(\d\d:\d\d)", answer):
-            return f"{match[1]} {match[2]}"
-    return None
+            return Forecast(start=f"{match[1]} {match[2]}")
+        if match := re.search(r"allocation failure: (.*)", answer):
+            fix = "check the time limit and the number of nodes against `sinfo`"
+            return Forecast(warnings=[f"warning: Slurm has queued it, but sees no way to start it ({match[1]}); {fix}"])
+    return Forecast()
 
 
 def sbatch(script: str) -> str:

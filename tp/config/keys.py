@@ -79,6 +79,18 @@ def annotation_at(schema: Any, key: Sequence[str | int], data: Any = None) -> An
     return schema
 
 
+def has_key(schema: Any, key: Sequence[str | int], data: Any) -> bool:
+    """Whether a config with this data has the key. It lacks those of another variant, and of a section that is null."""
+    for part in key:
+        section = section_of(schema, data) if isinstance(data, dict) else None
+        if section is None or part not in section.model_fields:
+            return False
+        field = section.model_fields[str(part)]
+        schema = field.annotation
+        data = data.get(part, {} if isinstance(field.default, BaseModel) else None)
+    return True
+
+
 def value_at(data: Any, key: Sequence[str | int], missing: Any = None) -> Any:
     for part in key:
         if isinstance(data, dict) and part in data:

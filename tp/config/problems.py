@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -11,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from tp.config.keys import Declared, aliases, annotation_at, declared, section_of, type_name, value_at
 from tp.config.node import OVERRIDE, Key, Node, Place, dotted, printable
-from tp.errors import InputError
+from tp.errors import InputError, closest
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -105,8 +104,8 @@ def _problem(key: Key, detail: ErrorDetails, schema: type[BaseModel], data: Any,
         message = f"{name} must be true or false, not {value}"
     elif kind == "literal_error":
         allowed = [word for word in type_name(annotation).split(" | ") if word != "any"]
-        close = get_close_matches(str(value_at(data, key)), allowed, n=1)
-        message = f"{name} can't be {value}; {f'did you mean {close[0]}? ' if close else ''}choose from "
+        close = closest(str(value_at(data, key)), allowed)
+        message = f"{name} can't be {value}; {f'did you mean {close}? ' if close else ''}choose from "
         message += ", ".join(allowed) or detail["ctx"]["expected"]
     elif kind.startswith(_BOUNDS):
         parent = section_of(annotation_at(schema, key[:-1], data), value_at(data, key[:-1]))
@@ -147,14 +146,15 @@ def _nearest(key: Key, leaf: Key, schema: type[BaseModel], data: Any) -> tuple[s
     near |= {a.rpartition(".")[2]: to for a, to in aliases(schema).items() if a.rpartition(".")[0] == dotted(parent)}
     far = {other.rpartition(".")[2]: to for other, to in reversed(known.items()) if ".N." not in other}
     initials = {"".join(word[:1] for word in last.split("_"))} & far.keys() if "_" in last else set()
-    guesses = [
-        *(near[word] for word in get_close_matches(last.lower(), near, n=1, cutoff=0.8)),
-        *(known[word] for word in get_close_matches(dotted(leaf), known, n=1, cutoff=0.9)),
+    candidates = [
+        near.get(closest(last.lower(), near, 0.8) or ""),
+        known.get(closest(dotted(leaf), known, 0.9) or ""),
         *(to for word, to in known.items() if word.endswith(f".{dotted(leaf)}")),
-        *(far[word] for word in get_close_matches(str(leaf[-1]), far, n=1, cutoff=0.85)),
+        far.get(closest(str(leaf[-1]), far, 0.85) or ""),
         *(far[word] for word in initials),  # learning_rate
-        *(near[word] for word in get_close_matches(last.lower(), near, n=1)),
+        near.get(closest(last.lower(), near) or ""),
     ]
+    guesses = [guess for guess in candidates if guess]
     if guesses:
         return f"did you mean {guesses[0]}?", tuple(int(p) if p.isdecimal() else p for p in guesses[0].split("."))
     fix = f"remove it, or choose from {', '.join(siblings)}" if siblings else "remove it"

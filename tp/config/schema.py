@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+READER = 2
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -36,6 +38,8 @@ class Context:
     """How many of the devices are a separate rollout pool."""
     device: str | None = None
     """On the login node, the profile's kind of device: ``cuda`` or ``cpu``."""
+    _reader: int = READER
+    """The version of tp's reading of rows with which the run began. A run keeps it, and so keeps its rows."""
 
     def locate(self, path: str) -> Path:
         """A relative path or glob starts at the experiment's folder or, where nothing is there, at the lab's root."""
@@ -93,3 +97,11 @@ def setting(default: Any, description: str, *, also: Iterable[str] = (), often: 
     experiment. ``limits`` are pydantic's: ``ge``, ``gt``, ``le``, ``lt``, ``min_length`` and so on.
     """
     return Field(default, description=description, json_schema_extra={"also": [*also], "often": often}, **limits)
+
+
+def unused_while_off(section: Any) -> Iterable[Finding]:
+    """For a section with the key ``enabled``, which is easily forgotten beside the others."""
+    fields = type(section).model_fields
+    changed = [key for key in section.model_fields_set if getattr(section, key) != fields[key].default]
+    if changed and not section.enabled:
+        yield Finding(min(changed), "does nothing, since enabled is false; set that to true, or remove this", True)

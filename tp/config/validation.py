@@ -6,7 +6,7 @@ built without them, so that the checks that don't read them can still run.
 
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from tp.config.keys import annotation_at, item_of, section_of, takes_text, value
 from tp.config.node import Key, Node, dotted
 from tp.config.problems import Problem, explain, show
 from tp.config.references import DATA_FOLDERS, Unresolved, Unset, holding_references
-from tp.config.schema import Context, NotKnownYet, Section
+from tp.config.schema import Context, Finding, NotKnownYet, Section
 from tp.config.values import typed, with_defaults
 from tp.errors import InputError
 
@@ -132,14 +132,18 @@ def sections(value: Any, key: Key = ()) -> Iterator[tuple[Key, Section]]:
             yield from sections(member, (*key, part))
 
 
+def placed(finding: Finding, node: Node, prefix: Key = ()) -> Problem:
+    """With the file and line of its key, which is relative to ``prefix``."""
+    key = (*prefix, *filter(None, finding.key.split(".")))
+    message = f"{dotted(key)}: {finding.message}" if key else finding.message
+    return Problem(node.place_of(key), key, message, finding.warning)
+
+
 def run_checks(config: Section, node: Node, context: Context) -> Iterator[Problem]:
     for prefix, section in sections(config):
         try:
             for finding in section.check(context):
-                key = (*prefix, *filter(None, finding.key.split(".")))
-                place = node.place_of(key)
-                problem = Problem(place, key, f"{dotted(key)}: {finding.message}", finding.warning)
-                yield problem if key else replace(problem, message=finding.message)
+                yield placed(finding, node, prefix)
         except NotKnownYet:
             continue
         except (InputError, OSError) as error:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tp.data.rows import BadRow, column_name
+from tp.data.rows import BadRow, column_name, inside
 from tp.data.source_config import ReadingConfig
 from tp.errors import suggest
 
@@ -40,17 +40,17 @@ class Columns:
     """For each part that the row has, its column and then any keys inside it."""
     extra: tuple[str, ...]
     style: str
+    twins: tuple[tuple[str, str, str], ...] = ()
+    """Two columns that could both be a part, and the complaint if their cells differ."""
 
     def name(self, part: str) -> str:
         return ".".join(self.paths[part])
 
     def get(self, part: str, values: dict[str, Any]) -> Any:
-        value: Any = values if part in self.paths else None
-        for key in self.paths.get(part, ()):
-            if isinstance(value, list):
-                value = {str(place): item for place, item in enumerate(value)}
-            value = value.get(key) if isinstance(value, dict) else None
-        return value
+        path = self.paths.get(part)
+        if path is None:
+            return None
+        return values.get(path[0]) if len(path) == 1 else inside(values, path)
 
 
 def _mapped(config: ReadingConfig) -> dict[str, str]:
@@ -59,13 +59,18 @@ def _mapped(config: ReadingConfig) -> dict[str, str]:
     return {part: name for part, name in given.items() if name}
 
 
+def mapped_names(config: ReadingConfig) -> set[str]:
+    return {column_name(spelling) for name in _mapped(config).values() for spelling in (name, name.partition(".")[0])}
+
+
 def known_names(config: ReadingConfig) -> set[str]:
-    builtin = {name for ranks in _NAMES.values() for rank in ranks for name in rank}
-    return builtin | {column_name(name) for name in _mapped(config).values()}
+    return {name for ranks in _NAMES.values() for rank in ranks for name in rank} | mapped_names(config)
 
 
-def find_columns(names: tuple[str, ...], config: ReadingConfig) -> Columns:
+def find_columns(names: tuple[str, ...], config: ReadingConfig, needs_prompt: bool = True) -> Columns:
+    """A row needs no prompt where the prompt template makes one of other columns."""
     mapped = _mapped(config)
+    twins = []
     paths = {part: _path(name, names, part) for part, name in mapped.items()}
     for part, ranks in _NAMES.items():
         alpaca = "prompt" not in mapped and column_name(paths.get("prompt", ("",))[0]) == "instruction"
@@ -78,12 +83,15 @@ def find_columns(names: tuple[str, ...], config: ReadingConfig) -> Columns:
             continue
         free = [name for name in names if (name,) not in paths.values()]
         found = next(filter(None, ([name for name in free if column_name(name) in rank] for rank in ranks)), [])
-        if len(found) > 1:
+        for other in found[1:]:
             fix = f"choose one with {_SETTINGS[part]}" if part in _SETTINGS else "rename one"
-            raise BadRow(f"both {found[0]!r} and {found[1]!r} could be the {part}; {fix}")
+            twins.append((found[0], other, f"both {found[0]!r} and {other!r} could be the {part}; {fix}"))
         if found:
             paths[part] = ("reward_model", "ground_truth") if found[0] == "reward_model" else (found[0],)  # verl's
-    if not paths.keys() & {"chat", "prompt", "chosen"}:
+    texts = [name for name in names if column_name(name) == "text"]
+    if texts and needs_prompt and not paths:
+        return Columns({"text": (texts[0],)}, tuple(name for name in names if name != texts[0]), "plain text")
+    if needs_prompt and not paths.keys() & {"chat", "prompt", "chosen"}:
         raise BadRow(
             f"none of the columns {_listed(names)} is known as a prompt; name it messages, prompt, question or "
             "instruction, or map it with input_key and output_key"
@@ -91,7 +99,7 @@ def find_columns(names: tuple[str, ...], config: ReadingConfig) -> Columns:
     # A worked solution beside the answer is of use to a reward too.
     both = "answer" in paths and paths["answer"] != paths.get("response")
     used = {path[0] for part, path in paths.items() if len(path) == 1 and not (both and part == "response")}
-    return Columns(paths, tuple(name for name in names if name not in used), _style(paths))
+    return Columns(paths, tuple(name for name in names if name not in used), _style(paths), tuple(twins))
 
 
 def _path(wanted: str, names: tuple[str, ...], part: str) -> tuple[str, ...]:

@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
+from tp.config.changes import changed_in
 from tp.config.schema import Context, Finding, Section, setting
+from tp.data import hosted
 from tp.data.source_config import Need, ReadingConfig, SourceConfig, read_text
 from tp.errors import InputError
 from tp.models import hub
@@ -39,9 +41,9 @@ class TokenizerConfig(Section):
         except InputError as error:
             yield from [Finding("tokenizer.name", str(error))] if self.name else []
             return
-        if self.chat_template or not folder or not (file := folder / "tokenizer_config.json").is_file():
+        if self.chat_template or not folder or not (folder / "tokenizer_config.json").is_file():
             return
-        if b'"chat_template"' not in file.read_bytes() and not any(folder.glob("*chat_template*")):
+        if not hub.has_chat_template(folder):
             yield Finding("tokenizer.chat_template", f"{name} has no chat template; give one here, or plain")
 
     def check(self, context: Context) -> Iterable[Finding]:
@@ -74,6 +76,16 @@ class DataConfig(Section):
     )
     default: ReadingConfig = ReadingConfig()
     holdout: float = setting(0, "Share of the training rows to validate on, if nothing else gives any.", ge=0, lt=1)
+    split_by: Literal["prompt", "row"] = changed_in(
+        "tp/data",
+        "1.1",
+        setting(
+            "prompt",
+            "prompt holds out all rows of a prompt together, the same ones in every run. row draws single rows, by "
+            "the run's seed.",
+        ),
+        before="row",
+    )
     shuffle: bool = setting(True, "Read the training rows in a new order in each epoch.")
 
     def sources(self, part: Literal["train", "validation"]) -> dict[str, SourceConfig]:
@@ -83,14 +95,16 @@ class DataConfig(Section):
         return {key: source.completed(self.default, part) for key, source in keyed.items()}
 
     def check(self, context: Context) -> Iterable[Finding]:
-        from tp.data.preflight import check_sources
+        from tp.data.checks import check_sources
 
-        return check_sources(self.sources("train"), self.sources("validation"), self.need, context)
+        yield from check_sources(self.sources("train"), self.sources("validation"), self.need, context)
+        if self.holdout > 0.5:
+            yield Finding("holdout", f"validates on {self.holdout:.0%} of the rows, and trains on the rest", True)
 
     def fetch(self, context: Context) -> None:
-        from tp.data.preflight import fetch_sources
-
-        fetch_sources(self.sources("train") | self.sources("validation"), self.need, context)
+        for source in (self.sources("train") | self.sources("validation")).values():
+            if not source.data_path:
+                hosted.fetch(source)
 
 
 class PromptData(DataConfig):

@@ -21,6 +21,15 @@ class Example:
     """The columns that have no other use."""
     origin: str = field(default="", compare=False)
     """The file and row, for messages."""
+    prefill: str = ""
+    """In RL, how the reply begins. The model goes on from there."""
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    """The row's own arguments of the chat template. They win over the config's."""
+
+    @property
+    def is_plain_text(self) -> bool:
+        """A text with no prompt, which is trained as it is, without the chat template."""
+        return len(self.messages) == 1 and self.messages[0]["role"] == "assistant"
 
     @property
     def prompt(self) -> list[Message]:

@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
-from tp.data.rows import Row
+from tp.data.rows import MOST_CHARACTERS, TOO_LONG, Row
+from tp.data.text import read_lines
 from tp.errors import InputError
 
 _CHUNK = 1 << 16
@@ -24,8 +26,8 @@ _WRAPPER_END = re.compile(r'(\s*,\s*"[^"]*"\s*:\s*("[^"]*"|[\w.+-]+))*\s*\}')
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(members := dict(pairs)) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise ValueError(f"the key {max(names, key=names.count)!r} stands twice; keep one")
+        [(twice, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"the key {twice!r} stands twice; keep one")
     return members
 
 
@@ -38,7 +40,6 @@ def read_json(path: Path, text: TextIO) -> Iterator[Row]:
     wrapped = ".jsonl" not in path.suffixes and _WRAPPER.match(stream.buffer, stream.at)
     # Line by line where the file allows it, since then a broken row does not take the rest with it.
     if _ROW_A_LINE.match(stream.buffer, stream.at) or (not wrapped and _LONG_ROW.match(stream.buffer, stream.at)):
-        text.seek(0)
         yield from _lines(path, text)
     elif wrapped:
         stream.advance(wrapped.end())
@@ -54,7 +55,7 @@ def read_json(path: Path, text: TextIO) -> Iterator[Row]:
 
 
 def _lines(path: Path, text: TextIO) -> Iterator[Row]:
-    for number, raw in enumerate(text, 1):
+    for number, raw in enumerate(read_lines(path, text), 1):
         # Joining files leaves byte order marks in the middle, and DOS ends a file with Ctrl-Z.
         if line := raw.strip().strip("\ufeff\x1a"):
             origin = f"{path}:{number}"
@@ -69,7 +70,7 @@ def _row(origin: str, value: Any, source: str) -> Row:
         value = {"messages": value}
     if not isinstance(value, dict):
         return Row(origin, {}, 'is not a JSON object; write a row as {"prompt": …}')
-    if _SURROGATE.search(source):
+    if "\\u" in source and _SURROGATE.search(source):
         try:
             json.dumps(value, ensure_ascii=False).encode()
         except UnicodeEncodeError as error:
@@ -95,7 +96,10 @@ class _Stream:
         self.line = 1
 
     def fill(self) -> bool:
-        more = self.text.read(max(_CHUNK, len(self.buffer) - self.at))
+        pending = len(self.buffer) - self.at
+        if pending >= MOST_CHARACTERS:
+            raise self.error(TOO_LONG)
+        more = self.text.read(max(_CHUNK, min(pending, MOST_CHARACTERS - pending)))
         self.buffer = self.buffer[self.at :] + more
         self.at = 0
         return bool(more)

@@ -3,13 +3,26 @@
 import json
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
+
+MOST_CHARACTERS = 64 << 20
+"""In a row. A million tokens take some 4 million, and a photo in base64 about as many."""
+MOST_COLUMNS = 16_384
+"""As many as Excel has."""
+TOO_LONG = f"a row has over {MOST_CHARACTERS >> 20} million characters; check the line ends, or split it"
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 class BadRow(Exception):
     """Why one row cannot be used. Whoever catches it adds the file and row."""
+
+
+class LeftOut(Exception):
+    """A sound row that is not for this method. The message follows "3 rows", and says that they are left out."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,9 +33,18 @@ class Row:
     """Why it is broken, where the rows after it can still be read."""
 
 
+@lru_cache(1024)
 def column_name(name: str) -> str:
     """The spelling under which columns are compared: ``Ground Truth`` is ``ground_truth``."""
     return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip()).lower()
+
+
+def inside(value: Any, path: Sequence[str]) -> Any:
+    for key in path:
+        if isinstance(value, list):
+            value = {str(place): item for place, item in enumerate(value)}
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 def is_empty(value: Any) -> bool:
@@ -39,3 +61,12 @@ def as_text(value: Any) -> str:
         digits = format(Decimal(str(value)), "f")
         return digits.rstrip("0").removesuffix(".") if "." in digits else digits
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | list | dict) else str(value)
+
+
+def as_flag(value: Any) -> bool | None:
+    """None for what is neither true nor false. A table has these as text."""
+    return _FLAGS.get(as_text(value).strip().lower())
+
+
+def too_wide(origin: str, columns: int) -> str:
+    return f"{origin}: has {columns:,} columns, and tp reads {MOST_COLUMNS:,}; put each example on a line of its own"

@@ -5,20 +5,27 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 from tp.config.schema import Context
 from tp.data import hosted
-from tp.data.columns import Columns, find_columns, known_names
+from tp.data.columns import Columns, find_columns, known_names, mapped_names
+from tp.data.doubts import doubts
 from tp.data.example import Example
 from tp.data.files import find_files, read_rows
-from tp.data.formats import to_example
-from tp.data.prompts import template_parts
-from tp.data.rows import BadRow, column_name
+from tp.data.formats import RowFormat
+from tp.data.meaning import interpreted
+from tp.data.prompts import PromptTemplate
+from tp.data.rows import BadRow, LeftOut, Row
 from tp.data.source_config import Need, SourceConfig, read_text
 from tp.errors import InputError
+from tp.extend.data_layout import DataLayout
+from tp.extend.loading import describe
+from tp.extend.registry import components
 
 _Finish = Callable[[Example], Example]
 _REPORTED = 5
+_MOST_DOUBTS = 20
 _SPLIT = re.compile(r"(train|test|val|valid|validation)(?![a-z])")
 
 
@@ -35,67 +42,108 @@ class Source:
         self.need = need
         self._finish = finish
         self.name = config.data_path or config.dataset_name
-        self.files = find_files(config.data_path, context) if config.data_path else [hosted.fetch(config)]
-        template = read_text(config.prompt_file, context) if config.prompt_file else config.prompt_template
-        self._template = template_parts(template) if template else None
+        self.files = find_files(config.data_path, context, config.split) if config.data_path else [hosted.fetch(config)]
+        text = read_text(config.prompt_file, context) if config.prompt_file else config.prompt_template
+        template = PromptTemplate.read(text) if text else None
         file = config.system_prompt_file
-        self._system = read_text(file, context).rstrip("\n") if file else config.system_prompt
-        self._columns = lru_cache(256)(partial(find_columns, config=config))
+        system = read_text(file, context).rstrip("\n") if file else config.system_prompt
+        self._format = RowFormat(need=need, template=template, system=system, reader=context._reader)
+        needs_prompt = template is None or template.takes_prompt
+        self._columns = lru_cache(256)(partial(find_columns, config=config, needs_prompt=needs_prompt))
+        self._layouts = lru_cache(256)(partial(_layouts_for, config=config))
         self.formats: Counter[str] = Counter()
         self.skipped = 0
-        self.notes: list[str] = []
+        self.is_whole = False
+        """Whether it has been read to its end."""
+        self._notes: list[str] = []
+        self._doubts: Counter[str] = Counter()
+        self._first_doubted: dict[str, str] = {}
         if len(parts := {m[0] for file in self.files if (m := _SPLIT.match(file.name.lower()))}) > 1:
-            self.notes.append(f"{self.name}: reads {' and '.join(sorted(parts))} files as one set; a glob picks some")
+            self._notes.append(f"{self.name}: reads {' and '.join(sorted(parts))} files as one set; a glob picks some")
+
+    @property
+    def notes(self) -> list[str]:
+        """Each doubt once, with the first row that raised it and their number."""
+        least = "" if self.is_whole else "at least "
+        counted = [f"{self._first_doubted[text]}: {least}{n:,} row(s) {text}" for text, n in self._doubts.items()]
+        skipped = f"{self.name}: skipped {self.skipped} of {self.skipped + self.formats.total()} rows"
+        return self._notes + counted + ([skipped] if self.skipped and self.is_whole and self.formats else [])
 
     def identity(self) -> str:
         """Changes whenever the examples may have."""
         stamps = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in self.files]
-        return repr((stamps, self.config, self.need, self._template, self._system))
+        return repr((stamps, self.config, self._format))
 
     def __iter__(self) -> Iterator[Example]:
-        ties = 0
         for file in self.files:
-            for example in self.read(file):
-                ties += example.chosen is not None and example.chosen == example.rejected
-                yield example
+            yield from self.read(file)
+        self.is_whole = True
         if not self.formats:
             raise InputError(f"{self.name}: has no usable rows" + (f"; {self.notes[-1]}" if self.notes else ""))
-        if self.skipped:
-            self.notes.append(f"{self.name}: skipped {self.skipped} of {self.skipped + self.formats.total()} rows")
-        if ties:
-            self.notes.append(f"{self.name}: in {ties} row(s) chosen equals rejected; they are kept, and teach nothing")
 
     def read(self, file: Path) -> Iterator[Example]:
         first: Columns | None = None
-        for row in read_rows(file, known_names(self.config), self.notes, self.config.encoding):
+        for row in read_rows(file, known_names(self.config), self._notes, self.config.encoding):
             try:
                 if row.problem:
                     raise BadRow(row.problem)
+                row, layout = self._laid_out(row)
                 columns = self._columns(tuple(row.values))
-                example = to_example(row, columns, self.need, self._template, self._system)
-                if first is None and self.need and not self.formats:
-                    self._note_images(columns)
+                example = self._format.to_example(row, columns)
                 first = first or columns
                 if example.answer is None and example.chosen is None and columns is not first:
                     _require_answer(first, columns)
+                if self._format.reader > 1:
+                    example = interpreted(example, self.need, self.config.drop_reasoning)
+                found = set(doubts(example, row.values, columns, self._format))
                 example = self._finish(example)
             except BadRow as problem:
                 self._skip(f"{row.origin}: {problem}", hint=first is not None)
+            except LeftOut as reason:
+                self._doubt(str(reason), row)
             else:
-                self.formats[columns.style + (" pairs" if example.chosen else "")] += 1
+                for doubt in sorted(found):
+                    self._doubt(doubt, row)
+                self.formats[(layout or columns.style) + (" pairs" if example.chosen else "")] += 1
                 yield example
 
-    def _note_images(self, columns: Columns) -> None:
-        for name in columns.extra:
-            if column_name(name) in ("image", "images"):
-                self.notes.append(f"{self.name}: the model does not see {name!r}; for SFT, run tp data --to-energon")
+    def _laid_out(self, row: Row) -> tuple[Row, str | None]:
+        """The row under the columns that tp knows, and the name of the layout that it had."""
+        for layout in self._layouts(tuple(row.values)) if self._format.reader > 1 else ():
+            if (values := _converted(layout, row.values)) is not None:
+                return Row(row.origin, values), layout.name
+        return row, None
+
+    def _doubt(self, text: str, row: Row) -> None:
+        if text in self._doubts or len(self._doubts) < _MOST_DOUBTS:
+            self._first_doubted.setdefault(text, row.origin)
+            self._doubts[text] += 1
 
     def _skip(self, problem: str, hint: bool) -> None:
         if not self.config.skip_bad_rows:
             raise InputError(problem + (" (skip_bad_rows leaves such rows out)" if hint else "")) from None
         self.skipped += 1
         if self.skipped <= _REPORTED:
-            self.notes.append(f"skipped {problem}")
+            self._notes.append(f"skipped {problem}")
+
+
+def _layouts_for(names: tuple[str, ...], config: SourceConfig) -> list[DataLayout]:
+    """The one that asks for the most columns comes first."""
+    free = set(names) - mapped_names(config)
+    fitting = [layout for layout in components("data_layouts").values() if free.issuperset(layout.columns)]
+    return sorted(fitting, key=lambda layout: -len(layout.columns))
+
+
+def _converted(layout: DataLayout, values: dict[str, Any]) -> dict[str, Any] | None:
+    try:
+        converted = layout.convert(values)
+    except (BadRow, LeftOut):
+        raise
+    except Exception as error:  # a plugin's code can raise anything
+        raise BadRow(f"in the layout {layout.name}: {describe(error)}") from None
+    if not isinstance(converted, dict | None):
+        raise BadRow(f"the layout {layout.name} gave a {type(converted).__name__}, and must give a dict or None")
+    return converted
 
 
 def _require_answer(first: Columns, columns: Columns) -> None:

@@ -11,6 +11,8 @@ from tp.config.schema import Context, Finding, Section, setting
 from tp.errors import InputError
 
 Need = Literal["prompts", "conversations", "pairs"]
+DroppedReasoning = Literal["earlier_turns", "all"]
+_CONTROL = {"\a": "a", "\b": "b", "\f": "f", "\v": "v"}
 
 
 def read_text(path: str, context: Context) -> str:
@@ -35,10 +37,15 @@ class ReadingConfig(Section):
     rejected_key: str | None = setting(None, "The column with the other response.")
     system_key: str | None = setting(None, "The column with a system prompt.")
     tool_key: str | None = setting(None, "The column with the tools' definitions.")
-    prompt_template: str | None = setting(None, "Text around the first user message, which takes the place of {}.")
+    prompt_template: str | None = setting(
+        None, "Text around the first user message, which takes the place of {}. {NAME} is that column."
+    )
     prompt_file: str | None = setting(None, "A file with the prompt template.")
     system_prompt: str | None = setting(None, "The system prompt of rows that have none.")
     system_prompt_file: str | None = setting(None, "A file with the system prompt.")
+    drop_reasoning: DroppedReasoning | None = setting(
+        None, "Remove the reasoning of the replies before the last user message, or of all; null keeps it."
+    )
     encoding: str | None = setting(None, "The text encoding, such as cp1252; null is UTF-8, UTF-16 or UTF-32.")
     skip_bad_rows: bool | None = setting(None, "Count and report rows that cannot be read, instead of stopping.")
 
@@ -51,12 +58,24 @@ class ReadingConfig(Section):
             raise ValueError(f"unknown encoding {name}; give one such as cp1252 or shift_jis") from None
 
     def check(self, context: Context) -> Iterable[Finding]:
-        from tp.data.prompts import template_parts
+        from tp.data.prompts import PromptTemplate
 
         values = known_values(self)
         for first, second in _ALTERNATIVES:
             if values.get(first) is not None and values.get(second) is not None:
                 yield Finding(second, f"{first} is set too; keep one of them")
+        for key in ("prompt_template", "system_prompt"):
+            for letter in [letter for sign, letter in _CONTROL.items() if sign in (values.get(key) or "")][:1]:
+                fix = "write it in single quotes, or double the backslash"
+                yield Finding(key, f"holds a control character, which is \\{letter} inside double quotes; {fix}", True)
+        prompt = values.get("input_key") or values.get("prompt_key")
+        if prompt and prompt == values.get("output_key"):
+            yield Finding("output_key", "is the prompt's column too, so the model would learn to repeat it", True)
+        chosen, rejected = values.get("chosen_key") or "", values.get("rejected_key") or ""
+        if chosen and chosen == rejected:
+            yield Finding("rejected_key", "is chosen_key's column too, so no pair would teach anything; change one")
+        elif "rejected" in chosen.lower() and "chosen" in rejected.lower():
+            yield Finding("chosen_key", f"is {chosen}, and rejected_key is {rejected}; they look swapped", True)
         for key in ("prompt_template", "prompt_file", "system_prompt_file"):
             value = values.get(key)
             if value is None:
@@ -64,7 +83,7 @@ class ReadingConfig(Section):
             try:
                 text = read_text(value, context) if key.endswith("_file") else value
                 if key.startswith("prompt"):
-                    template_parts(text)
+                    PromptTemplate.read(text)
             except InputError as error:
                 yield Finding(key, str(error))
 
@@ -80,10 +99,13 @@ class SourceConfig(ReadingConfig):
     data_path: str | None = setting(None, "A file, folder or glob. It wins over dataset_name.", often=True)
     dataset_name: str | None = setting(None, "A Hugging Face data set, such as openai/gsm8k.", often=True)
     subset: str | None = setting(None, "The data set's configuration, such as main.")
-    split: str | None = setting(None, "The data set's split; null is train, or validation under data.validation.")
+    split: str | None = setting(
+        None,
+        "The split of a hosted or saved data set; null is train, or validation under data.validation.",
+    )
     weight: float | None = setting(None, "This source's share of a mix; null takes each row once.", gt=0)
     split_validation_size: float = setting(0, "Rows to cut off for validation: a share below 1, or a count.", ge=0)
-    seed: int | None = setting(None, "The seed of split_validation_size; null is the run's seed.", ge=0)
+    seed: int | None = setting(None, "The seed that chooses the held-out rows; see data.split_by.", ge=0)
 
     def completed(self, default: ReadingConfig, split: str) -> "SourceConfig":
         """This source with ``data.default`` filled in."""

@@ -2,7 +2,9 @@
 
 import math
 import sys
+from array import array
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
@@ -11,12 +13,20 @@ from os import environ
 from typing import overload
 
 from tp.config.schema import Context
+from tp.data import holdout
 from tp.data.config import DataConfig
 from tp.data.example import Example
-from tp.data.order import draw, row_at
+from tp.data.order import row_at
 from tp.data.row_cache import RowCache
 from tp.data.source import Source
 from tp.data.source_config import SourceConfig, held_out
+from tp.errors import InputError
+
+_Caches = dict[str, RowCache]
+_RowNumbers = dict[str, Sequence[int]]
+"""Both by the source's key."""
+_LABELS = {"row": ("kept", "held"), "prompt": ("kept prompts", "held prompts")}
+"""They are part of the fingerprint that checkpoints hold."""
 
 
 class Rows(Sequence[Example]):
@@ -44,30 +54,38 @@ class Splits:
     train: Rows
     validation: Rows | None
     notes: tuple[str, ...] = ()
-    """What was skipped or repeated. Rank 0 has printed these."""
+    """What was skipped, repeated or doubted."""
+    kinds: tuple[Example, ...] = ()
+    """A row of each build that occurs. What can encode these is likely to encode all."""
+    is_whole: bool = True
+    """Whether every source was read to its end."""
 
 
 def open_data(config: DataConfig, context: Context, *, seed: int) -> Splits:
-    """Reads every row once, so that a broken one stops the job now and not hours later."""
-    notes: list[str] = []
+    """Reads every row once, so that a broken one stops the job now and not hours later. Rank 0 prints the notes."""
+    splits = split_data(config, lambda source: RowCache(Source(source, context, config.need)), seed)
+    if environ.get("RANK", "0") == "0":
+        for note in splits.notes:
+            print(note, file=sys.stderr)
+    return splits
 
-    def load(source: SourceConfig) -> Rows:
-        cache = RowCache(Source(source, context, config.need))
-        notes.extend(cache.notes)
-        return Rows(cache.rows, cache.read, cache.fingerprint)
 
-    train = []
-    validation = []
+def split_data(config: DataConfig, read: Callable[[SourceConfig], RowCache], seed: int) -> Splits:
     sources = config.sources("train")
-    provided = config.validation or any(source.split_validation_size for source in sources.values())
-    for key, source in sources.items():
-        rows = load(source)
-        spare = 0 if provided else min(math.ceil(round(config.holdout * len(rows), 6)), len(rows) - 1)
-        if count := held_out(key, source, len(rows)) if source.split_validation_size else spare:
-            rows, held = _cut(rows, count, seed if source.seed is None else source.seed)
-            validation.append(held)
-        train.append(rows)
-    validation += [load(source) for source in config.sources("validation").values()]
+    caches = {key: read(source) for key, source in sources.items()}
+    separate = [read(source) for source in config.sources("validation").values()]
+    everything = [*caches.values(), *separate]
+    notes = [note for cache in everything for note in cache.notes]
+
+    by_prompt = config.split_by == "prompt"
+    seeds = {key: (0 if by_prompt else seed) if source.seed is None else source.seed for key, source in sources.items()}
+    held = {key: _held_rows(config, key, caches[key], seeds[key], notes) for key in sources}
+    untrained = _with_other_sources_prompts(caches, held) if by_prompt and len(sources) > 1 else held
+    train = [_kept(key, caches[key], untrained[key], config.split_by, seeds[key]) for key in sources]
+    validation = [_held(caches[key], held[key], config.split_by, seeds[key]) for key in sources if held[key]]
+    validation += [Rows(cache.rows, cache.read, cache.fingerprint) for cache in separate]
+    if separate or not by_prompt:
+        notes += _overlap(caches, untrained, separate, counts_held=not by_prompt)
 
     sizes = [len(rows) for rows in train]
     if weights := [source.weight for source in sources.values() if source.weight]:
@@ -77,34 +95,83 @@ def open_data(config: DataConfig, context: Context, *, seed: int) -> Splits:
         for key, rows, size in zip(sources, train, sizes, strict=True):
             if size > len(rows):
                 notes.append(f"data.{key}: its weight repeats its {len(rows)} rows to make {size} in each epoch")
-    if environ.get("RANK", "0") == "0":
-        for note in notes:
-            print(note, file=sys.stderr)
     return Splits(
         _join(train, sizes, mixed=bool(weights)),
         # Mixed, because a run may validate on the first rows only.
         _join(validation, [len(rows) for rows in validation], mixed=True) if validation else None,
         tuple(notes),
+        tuple(cache.read(row) for cache in everything for row in cache.kinds),
+        all(cache.is_whole for cache in everything),
     )
 
 
-def _cut(rows: Rows, count: int, seed: int) -> tuple[Rows, Rows]:
-    """Holds out one random row from each of ``count`` equal stretches. The rest keep their order."""
+def _held_rows(config: DataConfig, key: str, cache: RowCache, seed: int, notes: list[str]) -> Sequence[int]:
+    """In order."""
+    sources = config.sources("train")
+    source = sources[key]
+    if source.split_validation_size:
+        rows = cache.rows if cache.is_whole else max(cache.rows, int(source.split_validation_size) + 1)
+        count = min(held_out(key, source, rows), cache.rows - 1)
+    elif config.validation or any(other.split_validation_size for other in sources.values()):
+        count = 0
+    else:
+        count = min(math.ceil(round(config.holdout * cache.rows, 6)), cache.rows - 1)
+    if not count:
+        return ()
+    if config.split_by == "row":
+        return holdout.by_row(cache.rows, count, seed)
+    held = holdout.by_prompt(cache, count, seed)
+    if not held:
+        notes.append(f"data.{key}: all rows have one prompt, so none is held out; set data.split_by to row")
+    return held
 
-    def start(stretch: int) -> int:
-        return stretch * len(rows) // count
 
-    def held(stretch: int) -> int:
-        return start(stretch) + draw("validation", seed, stretch) % (start(stretch + 1) - start(stretch))
+def _with_other_sources_prompts(caches: _Caches, held: _RowNumbers) -> _RowNumbers:
+    """A prompt that one source holds out is not trained on in another."""
+    barred = {caches[key].prompt_key(row) for key, rows in held.items() for row in rows}
+    if not barred:
+        return held
+    return {
+        key: array("I", (row for row, prompt in enumerate(cache.prompt_keys()) if prompt in barred))
+        for key, cache in caches.items()
+    }
 
-    def kept(index: int) -> int:
-        stretch = bisect_right(range(count), index, key=lambda s: start(s) - s) - 1
-        return index + stretch + (index + stretch >= held(stretch))
 
-    return (
-        Rows(len(rows) - count, lambda i: rows[kept(i)], rows.fingerprint, "kept", seed),
-        Rows(count, lambda i: rows[held(row_at(i, count, seed=seed, epoch=0))], rows.fingerprint, "held", seed),
-    )
+def _overlap(caches: _Caches, untrained: _RowNumbers, separate: list[RowCache], counts_held: bool) -> list[str]:
+    held = Counter(caches[key].prompt_key(row) for key, rows in untrained.items() for row in rows)
+    validated = Counter(prompt for cache in separate for prompt in cache.prompt_keys())
+    if counts_held:
+        validated += held
+    found = Counter(prompt for cache in caches.values() for prompt in cache.prompt_keys() if prompt in validated)
+    leaked = sum(validated[prompt] for prompt in found - held)
+    if not leaked:
+        return []
+    fix = "remove them from one side" if separate else "set data.split_by to prompt"
+    return [f"{leaked:,} of the {validated.total():,} validation rows have a prompt that is also trained on; {fix}"]
+
+
+def _kept(key: str, cache: RowCache, untrained: Sequence[int], split_by: str, seed: int) -> Rows:
+    """They keep their order."""
+    whole = Rows(cache.rows, cache.read, cache.fingerprint)
+    if not untrained:
+        return whole
+    if len(untrained) == cache.rows:
+        raise InputError(f"data.{key}: all of its prompts are held out by another source; remove it")
+
+    def read(index: int) -> Example:
+        return cache.read(index + bisect_right(range(len(untrained)), index, key=lambda i: untrained[i] - i))
+
+    return Rows(cache.rows - len(untrained), read, whole.fingerprint, _LABELS[split_by][0], seed)
+
+
+def _held(cache: RowCache, held: Sequence[int], split_by: str, seed: int) -> Rows:
+    """Shuffled, because a run may validate on the first rows only."""
+    whole = Rows(cache.rows, cache.read, cache.fingerprint)
+
+    def read(index: int) -> Example:
+        return cache.read(held[row_at(index, len(held), seed=seed, epoch=0)])
+
+    return Rows(len(held), read, whole.fingerprint, _LABELS[split_by][1], seed)
 
 
 def _join(parts: list[Rows], sizes: list[int], *, mixed: bool) -> Rows:

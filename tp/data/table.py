@@ -1,49 +1,70 @@
 """Rows of CSV and TSV, as spreadsheets and people write them."""
 
 import csv
+from collections import Counter
 from collections.abc import Collection, Iterator
 from io import StringIO
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from tp.data.rows import Row, column_name
+from tp.data.rows import MOST_CHARACTERS, MOST_COLUMNS, TOO_LONG, Row, column_name, too_wide
+from tp.data.spreadsheets import SpreadsheetHabits
+from tp.data.text import read_lines
 from tp.errors import InputError
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN = 30
+_HEAD = 1 << 16
 
 
 def read_table(path: Path, text: TextIO, known: Collection[str], notes: list[str]) -> Iterator[Row]:
-    """``known`` are column names that tell the header from a title above it."""
-    csv.field_size_limit(1 << 26)
-    head = "".join(text.readlines(1 << 16))
-    skip, dialect = _find_header(head, known)
-    text.seek(0)
-    if above := sum(bool(line.strip(f"{_DELIMITERS} \n")) for line in islice(text, skip)):
+    """``known`` are the names of the columns that are used. They tell the header from a title above it."""
+    habits = SpreadsheetHabits(known)
+    for row in _read_cells(path, text, known, notes):
+        habits.see(row)
+        yield row
+    notes.extend(habits.notes())
+
+
+def _read_cells(path: Path, text: TextIO, known: Collection[str], notes: list[str]) -> Iterator[Row]:
+    csv.field_size_limit(MOST_CHARACTERS)
+    skip, dialect = _find_header(_head(read_lines(path, text)), known)
+    lines = read_lines(path, text)
+    if above := sum(bool(line.strip(f"{_DELIMITERS} \n")) for line in islice(lines, skip)):
         notes.append(f"{path}: {above} line(s) above the header on line {skip + 1} are not read")
-    records = csv.reader(text, strict=True, **dialect)
+    records = csv.reader(lines, strict=True, **dialect)
     line = skip + 1
     header = None
+    width = 0
     repeats = 0
     try:
         for cells in records:
             origin = f"{path}:{line}"
             line = skip + records.line_num + 1
+            if len(cells) > MOST_COLUMNS:
+                raise InputError(too_wide(origin, len(cells)))
             if header is None:
                 header = _header(origin, cells)
+                width = max((place for place, name in enumerate(header, 1) if name), default=0)
             elif not "".join(cells).strip().strip("\x1a"):
                 continue
-            elif len(cells[0]) < 100 and column_name(cells[0]) == header[0] and _header(origin, cells) == header:
+            elif len(cells[0]) < 100 and column_name(cells[0]) == header[0] and [*map(column_name, cells)] == header:
                 repeats += 1
             else:
-                yield _row(origin, header, cells, dialect["delimiter"])
+                yield _row(origin, header[:width], cells, dialect["delimiter"])
     except csv.Error as error:
-        raise InputError(
-            f'{path}:{line}: a quoted cell is not closed properly ({error}); write a " inside a cell as ""'
-        ) from None
+        unclosed = f'a quoted cell is not closed properly ({error}); write a " inside a cell as ""'
+        raise InputError(f"{path}:{line}: {TOO_LONG if 'field limit' in str(error) else unclosed}") from None
     if repeats:
         notes.append(f"{path}: {repeats} repeat(s) of the header are not read")
+
+
+def _head(lines: Iterator[str]) -> str:
+    head = ""
+    while len(head) < _HEAD and (line := next(lines, "")):
+        head += line[: 4 * _HEAD]
+    return head
 
 
 def _find_header(head: str, known: Collection[str]) -> tuple[int, dict[str, Any]]:
@@ -76,15 +97,13 @@ def _has_bare_quotes(lines: list[str]) -> bool:
 
 def _header(origin: str, cells: list[str]) -> list[str]:
     names = [column_name(cell) for cell in cells]
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"{origin}: the header has the column {twice[0]!r} twice; rename one")
     return names
 
 
 def _row(origin: str, header: list[str], cells: list[str], delimiter: str) -> Row:
     width = len(header)
-    while width and not header[width - 1]:
-        width -= 1
     if len(cells) < width or "".join(cells[width:]).strip():
         fix = f"put quotes around a cell that holds {delimiter!r} or a line break"
         return Row(origin, {}, f"has {len(cells)} cell(s) where the header has {width}; {fix}")

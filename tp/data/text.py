@@ -6,9 +6,11 @@ import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, TextIO, cast
 
+from tp.data.rows import MOST_CHARACTERS, TOO_LONG
 from tp.errors import InputError
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
@@ -57,7 +59,16 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
             ) from None
 
 
+def read_lines(path: Path, text: TextIO) -> Iterator[str]:
+    """From the start. A line that is too long is refused before it is all in memory."""
+    text.seek(0)
+    for number, line in enumerate(iter(partial(text.readline, MOST_CHARACTERS + 1), ""), 1):
+        if len(line) > MOST_CHARACTERS:
+            raise InputError(f"{path}:{number}: {TOO_LONG}")
+        yield line
+
+
 def _undecodable_line(path: Path, encoding: str) -> int:
     with open_bytes(path) as raw:
-        lines = enumerate(io.TextIOWrapper(raw, encoding, errors="replace"), 1)
-        return next((number for number, line in lines if "\ufffd" in line), 1)
+        lines = read_lines(path, io.TextIOWrapper(raw, encoding, errors="replace"))
+        return next((number for number, line in enumerate(lines, 1) if "\ufffd" in line), 1)

@@ -7,20 +7,12 @@ from hashlib import sha256
 from json import dumps, loads
 
 from tp.config.schema import Context
+from tp.data.chat_template import BLANK_REPLY, MARK, PROBE, ChatTemplate, open_thinking
 from tp.data.config import TokenizerConfig
 from tp.data.example import Example, Message
-from tp.data.turns import as_parts
+from tp.data.rendering import Rendering
 from tp.errors import InputError
 from tp.models import hub
-
-_MARK = "\U0010fffd"  # a private character, which stands in for a reply to show where the template puts it
-_BLANK_REPLY = {"role": "assistant", "content": _MARK}
-_PROBE = Example([{"role": "user", "content": "?"}], origin="policy.tokenizer")
-
-
-def _shared(first: str, second: str) -> int:
-    """The length of the common prefix."""
-    return bisect_left(range(1, len(first) + 1), True, key=lambda size: not second.startswith(first[:size]))
 
 
 @dataclass(frozen=True)
@@ -54,11 +46,11 @@ class ChatTokenizer:
             self._tokenizer.chat_template = loads(file.read_bytes())["chat_template"]  # a processor's
         if not (self.template or self._tokenizer.chat_template):
             raise InputError(f"{name} has no chat template; set policy.tokenizer.chat_template to one, or to plain")
-        self._size = max(self._tokenizer.get_vocab().values()) + 1
-        self._typed = False  # the templates of some vision models render only typed parts
-        self._typed = _MARK not in self._render(_PROBE, [{"role": "user", "content": _MARK}])
-        asked, silent = (self._render(_PROBE, _PROBE.messages, ask=ask) for ask in (True, False))
-        self._header = asked[_shared(asked, silent) :]
+        self.size: int = max(self._tokenizer.get_vocab().values()) + 1
+        self._refuses_drops = context._reader > 1
+        self.chat = ChatTemplate(self._tokenizer, self.template, self._arguments, adapts=context._reader > 1)
+        self.closing_id = self._find_closing_id()
+        """The special token with which the template closes a reply, if any."""
         self.end_ids = self._find_end_ids()
         """The tokens that end a reply."""
 
@@ -67,10 +59,21 @@ class ChatTokenizer:
         return self.encode(self.prompt_text(example))
 
     def prompt_text(self, example: Example) -> str:
-        return self._render(example, example.prompt, ask=True)
+        self._require_text(example, example.prompt)
+        text = self.chat.render(example, example.prompt, ask=True)
+        opened = open_thinking(text)
+        if opened and example.prefill.lstrip().startswith(opened.strip()):
+            text = text.removesuffix(opened)
+        return text + example.prefill
+
+    def opening(self, example: Example) -> str:
+        """What the prompt has written of the reply: a tag that opens the thinking, and the row's prefill."""
+        return open_thinking(self.prompt_text(example).removesuffix(example.prefill)) + example.prefill
 
     def conversation(self, example: Example, last_only: bool = False) -> Tokens:
         """The whole conversation. The assistant's turns are trained, each with its end token."""
+        if example.is_plain_text:
+            return self._plain_text(example.messages[0]["content"])
         replies = [i for i, message in enumerate(example.messages) if message["role"] == "assistant"]
         return self._tokens(example, example.messages, replies[-1] if last_only and replies else 0)
 
@@ -92,24 +95,24 @@ class ChatTokenizer:
         if len(ids) and ids[-1] in self.end_ids and not keep_end:
             ids = ids[:-1]
         # Other special tokens stay: some models write their tool calls and thinking with them.
-        known = [i for i in ids if 0 <= i < self._size]
+        known = [i for i in ids if 0 <= i < self.size]
         return str(self._tokenizer.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def fingerprint(self) -> str:
         made_of = [self._tokenizer.get_vocab(), self.template or self._tokenizer.chat_template, self._arguments]
         return sha256(dumps(made_of, sort_keys=True).encode()).hexdigest()[:16]
 
-    def _render(self, example: Example, messages: list[Message], *, ask: bool = False) -> str:
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
+    def _require_text(self, example: Example, messages: list[Message]) -> None:
         if not self.shows_images and any(not isinstance(message["content"], str) for message in messages):
             raise InputError(f"{example.origin}: has images or other media, and this tokenizer reads only text")
-        if self._typed:
-            messages = [message | {"content": as_parts(message["content"])} for message in messages]
-        arguments = {"tools": example.tools, "chat_template": self.template, "add_generation_prompt": ask}
-        try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **self._arguments | arguments))
-        except Exception as error:  # a template is a program, and can raise anything
-            cause = " ".join(str(error).split())
-            raise InputError(f"{example.origin}: the chat template cannot render this: {cause}") from None
+
+    def _find_closing_id(self) -> int | None:
+        closing = self.chat.render(PROBE, [*PROBE.messages, BLANK_REPLY]).partition(MARK)[2].strip()
+        added = self._tokenizer.added_tokens_decoder
+        return next((i for i in self.encode(closing)[:1] if i in added and added[i].special), None)
 
     def _find_end_ids(self) -> list[int]:
         """A base model's config often lacks the token with which its template closes a turn."""
@@ -118,27 +121,37 @@ class ChatTokenizer:
         if file.exists():
             listed = loads(file.read_bytes()).get("eos_token_id")
             ends += listed if isinstance(listed, list) else [listed]
-        closing = self._render(_PROBE, [*_PROBE.messages, _BLANK_REPLY]).partition(_MARK)[2].strip()
-        added = self._tokenizer.added_tokens_decoder
-        ends += [i for i in self.encode(closing)[:1] if i in added and added[i].special]
-        return [i for i in dict.fromkeys(ends) if i is not None]
+        return [i for i in dict.fromkeys([*ends, self.closing_id]) if i is not None]
+
+    def _plain_text(self, text: str) -> Tokens:
+        """As in pretraining: with any start token that the tokenizer adds, and an end token."""
+        ids = list(self._tokenizer(text, verbose=False)["input_ids"])
+        if self.end_ids and ids[-1] not in self.end_ids:
+            ids.append(self.end_ids[0])
+        return Tokens(ids, [False] + [True] * (len(ids) - 1))
 
     def _tokens(self, example: Example, messages: list[Message], first: int) -> Tokens:
         """Renders once and tokenises once, so no turn is cut where the tokenizer would have merged."""
-        text = self._render(example, messages)
+        self._require_text(example, messages)
+        rendering = Rendering(self.chat, example, messages)
+        text = rendering.text
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids = list(encoded["input_ids"])
         starts, ends = ([offsets[side] for offsets in encoded["offset_mapping"]] for side in (0, 1))
         trained = [False] * len(ids)
         floor = 0
         for turn, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            start, floor = self._span(example, messages, turn, text, floor)
-            if turn < first or message.get("weight") == 0:
+            is_reply = message["role"] == "assistant"
+            if is_reply:
+                start, floor = rendering.span(turn, floor)
+            if not is_reply or turn < first or message.get("weight") == 0:
+                if self._refuses_drops:
+                    rendering.require_context(turn)
                 continue
             begin = bisect_right(ends, start)
             stop = bisect_left(starts, floor)
+            if self._refuses_drops:
+                rendering.require_reply(turn, start, floor)
             final = turn == len(messages) - 1
             # The end token follows the reply, at most after some space; nothing else follows the final reply.
             for i in range(max(begin, stop - 1), len(ids)):
@@ -153,17 +166,3 @@ class ChatTokenizer:
                     stop = len(ids)
             trained[begin:stop] = [True] * (stop - begin)
         return Tokens(ids, trained)
-
-    def _span(self, example: Example, messages: list[Message], turn: int, text: str, floor: int) -> tuple[int, int]:
-        """Where a reply lies in the text: the part that changes when the reply is replaced.
-
-        Rendering ever longer prefixes would not do, since many templates rewrite a turn once another follows it.
-        """
-        other = self._render(example, [*messages[:turn], _BLANK_REPLY, *messages[turn + 1 :]])
-        if _MARK not in other:
-            raise InputError(f"{example.origin}: the chat template leaves out the assistant's turn; choose another")
-        start = _shared(text, other)
-        stop = len(text) - _shared(text[start:][::-1], other[start:][::-1])
-        # What the template puts between the generation prompt and the reply, such as <think>, is sampled too.
-        header = text.rfind(self._header, floor, start)
-        return (start if header < 0 else header + len(self._header)), stop

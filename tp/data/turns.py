@@ -6,6 +6,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from tp.config.schema import READER
+from tp.data.dialects import respelled
 from tp.data.example import Message
 from tp.data.rows import BadRow, as_text, column_name, is_empty
 
@@ -37,12 +39,34 @@ def holds_turns(value: Any) -> bool:
     return isinstance(first, dict) and any(str(key).lower() in ("role", "from") for key in first)
 
 
-def read_turns(value: Any, column: str) -> list[Message]:
+def read_turns(value: Any, column: str, reader: int = READER) -> list[Message]:
     value = nested(value, column)
-    turns = [value] if isinstance(value, dict) else value
-    if not isinstance(turns, list) or not turns:
+    given = [value] if isinstance(value, dict) else value
+    if not isinstance(given, list) or not given:
         raise BadRow(f"{column} should be a list of messages, each with role and content")
-    return [_turn(turn, f"message {number} of {column}") for number, turn in enumerate(turns, 1)]
+    turns: list[Message] = []
+    for number, one in enumerate(given, 1):
+        if _is_plain(one):  # the common case, kept quick
+            turns.append({"role": one["role"], "content": one["content"]})
+            continue
+        turn = _turn(one, f"message {number} of {column}", reader)
+        if reader > 1 and turns and _adds_calls(turns[-1], turn):
+            turns[-1]["tool_calls"] = turns[-1].get("tool_calls", []) + turn["tool_calls"]
+        else:
+            turns.append(turn)
+    return turns
+
+
+def _is_plain(turn: Any) -> bool:
+    if type(turn) is not dict or len(turn) != 2:
+        return False
+    return turn.get("role") in ("user", "assistant", "system") and type(turn.get("content")) is str
+
+
+def _adds_calls(reply: Message, turn: Message) -> bool:
+    """Some tools write each call of a reply as a turn of its own."""
+    calls_alone = turn.keys() - {"weight"} == {"role", "content", "tool_calls"} and not turn["content"]
+    return calls_alone and reply["role"] == turn["role"] == "assistant" and reply.get("weight") == turn.get("weight")
 
 
 def read_transcript(text: str) -> list[Message] | None:
@@ -67,12 +91,14 @@ def as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _turn(given: Any, what: str) -> Message:
+def _turn(given: Any, what: str, reader: int) -> Message:
     if isinstance(given, str) and given.startswith("{"):  # how `datasets` stores messages of unlike shapes
         given = nested(given, what)
     if not isinstance(given, dict):
         raise BadRow(f"{what} should be an object with role and content, and is {as_text(given)[:40]!r}")
     turn = {_KEYS.get(str(key).lower(), str(key)): value for key, value in given.items() if value is not None}
+    if reader > 1:
+        turn = respelled(turn)
     if "role" not in turn:
         raise BadRow(f"{what} has no role")
     speaker = turn["role"] if turn["role"] in ("user", "assistant") else column_name(str(turn["role"]))
@@ -83,7 +109,7 @@ def _turn(given: Any, what: str) -> Message:
         calls = turn.pop("content", None)
     if calls:
         calls = nested(calls, f"the tool call in {what}")
-        turn["tool_calls"] = [_call(call, what) for call in (calls if isinstance(calls, list) else [calls])]
+        turn["tool_calls"] = [_call(call, what, reader) for call in (calls if isinstance(calls, list) else [calls])]
     elif "content" not in turn:
         raise BadRow(f"{what} has no content")
     return {"role": _ROLES[speaker], "content": _content(turn.get("content", ""), what)} | {
@@ -102,11 +128,16 @@ def _content(content: Any, what: str) -> str | list[dict[str, Any]]:
     return "".join(as_text(part["text"]) for part in content)
 
 
-def _call(call: Any, what: str) -> dict[str, Any]:
+def _call(call: Any, what: str, reader: int) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not function.get("name"):
         raise BadRow(f"the tool call in {what} has no name")
     # OpenAI's files hold the arguments as JSON text. Templates encode them, and would do so a second time.
-    arguments = nested(function.get("arguments") or {}, f"the tool call's arguments in {what}")
+    what = f"the tool call's arguments in {what}"
+    arguments = nested(function.get("arguments") or {}, what)
+    if reader > 1:
+        arguments = nested(arguments or function.get("parameters") or {}, what)  # some files encode them twice
+        if not isinstance(arguments, dict):
+            raise BadRow(f"{what} should be a JSON object, and are {as_text(arguments)[:40]!r}")
     identity = {"id": call["id"]} if call.get("id") else {}
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

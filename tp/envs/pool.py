@@ -21,7 +21,14 @@ Answer = Observation | Outcome | str
 
 
 class EnvironmentPool:
-    def __init__(self, name: str, factory: str, options: dict[str, Any], timeout_seconds: float) -> None:
+    def __init__(
+        self,
+        name: str,
+        factory: str,
+        options: dict[str, Any],
+        timeout_seconds: float,
+        start_seconds: float = START_SECONDS,
+    ) -> None:
         self._name, self._timeout = name, timeout_seconds
         self._connections: dict[int, Connection] = {}
         self._deadlines: dict[int, float] = {}
@@ -33,10 +40,11 @@ class EnvironmentPool:
         self._host, self._control = spawn("tp.envs.host")
         try:
             self._control.send((factory, options))
-            problem = self._control.recv() if self._control.poll(START_SECONDS) else f"it took over {START_SECONDS} s"
+            problem = self._control.recv() if self._control.poll(start_seconds) else f"it took over {start_seconds:g} s"
         except (EOFError, ConnectionError):
             problem = "its process died"
         if problem:
+            self._host.end()
             self.close()
             raise InputError(f"the environment {name} cannot be loaded: {problem}")
 

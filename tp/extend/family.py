@@ -1,7 +1,7 @@
 """A model family turns a config.json into a shape: a list of layers, each made of blocks."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import gcd
 from typing import Any, ClassVar, Literal, TypeVar
@@ -62,6 +62,12 @@ class ModelShape:
     """Why vLLM would compute another model than the trainer does. A job that samples is then refused."""
     vision: str | None = None
     """For a model with a vision tower, its ``data.energon.model_family``."""
+    other_prefixes: tuple[str, ...] = ()
+    """What `prefix` is in other saved forms of the model. Its files decide."""
+    unused_tensors: tuple[str, ...] = ()
+    """Patterns, as for a shell, of tensors that its files may hold and that change nothing in the decoder."""
+    warnings: tuple[str, ...] = field(default=(), compare=False)
+    """What its config.json asks for that the user may not expect, or that is not followed and does little harm."""
 
     def __post_init__(self) -> None:
         for name, size in (("layers", self.layers), ("hidden", self.hidden), ("vocab", self.vocab)):
@@ -114,6 +120,15 @@ class ModelShape:
         """The number that EP must divide."""
         return gcd(*(block.count for block in self.blocks(Experts))) or 1
 
+    def longest_sequence(self, *, in_vllm: bool) -> int:
+        """The positions that it has, with scaled rotary embeddings. vLLM 0.32.0 adds none for YaRN."""
+        longest = self.max_positions
+        for rope in (block.rotary.parameters for block in self.blocks(Attention)):
+            if rope["rope_type"] == "linear" or (rope["rope_type"] == "yarn" and not in_vllm):
+                trained = rope.get("original_max_position_embeddings") or self.max_positions
+                longest = max(longest, int(trained * (rope.get("factor") or 1)))
+        return longest
+
     @property
     def is_recurrent(self) -> bool:
         return any(block.is_recurrent for block in self.block_counts)
@@ -133,3 +148,5 @@ class ModelFamily:
     """The ``model_type`` in config.json."""
     shape: Callable[[Mapping[str, Any]], ModelShape]
     """Translates config.json. It raises `InputError` for a variant that the trainer would get wrong."""
+    harmless_keys: tuple[str, ...] = ()
+    """Patterns, as for a shell, of the keys that `shape` may leave unread, since they change nothing."""

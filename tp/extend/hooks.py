@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
+    from tp.extend.data_layout import DataLayout
     from tp.extend.energon import Cooker, TaskEncoder
     from tp.extend.environment import Environment
     from tp.extend.family import ModelFamily
@@ -40,6 +41,12 @@ def tp_environments() -> list[Environment]:
 @_hookspec
 def tp_selfplay() -> list[SelfPlayComponent]:
     """The samplers, buffers, prompt templates and reward transformations that a plugin gives self-play."""
+    return []
+
+
+@_hookspec
+def tp_data_layouts() -> list[DataLayout]:
+    """The layouts of rows that a plugin teaches tp to read."""
     return []
 
 

@@ -8,7 +8,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Completion:
     text: str
-    """What the model wrote, without its end token."""
+    """The whole reply, without its end token. It starts with any ``<think>`` or prefill that the prompt wrote."""
     prompt: list[dict[str, Any]] = field(default_factory=list)
     """The messages that it replied to."""
     answer: str | None = None

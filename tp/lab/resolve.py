@@ -1,7 +1,7 @@
 """An experiment's four layers (recipe template, config.yaml, profile, --set) as one validated config."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -10,13 +10,13 @@ from typing import Any, Protocol
 
 from tp.config.changes import Change
 from tp.config.common import ClusterConfig, PoolUser
-from tp.config.keys import aliases, declared
+from tp.config.keys import aliases, declared, has_key
 from tp.config.layers import Layer, canonical, read_chain, read_overrides
 from tp.config.node import OVERRIDE, Node, Place, dotted, merge
 from tp.config.problems import Problem, refuse
-from tp.config.schema import Context, NotKnownYet, Section
+from tp.config.schema import Context, Finding, NotKnownYet, Section
 from tp.config.secrets import find_secrets
-from tp.config.validation import Validated, run_checks, sections, validate_node
+from tp.config.validation import Validated, placed, run_checks, sections, validate_node
 from tp.config.values import typed, with_defaults
 from tp.errors import InputError
 from tp.extend.recipe import Recipe
@@ -118,11 +118,19 @@ class Resolved:
             inputs["profile"] = {key: value for key, value in vars(stored).items() if value != 0}
         return inputs
 
-    def fetch(self) -> None:
-        """Downloads what the job will read."""
+    def fetch(self, without: Section | None = None) -> None:
+        """Downloads what the job will read, but for what one section would."""
         for _, section in sections(self.config):
             with suppress(NotKnownYet):
-                section.fetch(self.context)
+                if section is not without:
+                    section.fetch(self.context)
+
+    def judge(self, findings: Iterable[Finding]) -> list[str]:
+        """The warnings, with their places. It raises one `InputError` if there is any error."""
+        problems = [placed(finding, self.origins) for finding in findings]
+        if not all(problem.warning for problem in problems):
+            raise refuse(problems)
+        return list(dict.fromkeys(map(str, problems)))
 
 
 def resolve(
@@ -149,30 +157,30 @@ def resolve_on_node(snapshot: Path, inputs: Mapping[str, Any], checks: bool = Tr
 def _read(experiment: Experiment) -> tuple[list[Layer], Context]:
     """The recipe's template and the experiment's files, from the lab or from a snapshot of it."""
     template = read_chain(file) if (file := experiment.recipe.file("template.yaml")) else []
-    context = Context(experiment.folder, experiment.lab.root)
     if not (experiment.lab.root / SNAPSHOT_FILE).exists():
-        return template + read_chain(experiment.config_file), context
+        return template + read_chain(experiment.config_file), Context(experiment.folder, experiment.lab.root)
     snapshot = Snapshot.read(experiment.lab.root)
-    original = snapshot.original()
-    context = replace(context, elsewhere=(original.folder, original.lab.root))
-    return template + read_chain(original.config_file, snapshot.copy_of), context
+    return template + read_chain(snapshot.original().config_file, snapshot.copy_of), snapshot.context()
 
 
-def _locked_defaults(experiment: Experiment) -> list[Node]:
-    """The lowest layers: the defaults of the version that the experiment is locked to, where they have changed."""
+def _older_defaults(experiment: Experiment, node: Node) -> list[Change]:
+    """Those of the version that the experiment is locked to, for the keys that this config has and does not set."""
+    schema = experiment.recipe.load_schema()
+    unset = [one for one in experiment.lock.later_changes(experiment.recipe) if node.get(one.key.key) is None]
+    return [change for change in unset if has_key(schema, change.key.key, node.to_data())]
+
+
+def _with_older_defaults(experiment: Experiment, node: Node) -> Node:
     place = Place(experiment.folder / LOCK_FILE)
-    return [Node(one.before, place).under(one.key.key) for one in experiment.lock.later_changes(experiment.recipe)]
+    defaults = [Node(change.before, place).under(change.key.key) for change in _older_defaults(experiment, node)]
+    return reduce(merge, [*defaults, node])
 
 
 def kept_defaults(experiment: Experiment) -> list[Change]:
     """Those of the older defaults that are in use: none of the experiment's files sets the key."""
-    later = experiment.lock.later_changes(experiment.recipe)
-    if not later:
-        return []
     schema = experiment.recipe.load_schema()
     layers = [canonical(layer.node, schema)[0] for layer in _read(experiment)[0]]
-    node = reduce(merge, layers, Node({}, Place("")))
-    return [change for change in later if node.get(change.key.key) is None]
+    return _older_defaults(experiment, reduce(merge, layers, Node({}, Place(""))))
 
 
 def _resolve(
@@ -187,15 +195,11 @@ def _resolve(
     recipe = experiment.recipe
     schema = recipe.load_schema()
     files, context = _read(experiment)
-    given = (
-        _locked_defaults(experiment)
-        + [layer.node for layer in files]
-        + (_profile_layers(profile, schema) if profile else [])
-    )
+    given = [layer.node for layer in files] + (_profile_layers(profile, schema) if profile else [])
     layers, conflicts = zip(*(canonical(layer, schema) for layer in given), strict=True)
     settings, problems = read_overrides(overrides, schema, recipe.flags)
     problems += [problem for found in conflicts for problem in found]
-    node = reduce(merge, (*layers, *settings), Node({}, Place("")))
+    node = _with_older_defaults(experiment, reduce(merge, (*layers, *settings), Node({}, Place(""))))
     node, overwritten = _with_counts(replace(node, place=files[-1].node.place), profile)
     if profile:
         devices = profile.nodes * profile.devices_per_node

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tp.config.layers import read_chain
 from tp.config.node import Place, printable
+from tp.config.schema import READER, Context
 from tp.errors import InputError
 from tp.lab.lab import SNAPSHOT_FILE, Experiment, Lab
 from tp.lab.lock import LOCK_FILE
@@ -32,13 +33,14 @@ class Snapshot:
     left_out: dict[str, str] = field(default_factory=dict)
     """Paths in the lab, each with the reason."""
     size: int = 0
+    reader: int = READER
 
     @classmethod
     def read(cls, root: Path) -> Snapshot:
         record = json.loads((root / SNAPSHOT_FILE).read_text())
         if record.pop("format") != _FORMAT:
             raise InputError(f"{Place(root / SNAPSHOT_FILE)}: written by a newer tp; upgrade tp")
-        return cls(root, Path(record.pop("lab")), **record)
+        return cls(root, Path(record.pop("lab")), **{"reader": 1} | record)
 
     def write(self) -> None:
         record = {"format": _FORMAT, **vars(self), "lab": str(self.lab)}
@@ -52,6 +54,12 @@ class Snapshot:
 
     def original(self) -> Experiment:
         return Experiment(Lab(self.lab), self.name)
+
+    def context(self) -> Context:
+        """Paths start in the snapshot and, for what it left out, in the lab."""
+        original = self.original()
+        folder = Experiment(Lab(self.root), self.name).folder
+        return Context(folder, self.root, elsewhere=(original.folder, original.lab.root), _reader=self.reader)
 
     def copy_of(self, file: Path) -> Path:
         if file.is_relative_to(self.lab):

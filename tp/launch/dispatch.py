@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tp.cluster import slurm, toolchain
 from tp.cluster.durations import parse_duration
@@ -26,6 +26,9 @@ from tp.runs.records import Launch
 from tp.runs.run import Run
 from tp.runs.status import status
 from tp.runs.store import RunStore
+
+if TYPE_CHECKING:  # submitit is slow to import
+    from tp.cluster.sbatch import Forecast
 
 _CACHES = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME")
 
@@ -140,12 +143,10 @@ class Dispatch:
         """For a dry run, which does not ask Slurm whether the array must be split."""
         return self.script(home.name, _next_array_folder(home), size)
 
-    def expected_start(self, script: str) -> str | None:
-        if self.profile.local or self.dependency:
-            return None
-        from tp.cluster.sbatch import expected_start
+    def forecast(self, script: str) -> "Forecast":
+        from tp.cluster.sbatch import Forecast, forecast
 
-        return expected_start(script)
+        return Forecast() if self.profile.local or self.dependency else forecast(script)
 
     def queue(self, run: Run, *, attached: bool) -> None:
         """Renders the run's script and starts it. An ``attached`` local run stops when this process dies."""

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tp.config.schema import Context, NotKnownYet
+from tp.inspection.model import models_of
 from tp.lab.resolve import Resolved
 from tp.loop.models import require_one_vocabulary
 from tp.loop.undeclared import as_method
@@ -22,15 +23,28 @@ def fetch_model_configs(resolved: Resolved, *, exact: bool = True) -> bool:
     return bool(absent)
 
 
+def fetch_all_but_weights(variants: Sequence[Resolved]) -> None:
+    for resolved in _distinct(variants):
+        method = as_method(resolved.config)
+        with suppress(NotKnownYet):
+            policy = method.policy if method else None
+            resolved.fetch(without=policy)
+            if policy:
+                hub.fetch_tokenizer(policy.tokenizer.name or policy.model_name, resolved.context)
+
+
 def fetch_all(variants: Sequence[Resolved]) -> None:
+    for resolved in _distinct(variants):
+        _fetch_inputs(resolved)
+
+
+def _distinct(variants: Sequence[Resolved]) -> list[Resolved]:
     """A number names nothing to download, so variants that differ only in numbers fetch once."""
 
     def without_numbers(resolved: Resolved) -> str:
         return str([(key, value) for key, value in flatten(resolved.stored).items() if type(value) not in (int, float)])
 
-    distinct = {without_numbers(resolved): resolved for resolved in variants}
-    for resolved in distinct.values():
-        _fetch_inputs(resolved)
+    return list({without_numbers(resolved): resolved for resolved in variants}.values())
 
 
 def _fetch_inputs(resolved: Resolved) -> None:
@@ -47,9 +61,4 @@ def _fetch_with_tokenizer(name: str, context: Context) -> Path:
 
 def _model_names(resolved: Resolved) -> dict[str, str]:
     """By role, as far as they are known here."""
-    names = {}
-    if method := as_method(resolved.config):
-        with suppress(NotKnownYet):
-            names["policy"] = method.policy.model_name
-            names |= method.requirements().model_names(method.policy)
-    return names
+    return {role: name for role, (name, _) in models_of(resolved).items()}

@@ -1,14 +1,19 @@
 """`tp job resume`: the same run directory and the same snapshot, in a new job."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tp.cluster.profiles import find_profile
+from tp.config.schema import NotKnownYet
 from tp.errors import InputError
+from tp.inspection.inspector import Inspector
+from tp.inspection.resuming import resume_findings
 from tp.lab.lab import Lab
 from tp.lab.snapshot import Snapshot
 from tp.launch.dispatch import Queueing, submitted
-from tp.launch.preflight import CheckedRun, check_variants, config_warnings, with_inputs
+from tp.launch.inputs import inspected, with_inputs
+from tp.launch.preflight import CheckedRun, check_variants, config_warnings
 from tp.launch.submission import Started, Submission
 from tp.launch.submit import write_config
 from tp.runs.checkpoints import Checkpoints
@@ -32,13 +37,22 @@ def prepare_resume(
     if isinstance(found, Sweep):
         dispatch.require_arrays()
     variants = [(run.record.varied, [*run.launch.inputs["overrides"], *overrides]) for run in runs]
-    checked = check_variants(experiment, dispatch.profile, variants)
+    inspector = Inspector()
+    checked = inspected(check_variants(experiment, dispatch.profile, variants), inspector)
+    for run, again in zip(runs, checked, strict=True):
+        _require_progress(run, again, inspector)
     if isinstance(found, Sweep):
         script = dispatch.array_script(found.dir, len(runs))
     else:
         script = dispatch.script(found.id, found.dir)
     return ResumeSubmission(
-        dispatch=dispatch, resumed=found, runs=runs, checked=checked, script=script, warnings=config_warnings(checked)
+        dispatch=dispatch,
+        resumed=found,
+        runs=runs,
+        checked=checked,
+        inspector=inspector,
+        script=script,
+        warnings=config_warnings(checked),
     )
 
 
@@ -47,11 +61,12 @@ class ResumeSubmission(Submission):
     resumed: Run | Sweep
     runs: Sequence[Run]
     checked: Sequence[CheckedRun]
+    inspector: Inspector
 
     def start(self, *, attached: bool) -> Started:
         """A run that does not reach the queue is put back as it was."""
         self.dispatch.require_scheduler()
-        checked = with_inputs(self.checked)
+        checked = with_inputs(self.checked, self.inspector)
         for run in self.runs:
             if Run(run.dir).record != run.record:
                 raise InputError(f"{run.id} was resumed meanwhile; see `tp job status {run.id}`")
@@ -81,6 +96,14 @@ class ResumeSubmission(Submission):
             return Started(self.runs, self.resumed.id)
         self.dispatch.queue(self.resumed, attached=attached)
         return Started(self.runs)
+
+
+def _require_progress(run: Run, checked: CheckedRun, inspector: Inspector) -> None:
+    with suppress(NotKnownYet):
+        if saved := Checkpoints(run.dir).latest():
+            splits = inspector.splits(checked.resolved, checked.fit.profile)
+            completed = status(run).state == "completed"
+            checked.resolved.judge(resume_findings(checked.resolved, saved, splits, completed))
 
 
 def _resumable(run: Run, changed: bool) -> Run:

@@ -5,16 +5,22 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tp.cluster.profiles import Profile
 from tp.config.node import dotted
+from tp.config.schema import NotKnownYet
 from tp.errors import InputError
+from tp.inspection.inspector import Inspector
+from tp.inspection.resuming import origin_findings
 from tp.lab import snapshot
 from tp.lab.lab import Experiment, Lab
 from tp.lab.resolve import Resolved
 from tp.launch.dispatch import Dispatch, Queueing
-from tp.launch.preflight import CheckedRun, check_run, site_warnings, with_inputs
+from tp.launch.inputs import inspected, with_inputs
+from tp.launch.preflight import CheckedRun, check_run
+from tp.launch.site_warnings import site_warnings
 from tp.launch.submission import Started, Submission, unless_submitted
 from tp.loop.undeclared import as_method
 from tp.runs.init_from import adopt_weights, find_origin
@@ -37,27 +43,43 @@ def prepare_run(
     checked = check_run(experiment, dispatch.profile, overrides, validate)
     if queueing.trace and as_method(checked.resolved.config) is None:
         raise InputError(f"--trace: {experiment.recipe.name} does not run on tp's trainer; drop it")
+    origin = checked_origin([checked], dispatch, init_from, queueing.after)
+    inspector = Inspector()
+    (checked,) = inspected([checked], inspector)
     folder = dispatch.store.propose(experiment.name)
     return RunSubmission(
         dispatch=dispatch,
         checked=checked,
-        origin=find_origin(dispatch.store, init_from, queueing.after),
+        inspector=inspector,
+        origin=origin,
         script=dispatch.script(folder.name, folder),
         warnings=checked.warnings + site_warnings([checked], dispatch),
     )
 
 
+def checked_origin(
+    runs: Sequence[CheckedRun], dispatch: Dispatch, spec: str | None, after: str | None
+) -> Origin | None:
+    origin = find_origin(dispatch.store, spec, after)
+    for run in runs:
+        with suppress(NotKnownYet):
+            if origin and run.validated:
+                run.resolved.judge(origin_findings(run.resolved, origin))
+    return origin
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunSubmission(Submission):
     checked: CheckedRun
+    inspector: Inspector
     origin: Origin | None
     """The run whose weights it starts from."""
 
     def start(self, *, attached: bool) -> Started:
         dispatch, experiment = self.dispatch, self.checked.resolved.experiment
         dispatch.require_scheduler()
-        (checked,) = with_inputs([self.checked])
-        expected = dispatch.expected_start(self.script)
+        (checked,) = with_inputs([self.checked], self.inspector)
+        forecast = dispatch.forecast(self.script)
         run = Run(dispatch.store.create(experiment.name))
         with unless_submitted([run], run.dir):
             taken = snapshot.take(experiment, run.dir / "snapshot")
@@ -66,7 +88,7 @@ class RunSubmission(Submission):
                 adopt_weights(run)
             dispatch.queue(run, attached=attached)
         new_warnings = [line for line in checked.warnings if line not in self.warnings]
-        return Started([run], notices=new_warnings + taken.notices, expected=expected)
+        return Started([run], notices=new_warnings + forecast.warnings + taken.notices, expected=forecast.start)
 
 
 def write_run(

@@ -6,19 +6,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tp.cluster.profiles import Profile
-from tp.config.node import dotted
 from tp.config.schema import NotKnownYet
-from tp.config.validation import sections
 from tp.errors import InputError
+from tp.inspection.inspector import Inspector
+from tp.inspection.steps import loop_key
 from tp.lab import snapshot
 from tp.lab.lab import Experiment
 from tp.lab.resolve import Resolved
 from tp.launch.dispatch import Queueing
-from tp.launch.preflight import CheckedRun, check_variants, config_warnings, site_warnings, with_inputs
+from tp.launch.inputs import inspected, with_inputs
+from tp.launch.preflight import CheckedRun, check_variants, config_warnings
+from tp.launch.site_warnings import site_warnings
 from tp.launch.submission import Started, Submission, unless_submitted
-from tp.launch.submit import write_run
+from tp.launch.submit import checked_origin, write_run
 from tp.loop.undeclared import as_method
-from tp.runs.init_from import adopt_weights, find_origin
+from tp.runs.init_from import adopt_weights
 from tp.runs.records import EarlyStop, Origin, SweepRecord
 from tp.runs.run import Run
 
@@ -41,12 +43,16 @@ def prepare_sweep(
     if early_stop:
         for run in checked:
             _require_rungs(run.resolved)
+    origin = checked_origin(checked, dispatch, init_from, queueing.after)
+    inspector = Inspector()
+    checked = inspected(checked, inspector)
     home = dispatch.store.propose(experiment.name, sweep=True)
     return SweepSubmission(
         dispatch=dispatch,
         checked=checked,
         variants=variants,
-        origin=find_origin(dispatch.store, init_from, queueing.after),
+        inspector=inspector,
+        origin=origin,
         early_stop=early_stop,
         script=dispatch.array_script(home, len(checked)),
         warnings=config_warnings(checked) + _repeat_warnings(checked) + site_warnings(checked, dispatch),
@@ -56,13 +62,15 @@ def prepare_sweep(
 @dataclass(frozen=True, kw_only=True)
 class SweepSubmission(Submission):
     checked: Sequence[CheckedRun]
+    inspector: Inspector
     origin: Origin | None
     early_stop: EarlyStop | None
 
     def start(self, *, attached: bool) -> Started:
         dispatch, experiment = self.dispatch, self.checked[0].resolved.experiment
         dispatch.require_scheduler()
-        checked = with_inputs(self.checked)
+        checked = with_inputs(self.checked, self.inspector)
+        forecast = dispatch.forecast(self.script)
         home = dispatch.store.create(experiment.name, sweep=True)
         digits = len(str(len(checked) - 1))
         names = tuple(f"{home.name}-{index:0{digits}}" for index in range(len(checked)))
@@ -78,7 +86,7 @@ class SweepSubmission(Submission):
                 adopt_weights(runs[0])
             dispatch.queue_arrays(home, runs)
         new_warnings = [line for line in config_warnings(checked) if line not in self.warnings]
-        return Started(runs, home.name, new_warnings + taken.notices)
+        return Started(runs, home.name, new_warnings + forecast.warnings + taken.notices)
 
 
 def _repeat_warnings(runs: Sequence[CheckedRun]) -> list[str]:
@@ -95,6 +103,6 @@ def _require_rungs(resolved: Resolved) -> None:
     with suppress(NotKnownYet):
         loop = method.requirements().loop
         if loop.val_period == 0:
-            keys = [dotted((*key, "val_period")) for key, section in sections(resolved.config) if section is loop]
-            name = keys[0] if keys else "the period of validation"
+            key = loop_key(resolved.config, loop)
+            name = f"{key}val_period" if key else "the period of validation"
             raise InputError(f"--early-stop compares runs by {objective}, and {name} is 0; set it to a number of steps")

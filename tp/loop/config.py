@@ -58,6 +58,13 @@ class CheckpointingConfig(Section):
             message = f"the checkpoints with the worst {self.metric_name} are kept; set it to {str(better).lower()}"
             yield Finding("higher_is_better", message, warning=True)
 
+    def check_metric(self, lacking: tuple[str, ...], instead: str) -> Iterable[Finding]:
+        """For a method that holds this section as ``checkpointing``, and does not log the ``lacking`` metrics."""
+        name = self.metric_name or ""
+        if name in lacking or (name and not name.startswith(("train/", "val/", "perf/"))):
+            message = f"this method logs no {name}, so no checkpoint would be the best; choose one such as {instead}"
+            yield Finding("checkpointing.metric_name", message, warning=True)
+
     def miniature(self) -> dict[str, Any]:
         return {"enabled": True, "keep_top_k": None}
 
@@ -82,6 +89,9 @@ class SampledPolicyConfig(PolicyConfig):
 
     def check(self, context: Context) -> Iterable[Finding]:
         yield from super().check(context)
+        if (self.generation.max_new_tokens or 0) > self.max_total_sequence_length:
+            limit = f"max_total_sequence_length ({self.max_total_sequence_length})"
+            yield Finding("generation.max_new_tokens", f"is never reached, since {limit} cuts first; raise that", True)
         size = resolve_auto(self.generation.vllm_cfg).tensor_parallel_size
         key = "generation.vllm_cfg.tensor_parallel_size"
         devices = context.samplers or context.devices

@@ -9,7 +9,7 @@ from tp.config.common import PoolUser
 from tp.data.config import DataConfig
 from tp.errors import InputError
 from tp.extend.family import Head, ModelShape
-from tp.loop.config import CheckpointingConfig, LoopConfig, SampledPolicyConfig
+from tp.loop.config import BatchedPolicyConfig, CheckpointingConfig, LoopConfig, SampledPolicyConfig
 from tp.plan.workload import Demand, PlannedModel, Workload
 from tp.trainer.config import PolicyConfig
 
@@ -82,6 +82,10 @@ class MethodConfig(PoolUser):
         """For a plugin of tp 0.1.0 that overrides this, and builds on it."""
         own = self.requirements()
         return Demand(samples=own.samples, together=own.together, reference=own.reference, steps=own.loop.max_num_steps)
+
+    def _rows_in_a_step(self) -> int | None:
+        """None where only the method's loop knows."""
+        return self.policy.train_global_batch_size if isinstance(self.policy, BatchedPolicyConfig) else None
 
     def takes_pool(self) -> bool:
         return isinstance(self.policy, SampledPolicyConfig)

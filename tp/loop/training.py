@@ -32,6 +32,7 @@ from tp.loop.performance import PerformanceMetrics
 from tp.loop.placing import plan_here, require_room_for_reference
 from tp.loop.saving import RestoreData, SaveData, Saver
 from tp.loop.undeclared import UndeclaredMethod, as_method
+from tp.models.faults import require_faithful
 from tp.models.shapes import read_shape
 from tp.plan.choice import resolve_auto
 from tp.plan.workload import GIB
@@ -74,6 +75,9 @@ class Training:
 
         folders = model_folders(job, method.policy, requirements)
         work = requirements.workload(method.policy, lambda role: read_shape(folders[role]))
+        if job.rank == 0 and job.context._reader > 1:  # an older run goes on with the model as it took it
+            for role, folder in folders.items():
+                require_faithful(folder, work.others[role].shape if role in work.others else work.shape)
         plan = plan_here(method.policy, work, device, job.samplers)
         if requirements.reference and not declared.reference:
             require_room_for_reference(plan)
@@ -159,6 +163,8 @@ class Training:
         ``encode`` turns a row into tokens, or into None where it is too long. With ``ahead``, `loader` shows the
         rows of that many later steps.
         """
+        for example in self._data.kinds:  # so that a row which the template cannot take stops the run now
+            encode(example)
         loader = DataLoader(self._data.train, encode, self._loop.max_num_epochs, self._shuffle_seed)
         held_out = None if self._data.validation is None else partial(DataLoader, self._data.validation, encode)
         self.run_on(Prefetcher(loader, ahead) if ahead else loader, held_out, size, step, validate)

@@ -56,11 +56,21 @@ def fetch_tokenizer(name: str, context: Context) -> Path:
     return folder
 
 
+def tokenizer_at_hand(name: str, context: Context) -> Path | None:
+    folder = cached_folder(name, context)
+    return folder if folder and _holds_tokenizer(folder) else None
+
+
 def _holds_tokenizer(folder: Path) -> bool:
     """The vocabulary is downloaded last, so whatever else the model has is there too."""
     needed = [["tokenizer_config.json"], ["tokenizer.json", "tokenizer.model", "merges.txt"]]
     needed += [[*_PROCESSOR_FILES[:2]]] * _sees(folder)
     return all(any((folder / file).exists() for file in either) for either in needed)
+
+
+def has_chat_template(folder: Path) -> bool:
+    file = folder / "tokenizer_config.json"
+    return any(folder.glob("*chat_template*")) or (file.is_file() and b'"chat_template"' in file.read_bytes())
 
 
 def _sees(folder: Path) -> bool:

@@ -16,6 +16,9 @@ from tp.envs.config import EnvironmentConfig
 from tp.envs.pool import EnvironmentPool
 from tp.errors import InputError, JobError
 from tp.extend.reward import Completion
+from tp.inspection.probes import short_answer
+from tp.inspection.samples import own_reply
+from tp.inspection.tokens import encoded
 from tp.loop.undeclared import as_method
 from tp.models import hub
 from tp.rehearse.report import ReportLine
@@ -80,8 +83,8 @@ def _references(scorer: Scorer, rows: list[Example]) -> ReportLine:
     """Rows without a reference are scored too, to see that the reward can read them."""
 
     def reference(row: Example) -> str | None:
-        replies = row.messages[len(row.prompt) :]
-        return str(replies[-1]["content"]) if replies else row.answer
+        """A list of accepted answers is no reply."""
+        return short_answer(row) if (row.answer or "").startswith(("[", "{")) else own_reply(row) or row.answer
 
     texts = [reference(row) or "I do not know." for row in rows]
     # A group has at least two samples, and a reward of whole groups may rely on that.
@@ -131,10 +134,10 @@ class _Lengths:
 
     def _fitting(self, split: Sequence[Example]) -> tuple[int, list[Tokens]]:
         rows = _spread(split, _MEASURED)
-        encoded = [self._encode(row) for row in rows]
+        sequences = [encoded(self._tokenizer, row, self._need, self._last_only) for row in rows]
         # A prompt must leave room for one token of the response.
-        lengths = [max(len(one.ids) for one in each) + (self._need == "prompts") for each in encoded]
-        fitting = [each[0] for each, length in zip(encoded, lengths, strict=True) if length <= self._limit]
+        lengths = [max(len(one.ids) for one in each) + (self._need == "prompts") for each in sequences]
+        fitting = [each[0] for each, length in zip(sequences, lengths, strict=True) if length <= self._limit]
         if rows and not fitting:
             which = f"all {len(rows)} {'prompts' if self._need == 'prompts' else 'rows'}"
             if len(rows) < len(split):
@@ -145,10 +148,3 @@ class _Lengths:
                 "raise policy.max_total_sequence_length"
             )
         return len(rows), fitting
-
-    def _encode(self, row: Example) -> Sequence[Tokens]:
-        if self._need == "pairs":
-            return self._tokenizer.pair(row)
-        if self._need == "prompts":
-            return [Tokens(self._tokenizer.prompt(row), [])]
-        return [self._tokenizer.conversation(row, self._last_only)]

@@ -75,7 +75,7 @@ def small_dimensions(config: Mapping[str, Any]) -> dict[str, Any]:
         small |= {key: _TEXT[key] for key in ("num_hidden_layers", "num_attention_heads", "num_key_value_heads")}
     if kinds := config.get("layer_types"):
         small["layer_types"] = [kinds[0], next((kind for kind in kinds if kind != kinds[0]), kinds[0])]
-    key = "rope_parameters" if config.get("rope_parameters") else "rope_scaling"
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = config.get(key) or {}
     rotated = rope.get("partial_rotary_factor", 1)
     head = 32 if rotated == 1 else 64

@@ -29,7 +29,7 @@ from tp.results.tasks import Evaluation
 from tp.results.weights import FrozenPolicy, Weights
 from tp.rewards.scorer import Score, Scorer
 from tp.rollout.episode import Episode, score_episodes
-from tp.rollout.runner import EnvironmentRunner, EpisodeRequest, respond
+from tp.rollout.runner import EnvironmentRunner, requests_for, respond
 from tp.runs.job import Job
 from tp.runs.metrics import write_evaluation
 
@@ -122,11 +122,10 @@ def _score(
     values: dict[str, list[float]] = defaultdict(list)
     while len(correct) < limit and (prompts := loader.take(min(batch, limit - len(correct)))) is not None:
         tasks = [task_of(p.example, options.seed, True, p.number) for p in prompts]
-        entries = [
-            EpisodeRequest(task, draw(options.seed, p.number, i), p.tokens)
-            for p, task in zip(prompts, tasks, strict=True)
-            for i in range(size)
-        ]
+        entries = []
+        for p, task in zip(prompts, tasks, strict=True):
+            seeds = [draw(options.seed, p.number, i) for i in range(size)]
+            entries += requests_for(p.example, p.tokens, task, seeds, sampler.tokenizer)
         episodes = iter(play(sampler, entries, validation=True))
         groups = [list(islice(episodes, size)) for _ in prompts]
         scored = score_episodes(scorer if config.rewards else None, tasks, groups)

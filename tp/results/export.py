@@ -15,6 +15,7 @@ from tp import __version__
 from tp.data.tokens import ChatTokenizer
 from tp.errors import InputError
 from tp.models.hub import WEIGHT_INDEX
+from tp.results.export_tokenizer import name_end_tokens, write_tokenizer
 from tp.results.tasks import Export
 from tp.results.weights import Weights
 from tp.runs.job import Job
@@ -22,7 +23,6 @@ from tp.runs.run import Run
 from tp.trainer.stored import Safetensors, Stored, Trained, write_adapter
 
 SHARD_BYTES = 2 << 30
-_COMPANIONS = ("*token*.json", "*.model", "vocab.*", "merges.txt", "chat_template.*", "*processor_config.json")
 
 
 def run(job: Job) -> None:
@@ -53,7 +53,8 @@ def write_model(weights: Weights, folder: Path, *, merge: bool = True, dtype: st
     original = Safetensors(weights.folder)
     dtype = dtype or _needed_dtype(weights, stored, original)
     chosen = getattr(torch, dtype) if dtype else None
-    _write_tokenizer(weights, folder)
+    tokenizer = ChatTokenizer(weights.tokenizer, weights.model_name, weights.context)
+    write_tokenizer(tokenizer, weights.folder, folder)
     if isinstance(stored, Trained) and stored.adapter and not merge:
         if weights.began_with:
             raise InputError("this adapter sits on another run's weights, which peft cannot find; add --merge")
@@ -69,6 +70,7 @@ def write_model(weights: Weights, folder: Path, *, merge: bool = True, dtype: st
 
     _write_shards(folder, list(original.shapes()), read)
     config = json.loads((weights.folder / "config.json").read_bytes())
+    name_end_tokens(config, tokenizer)
     if dtype:
         for section in (config, config.get("text_config", {})):
             section.pop("torch_dtype", None)
@@ -115,19 +117,6 @@ def _write_shards(folder: Path, names: list[str], read: Callable[[str], Tensor])
     (folder / WEIGHT_INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))
 
 
-def _write_tokenizer(weights: Weights, folder: Path) -> None:
-    tokenizer = ChatTokenizer(weights.tokenizer, weights.model_name, weights.context)
-    for file in (file for pattern in _COMPANIONS for file in tokenizer.folder.glob(pattern)):
-        shutil.copyfile(file, folder / file.name)
-    if tokenizer.template:
-        (folder / "chat_template.jinja").write_text(tokenizer.template)
-    # A base model's own settings may not know the token with which it has now learned to end a reply.
-    own = weights.folder / "generation_config.json"
-    generation = (json.loads(own.read_bytes()) if own.exists() else {}) | {"eos_token_id": tokenizer.end_ids}
-    generation.pop("_from_model_config", None)
-    (folder / own.name).write_text(json.dumps(generation, indent=2))
-
-
 def _card(run: Run, weights: Weights, adapter: bool) -> str:
     assert weights.checkpoint is not None
     base = Path(weights.model_name).name if Path(weights.model_name).is_absolute() else weights.model_name
@@ -138,5 +127,18 @@ def _card(run: Run, weights: Weights, adapter: bool) -> str:
         f"---\n{yaml.safe_dump(header)}---\n\n# {run.record.experiment}\n\n"
         f"{'A LoRA adapter for ' if adapter else ''}`{base}`, trained for {weights.checkpoint.step} steps by "
         f"`{run.record.method}` with tp {__version__}, in the run `{run.id}`.\n"
+        + _template_arguments(weights)
         + ("\n| Metric | Value |\n|---|---|\n" + "".join(rows) if rows else "")
+    )
+
+
+def _template_arguments(weights: Weights) -> str:
+    arguments = weights.tokenizer.chat_template_kwargs
+    if not arguments:
+        return ""
+    keywords = "".join(f", {name}={value!r}" for name, value in arguments.items())
+    return (
+        "\nIt was trained with these arguments of the chat template. Give them whenever you prompt it:\n\n"
+        f"```python\ntokenizer.apply_chat_template(messages, add_generation_prompt=True{keywords})\n```\n\n"
+        f'In a request to vLLM\'s server, that is `"chat_template_kwargs": {json.dumps(arguments)}`.\n'
     )

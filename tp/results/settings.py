@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -12,12 +13,17 @@ from tp.config.node import Node, Place, merge
 from tp.config.problems import refuse
 from tp.config.schema import Context, Finding, Section, setting
 from tp.config.validation import run_checks, validate_node
+from tp.data.arrow import NoReader
 from tp.data.config import PromptData, TokenizerConfig
+from tp.data.row_cache import BEFORE_THE_QUEUE, RowCache
+from tp.data.source import Source
+from tp.data.splits import split_data
 from tp.envs.config import EnvironmentConfig, check_single_player, find_environment
 from tp.errors import InputError
 from tp.inference.config import GenerationConfig
 from tp.lab.snapshot import Snapshot
 from tp.models import hub
+from tp.models.faults import require_faithful
 from tp.models.shapes import check_sampling, known_shape, read_shape
 from tp.results.tasks import Evaluation
 from tp.rewards.config import RewardConfig, ScoringConfig
@@ -61,7 +67,11 @@ class EvalPolicy(Section):
             yield Finding(key, f"{size} does not divide the profile's {context.devices} devices; lower it with -s")
 
     def fetch(self, context: Context) -> None:
-        check_sampling(read_shape(hub.fetch_model(self.model_name, context)))
+        folder = hub.fetch_model(self.model_name, context)
+        shape = read_shape(folder)
+        check_sampling(shape)
+        if context._reader > 1:
+            require_faithful(folder, shape)
         hub.fetch_tokenizer(self.tokenizer.name or self.model_name, context)
 
 
@@ -75,6 +85,14 @@ class EvalConfig(Section):
 
     def check(self, context: Context) -> Iterable[Finding]:
         return check_single_player(self.environment, self.rewards, context, has_data=self.data is not None)
+
+    def fetch(self, context: Context) -> None:
+        """A broken row is found before the queue."""
+        if self.data:
+            with suppress(NoReader):
+                split_data(
+                    self.data, lambda source: RowCache(Source(source, context, "prompts"), BEFORE_THE_QUEUE), seed=0
+                )
 
 
 def on_own_data(task: Evaluation) -> bool:
@@ -91,9 +109,8 @@ def settings(task: Evaluation, devices: int, *, on_node: bool) -> tuple[EvalConf
             own = EvalPolicy.model_construct(**{key: value for key, value in policy if key in EvalPolicy.model_fields})
             values = {"policy": own.model_dump(warnings=False)}
         snapshot = Snapshot.read(run.home / "snapshot")
-        copy = snapshot.experiment()
-        original = snapshot.original()
-        context = Context(copy.folder, copy.lab.root, elsewhere=(original.folder, original.lab.root))
+        snapshot.experiment()  # for its plugins
+        context = snapshot.context()
     else:
         values = {"policy": {"model_name": task.subject.model}}
         context = Context(Path(task.lab), Path(task.lab))
@@ -130,7 +147,7 @@ def inherited_settings(values: dict[str, Any], own_data: bool) -> dict[str, Any]
     if data.get("backend") == "energon" and not own_data:
         raise InputError("the run's data is in shards, which `tp eval` does not read; give a file with --data FILE")
     data = {key: value for key, value in data.items() if key in PromptData.model_fields}
-    taken["data"] = data or None
+    taken["data"] = {"split_by": "row"} | data if data else None  # a run that is older than the key
     sources: Any = data.get("train") if isinstance(data.get("train"), list) else [data.get("train") or {}]
     validates = data.get("validation") or data.get("holdout") or any(s.get("split_validation_size") for s in sources)
     if own_data:

@@ -42,6 +42,10 @@ class RewardPool:
         self._concurrent = False
         self._workers = [_Worker(spec)]
 
+    def has_loaded(self, within: float) -> bool:
+        """Or has failed to, which `wait_until_loaded` then says at once."""
+        return bool(wait([self._workers[0].connection], within))
+
     def wait_until_loaded(self) -> None:
         wait([self._workers[0].connection], START_SECONDS)
         self._greet(self._workers[0])

@@ -5,12 +5,7 @@ import unicodedata
 
 from tp.errors import InputError
 from tp.extend.reward import Completion
-
-
-def reference(completion: Completion) -> str:
-    if completion.answer is None or not completion.answer.strip():
-        raise InputError("the row has no answer; add a column answer, or name one with output_key")
-    return completion.answer
+from tp.rewards.references import accepted_answers
 
 
 def after_thinking(text: str) -> str:
@@ -25,13 +20,14 @@ def exact_match(completion: Completion, *, pattern: str | None, ignore_case: boo
             text = re.sub(r"(-?\d*\.?\d+(?:[./:]\d+)*)|[^\w\s]", lambda match: match[1] or "", text)
         return " ".join((text.casefold() if ignore_case else text).split())
 
-    expected = reference(completion)
+    # A list may also be what the model is to write.
+    references = [*accepted_answers(completion), str(completion.answer)]
     text = after_thinking(completion.text)
     if pattern is None:
-        return plain(text) == plain(expected)
+        return plain(text) in map(plain, references)
     given = _last_match(pattern, text)
-    # The reference may be a whole solution in the same form, or the bare answer.
-    return given is not None and plain(given) == plain(_last_match(pattern, expected) or expected)
+    # A reference may be a whole solution in the same form, or the bare answer.
+    return given is not None and plain(given) in (plain(_last_match(pattern, one) or one) for one in references)
 
 
 def _last_match(pattern: str, text: str) -> str | None:

@@ -1,12 +1,15 @@
 """Files of completions, on which `tp score` tries a reward."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from tp.data.chat_template import PROBE
+from tp.data.example import Example
 from tp.data.files import read_rows
 from tp.data.rows import BadRow, as_text, column_name, is_empty
+from tp.data.tokens import ChatTokenizer
 from tp.data.turns import holds_turns, read_turns
 from tp.errors import InputError
 from tp.extend.reward import Completion
@@ -18,11 +21,10 @@ _COLUMNS = {
     "tokens": ("tokens",),
     "truncated": ("truncated",),
 }
-TokenCount = Callable[[str], int] | None
 
 
 def read_groups(
-    files: list[Path], encoding: str | None, count_tokens: TokenCount, notes: list[str]
+    files: list[Path], encoding: str | None, tokenizer: ChatTokenizer | None, notes: list[str]
 ) -> Iterator[list[tuple[str, Completion]]]:
     """Each completion with its file and row. Neighbours with the same prompt and answer are a group."""
 
@@ -32,7 +34,7 @@ def read_groups(
             try:
                 if row.problem:
                     raise BadRow(row.problem)
-                yield row.origin, _completion(row.values, count_tokens)
+                yield row.origin, _completion(row.values, tokenizer)
             except BadRow as problem:
                 raise InputError(f"{row.origin}: {problem}") from None
 
@@ -40,7 +42,7 @@ def read_groups(
         yield list(group)
 
 
-def _completion(values: dict[str, Any], count_tokens: TokenCount) -> Completion:
+def _completion(values: dict[str, Any], tokenizer: ChatTokenizer | None) -> Completion:
     spelled = {column_name(name): name for name in values}
     extra = dict(values)
     found = {part: next((spelled[name] for name in names if name in spelled), None) for part, names in _COLUMNS.items()}
@@ -54,11 +56,13 @@ def _completion(values: dict[str, Any], count_tokens: TokenCount) -> Completion:
     if not tokens.isdecimal() and tokens:
         raise BadRow(f"tokens should be a count, and is {tokens[:40]!r}")
     asked = prompt if holds_turns(prompt) else {"role": "user", "content": prompt}
+    messages = [] if prompt is None else read_turns(asked, "prompt")
+    opening = tokenizer.opening(Example(messages or PROBE.messages)) if tokenizer else ""
     return Completion(
-        text=text,
-        prompt=[] if prompt is None else read_turns(asked, "prompt"),
+        text=text if text.lstrip().startswith(opening.strip()) else opening + text,
+        prompt=messages,
         answer=as_text(cells["answer"]) if "answer" in cells else None,
         extra=extra,
-        tokens=count_tokens(text) if count_tokens else int(tokens) if tokens else None,
+        tokens=len(tokenizer.encode(text)) if tokenizer else int(tokens) if tokens else None,
         truncated=as_text(cells.get("truncated", "")).strip().lower() in ("true", "yes", "1"),
     )

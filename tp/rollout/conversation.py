@@ -1,9 +1,10 @@
 """One player's side of an episode, as token ids. What was sampled stays as it was sampled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from tp.data.chat_template import open_thinking
 from tp.data.example import Example, Message
 from tp.data.tokens import ChatTokenizer
 from tp.envs.tools import read_calls, spelled_out
@@ -32,9 +33,13 @@ class TokenConversation:
     """Call `ask` and `reply` in turn."""
 
     def __init__(
-        self, tokenizer: ChatTokenizer, render: Callable[[list[Message]], str | None] = lambda _: None
+        self,
+        tokenizer: ChatTokenizer,
+        render: Callable[[list[Message]], str | None] = lambda _: None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         """Where ``render`` gives a text, that takes the place of the chat template's."""
+        self._arguments = chat_template_kwargs or {}
         self._tokenizer, self._own_text = tokenizer, render
         self.messages: list[Message] = []
         self.traces: list[Trace] = []
@@ -74,12 +79,13 @@ class TokenConversation:
         if self._before is not EMPTY:
             self.traces.pop()
         self.traces.append(self._before.then(self._given, response))
+        text = open_thinking(self._text) + response.text
         self._text += self._tokenizer.decode(response.ids, keep_end=True)
         # Calls stay in the text: written out again by the template, they would seldom be what was sampled.
-        self.messages = [*self.messages, {"role": "assistant", "content": response.text}]
-        calls = read_calls(response.text, self._tools) if self._tools else []
-        return Action(response.text, tool_calls=calls, truncated=response.truncated)
+        self.messages = [*self.messages, {"role": "assistant", "content": text}]
+        calls = read_calls(text, self._tools) if self._tools else []
+        return Action(text, tool_calls=calls, truncated=response.truncated)
 
     def _render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
-        example = Example(messages, tools=tools or None, origin="an observation")
+        example = Example(messages, tools=tools or None, origin="an observation", chat_template_kwargs=self._arguments)
         return self._own_text(messages) or self._tokenizer.prompt_text(example)

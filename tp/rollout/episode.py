@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from tp.data.example import Message
 from tp.data.order import draw
@@ -121,12 +121,21 @@ class EpisodeState:
 
     _length_key = "policy.max_total_sequence_length"
 
-    def __init__(self, task: Task, seed: int, config: EnvironmentConfig, sampler: Sampler) -> None:
+    def __init__(
+        self,
+        task: Task,
+        seed: int,
+        config: EnvironmentConfig,
+        sampler: Sampler,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         self.task = task
         self.config = config
         self._seed = seed
         self._sampler = sampler
-        self._seats = [TokenConversation(sampler.tokenizer) for _ in range(task.players)]
+        self._seats = [
+            TokenConversation(sampler.tokenizer, chat_template_kwargs=chat_template_kwargs) for _ in range(task.players)
+        ]
         self._turns: list[EpisodeTurn] = []
         self._asked: list[Message] = []
         self._room = 0
@@ -152,9 +161,10 @@ class EpisodeState:
     def reply(self, responses: Sequence[Response]) -> Action:
         seat, shown, [response] = self._observation.seat, self._observation.messages, responses
         assert isinstance(shown, list)
-        self._turns.append(EpisodeTurn(seat, shown, response.text, len(response.ids), self._room, response.truncated))
         self._asked = self._seats[seat].messages
-        return self._seats[seat].reply(response)
+        action = self._seats[seat].reply(response)
+        self._turns.append(EpisodeTurn(seat, shown, action.text, len(response.ids), self._room, response.truncated))
+        return action
 
     def _ask(self, observation: Observation, seed: int, left: int | None) -> Move | Episode:
         try:

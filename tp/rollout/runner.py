@@ -1,11 +1,13 @@
 """Where a method has the policy play episodes of one environment, or answer prompts with none."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 from tp.config.schema import Context
+from tp.data.example import Example
+from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.envs.config import EnvironmentConfig
 from tp.envs.pool import EnvironmentPools
@@ -26,16 +28,29 @@ class EpisodeRequest:
     """For sampling. The task has the environment's."""
     ids: list[int] = field(default_factory=list)
     """The task's prompt, for `respond`."""
+    opening: str = ""
+    """What that prompt has written of the reply."""
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    """The row's own, for an environment's observations."""
+
+
+def requests_for(
+    example: Example, ids: list[int], task: Task, seeds: Iterable[int], tokenizer: ChatTokenizer
+) -> list[EpisodeRequest]:
+    """One for each seed, of a row whose prompt has these ids."""
+    opening = tokenizer.opening(example) if example.messages else ""
+    return [EpisodeRequest(task, seed, ids, opening, example.chat_template_kwargs) for seed in seeds]
 
 
 def respond(sampler: Sampler, entries: Sequence[EpisodeRequest], *, validation: bool = False) -> list[Episode]:
     """With no environment, an episode is one response to its prompt."""
     requests = [Request(entry.ids, entry.seed) for entry in entries]
     responses = sampler.generate(requests, validation=validation)
-    return [
-        Episode.of_reply(entry.task.prompt, entry.ids, response, sampler.room(request))
-        for entry, request, response in zip(entries, requests, responses, strict=True)
-    ]
+    episodes = []
+    for entry, request, response in zip(entries, requests, responses, strict=True):
+        whole = replace(response, text=entry.opening + response.text)
+        episodes.append(Episode.of_reply(entry.task.prompt, entry.ids, whole, sampler.room(request)))
+    return episodes
 
 
 class EnvironmentRunner:
@@ -67,7 +82,7 @@ class EnvironmentRunner:
 
 
 def _begin(config: EnvironmentConfig, entry: EpisodeRequest, sampler: LocalSampler) -> EpisodeState:
-    return EpisodeState(entry.task, entry.seed, config, sampler)
+    return EpisodeState(entry.task, entry.seed, config, sampler, entry.chat_template_kwargs)
 
 
 class Watch:

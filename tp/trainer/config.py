@@ -1,11 +1,12 @@
 """The trainer's settings, under NeMo-RL's key names."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from tp.config.schema import Context, Finding, Section, setting
+from tp.config.schema import Context, Finding, Section, setting, unused_while_off
 from tp.data.config import TokenizerConfig
 from tp.errors import InputError
 from tp.extend.family import ModelShape
@@ -19,6 +20,8 @@ from tp.plan.workload import Workload
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 Module = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _MEGATRON, _PEFT = "policy.megatron_cfg.optimizer", "policy.megatron_cfg.peft"
+_LARGE_HIDDEN = 512
+"""Narrower models are toys, which take higher learning rates."""
 
 
 class AdamConfig(Section):
@@ -28,6 +31,14 @@ class AdamConfig(Section):
     )
     betas: tuple[_Beta, _Beta] = setting((0.9, 0.999), "Decay rates of Adam's two moments.")
     eps: float = setting(1e-8, "Added to Adam's denominator.", gt=0, also=[f"{_MEGATRON}.adam_eps"])
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        if self.lr < 1e-9:
+            yield Finding("lr", f"at {self.lr:g} the weights will not change; raise it", warning=True)
+        if self.eps > 1e-3:
+            yield Finding("eps", "is larger than most gradients, so it slows all learning; 1e-8 is usual", warning=True)
+        if self.weight_decay > 1:
+            yield Finding("weight_decay", f"{self.weight_decay:g} is very strong; 0 to 0.1 is usual", warning=True)
 
 
 class OptimizerConfig(Section):
@@ -42,6 +53,13 @@ class ScheduleConfig(Section):
     )
     lr_decay_iters: int | None = setting(None, "Step at which the decay ends; null is the last step.", ge=1)
     min_lr: float = setting(0.0, "Learning rate that the decay ends at.", ge=0, also=[f"{_MEGATRON}.min_lr"])
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        if self.lr_decay_style == "constant" and "lr_decay_style" not in self.model_fields_set:
+            for key in [key for key in ("lr_decay_iters", "min_lr") if getattr(self, key)]:
+                yield Finding(key, "does nothing, since the learning rate is constant; set lr_decay_style", True)
+        if self.lr_decay_style != "constant" and (self.lr_decay_iters or math.inf) <= self.lr_warmup_iters:
+            yield Finding("lr_decay_iters", "is over when the warm-up is, so the rate drops at once; raise it", True)
 
 
 class MegatronConfig(Section):
@@ -103,6 +121,13 @@ class LoraConfig(Section):
         [], "The modules that get an adapter; empty is all of them.", also=[f"{_PEFT}.target_modules"]
     )
 
+    def check(self, context: Context) -> Iterable[Finding]:
+        yield from unused_while_off(self)
+        if self.enabled and self.alpha / self.dim < 0.02:
+            yield Finding(
+                "alpha", f"scales the adapter by {self.alpha / self.dim:.2g}, so it hardly learns; raise it", True
+            )
+
     def adapter(self, model: ModelShape) -> Adapter | None:
         if not self.enabled:
             return None
@@ -135,6 +160,10 @@ class PolicyConfig(Section):
         except InputError as error:
             yield Finding("model_name", str(error))
             model = None
+        is_large = model is not None and model.hidden >= _LARGE_HIDDEN
+        if is_large and peak >= (highest := 1e-2 if self.lora_cfg.enabled else 1e-3):
+            message = f"{peak:g} will wreck a pretrained model; stay well below {highest:g}"
+            yield Finding("optimizer.kwargs.lr", message, warning=True)
         yield from self.tokenizer.check_model(self.model_name, context)
         for key, message in self.megatron_cfg.faults(model, context.devices and context.devices - context.samplers):
             yield Finding(f"megatron_cfg.{key}", message)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tp
-from tp.families import MLP, Attention, LayerSpec, ModelFamily, ModelShape, Norm, Rotary, StepSettings
+from tp.families import MLP, Attention, LayerSpec, ModelFamily, ModelShape, Norm, Rotary, StepSettings, with_defaults
 
 _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 _UNSUPPORTED = (
@@ -49,7 +49,7 @@ class GeluMLP(MLP):
 
 
 def shape(given: Mapping[str, Any]) -> ModelShape:
-    config = _DEFAULTS | dict(given)
+    config = with_defaults(given, _DEFAULTS)
     for key in _UNSUPPORTED:
         if config.get(key):
             raise tp.InputError(f"the model sets {key}, which tp-gemma does not support; choose a variant without it")
@@ -113,4 +113,4 @@ def _rotary(config: Mapping[str, Any], kind: str) -> Rotary:
 
 @tp.hookimpl
 def tp_model_families() -> list[ModelFamily]:
-    return [ModelFamily("gemma3_text", shape)]
+    return [ModelFamily("gemma3_text", shape, harmless_keys=("cache_implementation", "sliding_window_pattern"))]

@@ -11,6 +11,7 @@ from tp.data.energon.cooker import media_parts
 from tp.data.energon.processor import open_image
 from tp.data.example import Example, Message
 from tp.data.formats import check_turns
+from tp.data.meaning import interpreted
 from tp.data.rows import BadRow, column_name, is_empty
 from tp.data.turns import as_parts, nested
 
@@ -23,6 +24,8 @@ def with_images(example: Example) -> Example:
     """The row as a conversation. Each image is a part with its ``bytes``, where the row refers to it."""
     messages = example.messages + (example.chosen or [])
     check_turns(messages, "conversations", media=True)
+    if interpreted(example, "conversations", None).chat_template_kwargs:
+        raise BadRow("has its own arguments for the chat template, which shards cannot hold; remove that column")
     listed = _listed(example)
     if listed and not media_parts(messages):
         messages = _marked(messages, len(listed))

@@ -18,6 +18,7 @@ from tp.data.energon.config import INSTALL
 from tp.data.energon.cooker import media_parts
 from tp.data.energon.folder import META
 from tp.data.example import Example
+from tp.data.kinds import prompt_key
 from tp.errors import InputError
 
 SHARD_SAMPLES = 10_000
@@ -49,14 +50,19 @@ def write_shards(examples: Iterable[Example], folder: Path, holdout: float = 0) 
 
 def _write(examples: Iterable[Example], folder: Path, holdout: float) -> tuple[Counter[str], uuid.UUID]:
     counts: Counter[str] = Counter()
+    splits: dict[bytes, str] = {}
     digest = sha256()
     with ExitStack() as stack:
         shards = {split: _Shards(folder, split) for split in ("train", "val")}
         for one in shards.values():
             stack.callback(one.close)
         for number, example in enumerate(examples):
-            split = "val" if counts["val"] < math.ceil(round(holdout * (number + 1), 6)) else "train"
             files = _files(example)
+            is_due = counts["val"] < math.ceil(round(holdout * (number + 1), 6))
+            split = "val" if is_due else "train"
+            if holdout:  # the rows of one prompt, with the same images, stay together
+                images = [sha256(content).digest() for name, content in files.items() if name != "json"]
+                split = splits.setdefault(b"".join([prompt_key(example), *images]), split)
             shards[split].add(f"{number:09}", files)
             counts.update({split: 1, "images": len(files) - 1})
             digest.update(b"".join([split.encode(), *files.values()]))

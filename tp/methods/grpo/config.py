@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any, Literal
 
 from tp.config.changes import changed_in
-from tp.config.schema import Context, Finding, NotKnownYet, Section, setting
+from tp.config.schema import Context, Finding, NotKnownYet, Section, setting, unused_while_off
 from tp.data.config import PromptData
 from tp.envs.config import EnvironmentConfig, check_single_player
 from tp.loop.config import CheckpointingConfig, LoopConfig, SampledPolicyConfig
 from tp.loop.method import MethodConfig, Requirements
+from tp.methods.grpo.signal import SIGNAL_CHECKS
 from tp.rewards.config import RewardConfig, ScoringConfig
 
 _new_in_1_1 = partial(changed_in, "tp/grpo", "1.1")
@@ -25,10 +26,16 @@ class RewardShapingConfig(Section):
         None, "The length limit of the penalty; null is the longest response.", ge=1
     )
 
+    def check(self, context: Context) -> Iterable[Finding]:
+        return unused_while_off(self)
+
 
 class AsyncConfig(Section):
     enabled: bool = setting(False, "A separate rollout pool samples later steps while the trainer trains.")
     max_trajectory_age_steps: int = setting(1, "Most steps by which a sample's weights lag the trainer's.", ge=1)
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        return unused_while_off(self)
 
     @property
     def ahead(self) -> int:
@@ -121,6 +128,12 @@ class LossConfig(Section):
     def check(self, context: Context) -> Iterable[Finding]:
         if self.use_cispo and self.ratio_clip_c is not None:
             yield Finding("ratio_clip_c", "has no meaning with use_cispo; set it to null")
+        if self.reference_policy_kl_penalty >= 1:
+            message = "outweighs the rewards, so the model will hardly move; 0 to 0.04 is usual"
+            yield Finding("reference_policy_kl_penalty", message, warning=True)
+        if self.ratio_clip_max >= 1 and self.ratio_clip_min >= 0.5 and not self.use_cispo:
+            message = "is a distance from 1, so these bounds hardly clip; for a range of 0.8 to 1.2, give 0.2 and 0.2"
+            yield Finding("ratio_clip_max", message, warning=True)
         yield from self._check_bounds()
         if self.reference_policy_kl_penalty and self.reference_policy_kl_type == "k1" and not self.kl_score_gradient:
             message = "is false, so k1 has no gradient on average and the KL term does nothing; set it to true"
@@ -175,6 +188,14 @@ class GRPOConfig(MethodConfig):
         for check in (self._check_sources, self._check_batch, self._check_async, self._check_correction):
             with suppress(NotKnownYet):
                 yield from check(context)
+        with suppress(NotKnownYet):
+            yield from self.checkpointing.check_metric(("val/loss",), "val/accuracy")
+        for signal_check in SIGNAL_CHECKS:
+            with suppress(NotKnownYet):
+                yield from signal_check(self)
+
+    def _rows_in_a_step(self) -> int | None:
+        return self.grpo.num_prompts_per_step
 
     def requirements(self) -> Requirements:
         samples = self.grpo.num_prompts_per_step * self.grpo.num_generations_per_prompt

@@ -21,7 +21,7 @@ from tp.methods.grpo.config import GRPOConfig
 from tp.methods.grpo.loss import overlong_penalty
 from tp.rewards.scorer import Score, Scorer
 from tp.rollout.episode import Episode, score_episodes
-from tp.rollout.runner import EnvironmentRunner, EpisodeRequest, respond
+from tp.rollout.runner import EnvironmentRunner, requests_for, respond
 from tp.runs.job import Job
 
 Prompt = EncodedRow[list[int]]
@@ -75,11 +75,11 @@ class Rollouts:
     def _start(self, prompts: Sequence[Prompt], step: int, validation: bool = False) -> _Started:
         config, sampler = self.job.config.grpo, self.training.sampler
         tasks = [task_of(prompt.example, config.seed, validation, prompt.number) for prompt in prompts]
-        entries = [
-            EpisodeRequest(task, draw(config.seed, step, validation, prompt.number, i), prompt.tokens)
-            for prompt, task in zip(prompts, tasks, strict=True)
-            for i in range(1 if validation else config.num_generations_per_prompt)
-        ]
+        size = 1 if validation else config.num_generations_per_prompt
+        entries = []
+        for prompt, task in zip(prompts, tasks, strict=True):
+            seeds = [draw(config.seed, step, validation, prompt.number, i) for i in range(size)]
+            entries += requests_for(prompt.example, prompt.tokens, task, seeds, sampler.tokenizer)
         if self.runner:
             future = self.runner.start(sampler, entries, validation=validation)
         else:

@@ -1,11 +1,12 @@
 """SFT's settings, under NeMo-RL's key names."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import Discriminator, Tag, model_validator
 
-from tp.config.schema import Context, Finding, Section, setting
+from tp.config.schema import Context, Finding, NotKnownYet, Section, setting
 from tp.data.config import ConversationData
 from tp.data.energon.config import Backend, EnergonData
 from tp.errors import InputError
@@ -51,6 +52,8 @@ class SFTConfig(MethodConfig):
 
     def check(self, context: Context) -> Iterable[Finding]:
         yield from super().check(context)
+        with suppress(NotKnownYet):
+            yield from self.checkpointing.check_metric(("val/accuracy", "val/reward", "val/val_loss"), "val/loss")
         if not isinstance(self.data, EnergonData):
             return
         yield from self._check_family(self.data.energon.model_family, context)

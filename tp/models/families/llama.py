@@ -1,12 +1,13 @@
 """Llama 2 and 3, and models of their build such as SmolLM2. Other families start from this one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tp.errors import InputError
 from tp.families import MLP, Attention, Block, LayerSpec, ModelFamily, ModelShape, Norm, Rotary
 
 Config = Mapping[str, Any]
+HARMLESS_KEYS = ("pretraining_tp", "is_llama_config")
 _MOST_LAYERS = 10_000
 
 
@@ -23,6 +24,8 @@ def decoder(config: Config, layers: Sequence[LayerSpec], *, zero_centred: bool =
     for key in ("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config"):
         if config.get(key):
             raise InputError(f"the model sets {key}, which tp does not support; choose a variant without it")
+    if "sliding_attention" in (config.get("layer_types") or ()):
+        raise InputError("the model has sliding_attention in layer_types, which tp does not support in this family")
     if config.get("hidden_act", "silu") != "silu":
         raise InputError(f"the model's hidden_act is {config['hidden_act']}, and tp supports only silu")
     return ModelShape(
@@ -33,7 +36,21 @@ def decoder(config: Config, layers: Sequence[LayerSpec], *, zero_centred: bool =
         vocab=config["vocab_size"],
         tied=config.get("tie_word_embeddings", False),
         max_positions=config["max_position_embeddings"],
+        unused_tensors=("*.rotary_emb.inv_freq",),  # older releases of transformers saved this table
+        warnings=tuple(_warnings(config)),
     )
+
+
+def _warnings(config: Config) -> Iterator[str]:
+    if config.get("attention_dropout"):
+        yield "it sets attention_dropout, and tp trains without dropout"
+    scaling = config.get("rope_scaling") or {}
+    replaced = (config.get("rope_parameters") or {}).get("rope_theta")
+    if scaling and replaced and replaced != scaling.get("rope_theta", config.get("rope_theta")):
+        yield (
+            f"its rope_scaling replaces rope_parameters, as in transformers, and the rope_theta of {replaced:g} is "
+            "lost with it; move the scaling into rope_parameters"
+        )
 
 
 def layer_count(config: Config) -> int:
@@ -57,12 +74,27 @@ def norm(config: Config, name: str, size: int | None = None, *, zero_centred: bo
     return Norm(name=name, hidden=size or config["hidden_size"], eps=eps, zero_centred=zero_centred)
 
 
-def attention(config: Config) -> Attention:
+def rope_parameters(config: Config, default_theta: float = 10000.0) -> dict[str, Any]:
+    """As transformers reads them: ``rope_scaling`` takes the place of ``rope_parameters``, and does not add to it."""
+    rope = {"rope_theta": config.get("rope_theta", default_theta)}
+    rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    if share := config.get("partial_rotary_factor"):
+        rope.setdefault("partial_rotary_factor", share)
+    if original := config.get("original_max_position_embeddings"):
+        rope["original_max_position_embeddings"] = original
+    return rope
+
+
+def attention(config: Config, rope: dict[str, Any] | None = None) -> Attention:
     heads = config["num_attention_heads"]
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
-    rope = {"rope_theta": config.get("rope_theta", 10000.0)}
-    rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
-    rope.setdefault("rope_type", rope.pop("type", "default"))
+    if rope is None:
+        rope = rope_parameters(config)
+        if rope.get("partial_rotary_factor", 1) != 1:
+            raise InputError(
+                "the model sets partial_rotary_factor, which this family has not in transformers; remove it"
+            )
     return Attention(
         name="self_attn",
         hidden=config["hidden_size"],
@@ -77,4 +109,4 @@ def mlp(config: Config) -> MLP:
     return MLP(name="mlp", hidden=config["hidden_size"], ffn=config["intermediate_size"])
 
 
-FAMILY = ModelFamily("llama", shape)
+FAMILY = ModelFamily("llama", shape, HARMLESS_KEYS)

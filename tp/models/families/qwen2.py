@@ -5,6 +5,9 @@ from dataclasses import replace
 from tp.families import ModelFamily, ModelShape
 from tp.models.families import llama
 
+HARMLESS_KEYS = ("sliding_window", "max_window_layers")
+"""They count only under ``use_sliding_window``, which is refused."""
+
 
 def shape(config: llama.Config) -> ModelShape:
     attention = replace(llama.attention(config), qkv_bias=True)
@@ -16,4 +19,4 @@ def shape(config: llama.Config) -> ModelShape:
     return replace(model, sampling_fault=f"its head_dim is {attention.head_dim}, and vLLM would take {assumed}")
 
 
-FAMILY = ModelFamily("qwen2", shape)
+FAMILY = ModelFamily("qwen2", shape, HARMLESS_KEYS)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tp.families import Attention, ModelFamily, ModelShape
-from tp.models.families import llama
+from tp.models.families import llama, qwen2
 
 
 def shape(config: llama.Config) -> ModelShape:
@@ -14,4 +14,4 @@ def with_qk_norm(config: llama.Config, attention: Attention, *, zero_centred: bo
     return replace(attention, qk_norm=llama.norm(config, "qk_norm", attention.head_dim, zero_centred=zero_centred))
 
 
-FAMILY = ModelFamily("qwen3", shape)
+FAMILY = ModelFamily("qwen3", shape, qwen2.HARMLESS_KEYS)

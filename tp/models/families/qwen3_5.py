@@ -5,10 +5,25 @@ from dataclasses import replace
 from tp.families import LayerSpec, LinearAttention, ModelFamily, ModelShape
 from tp.models.families import llama, qwen3, qwen_vl
 
+_ROPE = {"mrope_section": [11, 11, 10], "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+_HARMLESS_KEYS = (*qwen_vl.HARMLESS_KEYS, "full_attention_interval", "mtp_*", "mamba_ssm_dtype", "attn_output_gate")
+_PREFIX = "model.language_model."
+
 
 def shape(config: llama.Config) -> ModelShape:
-    text = qwen_vl.text_config(config)
-    full = replace(qwen_vl.attention(text, [11, 11, 10], interleaved=True), gated=True)
+    """As it is published, with a vision tower."""
+    return replace(
+        qwen_vl.with_tower(_decoder(qwen_vl.text_config(config)), _PREFIX), language_model="Qwen3_5ForCausalLM"
+    )
+
+
+def text_shape(config: llama.Config) -> ModelShape:
+    """As ``AutoModelForCausalLM`` saves it. The tensors keep the names under which they were loaded."""
+    return replace(_decoder(config), other_prefixes=(_PREFIX,), language_model="Qwen3_5ForCausalLM")
+
+
+def _decoder(text: llama.Config) -> ModelShape:
+    full = replace(qwen_vl.attention(text, _ROPE, interleaved=True), gated=True)
     full = qwen3.with_qk_norm(text, full, zero_centred=True)
     linear = LinearAttention(
         name="linear_attn",
@@ -26,7 +41,7 @@ def shape(config: llama.Config) -> ModelShape:
         return llama.layer(text, attention, llama.mlp(text), zero_centred=True)
 
     model = llama.decoder(text, [layer(number) for number in range(llama.layer_count(text))], zero_centred=True)
-    return replace(model, vision="qwen", prefix="model.language_model.", language_model="Qwen3_5ForCausalLM")
+    return replace(model, unused_tensors=("mtp.*",))  # a head that drafts tokens for a server
 
 
 def _is_linear(text: llama.Config, number: int) -> bool:
@@ -35,4 +50,4 @@ def _is_linear(text: llama.Config, number: int) -> bool:
     return bool((number + 1) % text["full_attention_interval"])
 
 
-FAMILY = ModelFamily("qwen3_5", shape)
+FAMILIES = [ModelFamily("qwen3_5", shape, _HARMLESS_KEYS), ModelFamily("qwen3_5_text", text_shape, _HARMLESS_KEYS)]

@@ -10,6 +10,7 @@ from accelerate.utils import gather_object
 from datasets import Dataset
 
 from tp import Completion, Example, InputError, Job
+from tp.data.chat_template import open_thinking
 from tp.rewards.scorer import Scorer
 from tp_trl.session import Session
 
@@ -70,4 +71,7 @@ class _Rewards:
         tokenizer = self.session.tokenizer
         ended = bool(ids) and ids[-1] in (tokenizer.eos_token_id, tokenizer.pad_token_id)
         text = tokenizer.decode([token for token in ids[: len(ids) - ended] if token < len(tokenizer)])
+        arguments = self.session.arguments.chat_template_kwargs or {}
+        asked = tokenizer.apply_chat_template(example.prompt, add_generation_prompt=True, tokenize=False, **arguments)
+        text = open_thinking(asked) + text
         return Completion(text, example.prompt, example.answer, example.extra, len(ids), truncated=not ended)

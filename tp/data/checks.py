@@ -1,22 +1,20 @@
-"""What the login node checks of the data: the first rows at validation, and all of a small source at submission."""
+"""What validation checks of the data: the sources' settings, and their first rows."""
 
 from collections.abc import Iterator
 from itertools import islice
 
 from tp.config.schema import Context, Finding
 from tp.data import hosted
-from tp.data.files import NoReader
+from tp.data.arrow import NoReader
 from tp.data.source import Source
-from tp.data.source_config import Need, ReadingConfig, SourceConfig, held_out
+from tp.data.source_config import Need, ReadingConfig, SourceConfig
 from tp.errors import InputError
 
 _Sources = dict[str, SourceConfig]
 _FIRST_ROWS = 100
 _FIRST_FILES = 4
-_SMALL_BYTES = 10 << 20
 # By the source's identity, as a sweep asks about the same files for each of its runs.
 _peeked: dict[str, list[str]] = {}
-_counted: dict[str, int] = {}
 
 
 def check_sources(train: _Sources, validation: _Sources, need: Need | None, context: Context) -> Iterator[Finding]:
@@ -25,6 +23,10 @@ def check_sources(train: _Sources, validation: _Sources, need: Need | None, cont
     unweighted = [key for key, source in train.items() if source.weight is None]
     if 0 < len(unweighted) < len(train):
         yield Finding(unweighted[0], "has no weight, and another source has; give every source one, or none")
+    for key, source in train.items():
+        if 0.5 < source.split_validation_size < 1:
+            message = f"validates on {source.split_validation_size:.0%} of the rows, and trains on the rest"
+            yield Finding(f"{key}.split_validation_size", message, warning=True)
     for key, source in validation.items():
         for name in ("weight", "split_validation_size"):
             if getattr(source, name):
@@ -55,16 +57,3 @@ def _peek(source: Source) -> list[str]:
             next(source.read(file), None)
         _peeked[identity] = notes
     return _peeked[identity]
-
-
-def fetch_sources(sources: _Sources, need: Need | None, context: Context) -> None:
-    for key, settings in sources.items():
-        source = Source(settings, context, need)
-        if sum(file.stat().st_size for file in source.files) > _SMALL_BYTES:
-            _peek(source)
-            continue
-        identity = source.identity()
-        if identity not in _counted:
-            _counted[identity] = sum(1 for _ in source)
-        if settings.split_validation_size:
-            held_out(key, settings, _counted[identity])

@@ -1,0 +1,135 @@
+"""Every chat template that TRL installs gives the right tokens, or a refusal that names the row and the way out.
+
+Each text in a conversation is a word of its own: in capitals if it must be trained, and in lower case if it must not.
+"""
+
+import json
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.data.test_tokens import trained
+from tp.config.schema import Context
+from tp.data.config import TokenizerConfig
+from tp.data.example import Example
+from tp.data.tokens import ChatTokenizer
+from tp.data.turns import read_tools, read_turns
+from tp.errors import InputError
+
+pytestmark = pytest.mark.slow
+
+TEMPLATES = sorted((Path(find_spec("trl").origin).parent / "chat_templates").glob("*.jinja"))
+PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}}
+TOOLS = [{"name": "tide", "description": "The tide.", "parameters": PARAMETERS}]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def reply(text, *ports, **more):
+    calls = [{"id": f"call0000{port[-1]}", "name": "tide", "arguments": {"port": port}} for port in ports]
+    return {"role": "assistant", "content": text, "tool_calls": calls, **more}
+
+
+def result(text):
+    return {"role": "tool", "content": text, "name": "tide", "tool_call_id": f"call0000{text[-1]}"}
+
+
+CONVERSATIONS = {
+    "one turn": [user("ask1"), reply("SAY1")],
+    "system": [{"role": "system", "content": "rule1"}, user("ask1"), reply("SAY1")],
+    "three turns": [user("ask1"), reply("SAY1"), user("ask2"), reply("SAY2"), user("ask3"), reply("SAY3")],
+    "an untrained turn": [user("ask1"), reply("say1", loss=False), user("ask2"), reply("SAY2")],
+    "inline reasoning": [user("ask1"), reply("<think>\nWHY1\n</think>\n\nSAY1")],
+    "reasoning apart": [user("ask1"), reply("SAY1", thinking="WHY1")],
+    "earlier reasoning": [user("ask1"), reply("SAY1", reasoning="WHY1"), user("ask2"), reply("SAY2", reasoning="WHY2")],
+    "a last call": [user("ask1"), reply("", "PORT1")],
+    "a call": [user("ask1"), reply("", "PORT1"), result("got1"), reply("SAY1")],
+    "text and a call": [user("ask1"), reply("SAY1", "PORT1"), result("got1"), reply("SAY2")],
+    "two calls": [user("ask1"), reply("", "PORT1", "PORT2"), result("got1"), result("got2"), reply("SAY1")],
+    "two rounds": [user("ask1"), reply("", "PORT1"), result("got1"), reply("", "PORT2"), result("got2"), reply("SAY1")],
+    "a reasoned call": [user("ask1"), reply("", "PORT1", reasoning="WHY1"), result("got1"), reply("SAY1")],
+    "a call, then a turn": [
+        user("ask1"),
+        reply("", "PORT1"),
+        result("got1"),
+        reply("SAY1"),
+        user("ask2"),
+        reply("SAY2"),
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A token for each byte, and one for each of the templates' own markers."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(pre_tokenizers.ByteLevel.alphabet())}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    sources = "".join(file.read_text() for file in TEMPLATES)
+    tokenizer.add_special_tokens(sorted(set(re.findall(r"<[|｜][\w▁]+[|｜]>|<\w+_of_\w+>|<\w+\|>|<\|\w+>", sources))))
+    folder = tmp_path_factory.mktemp("tokenizer")
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>").save_pretrained(folder)
+    return folder
+
+
+def outcomes(folder, template):
+    """For each conversation, its whole text and its trained texts, or the refusal."""
+    tokenizer = ChatTokenizer(TokenizerConfig(chat_template=str(template)), str(folder), Context(folder, folder))
+    for name, messages in CONVERSATIONS.items():
+        tools = read_tools(TOOLS, "tools") if "PORT" in json.dumps(messages) else None
+        try:
+            tokens = tokenizer.conversation(Example(read_turns(messages, "messages"), tools=tools, origin="a.jsonl:7"))
+        except InputError as error:
+            yield name, str(error), None
+        else:
+            yield name, tokenizer.decode(tokens.ids, keep_end=True), trained(tokenizer, tokens)
+
+
+def faults(messages, text, replies):
+    words = re.findall(r"(?:ask|say|rule|got|why|port)\d", json.dumps(messages), re.IGNORECASE)
+    learned = "".join(replies)
+    yield from (f"{word} stands {text.count(word)} times" for word in words if text.count(word) != 1)
+    yield from (f"{word} is in {replies}" for word in words if word.islower() and word in learned)
+    yield from (f"{word} is not in {replies}" for word in words if word.isupper() and word not in learned)
+    if "The tide." in learned:
+        yield "the tools' definitions are trained"
+
+
+@pytest.mark.parametrize("template", TEMPLATES, ids=lambda file: file.stem)
+def test_the_right_tokens_or_a_refusal(folder, template):
+    for name, text, replies in outcomes(folder, template):
+        if replies is None:
+            assert re.match(r"a\.jsonl:7: the chat template (drops the .*chat_template|cannot render this: \S)", text)
+            assert name not in ("one turn", "three turns", "an untrained turn"), text
+        else:
+            assert not list(faults(CONVERSATIONS[name], text, replies)), (name, text)
+
+
+CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "PORT1"}}\n</tool_call><|im_end|>'
+
+
+@pytest.mark.parametrize(
+    ("template", "name", "expected"),
+    [
+        ("qwen3", "a call", [CALL, "<think>\n\n</think>\n\nSAY1<|im_end|>"]),
+        ("qwen3", "reasoning apart", ["<think>\nWHY1\n</think>\n\nSAY1<|im_end|>"]),
+        ("qwen3", "earlier reasoning", None),
+        ("qwen3_5_think", "reasoning apart", ["WHY1\n</think>\n\nSAY1<|im_end|>"]),
+        ("qwen2_5", "text and a call", [f"SAY1\n{CALL}", "SAY2<|im_end|>"]),
+        ("llama3_1", "a call", ['{"name": "tide", "parameters": {"port": "PORT1"}}<|eot_id|>', "SAY1<|eot_id|>"]),
+        ("llama3_1", "text and a call", None),
+        ("smollm2", "reasoning apart", ["<think>\nWHY1\n</think>\n\nSAY1<|im_end|>"]),
+        ("smollm2", "a call", None),
+        ("deepseek_r1_distill", "inline reasoning", None),
+    ],
+)
+def test_the_exact_tokens(folder, template, name, expected):
+    found = {name: replies for name, _, replies in outcomes(folder, TEMPLATES[0].with_stem(template))}
+    assert found[name] == expected

@@ -1,0 +1,243 @@
+"""Runs all checks of a submission. It keeps what it has found, so that the variants of a sweep share the work."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+from tp.cluster.profiles import Profile
+from tp.config.node import dotted
+from tp.config.schema import READER, Finding, NotKnownYet, Section
+from tp.config.validation import sections
+from tp.data import hosted
+from tp.data.arrow import NoReader
+from tp.data.config import DataConfig
+from tp.data.example import Example
+from tp.data.row_cache import BEFORE_THE_QUEUE, RowCache
+from tp.data.source import Source
+from tp.data.source_config import SourceConfig
+from tp.data.splits import Splits, split_data
+from tp.envs.config import EnvironmentConfig
+from tp.inspection import code, model, rewards
+from tp.inspection.lengths import dropped_share, length_findings
+from tp.inspection.profile import nodes_differ
+from tp.inspection.samples import sample_of
+from tp.inspection.steps import loop_key, step_findings
+from tp.inspection.tokenizer_process import TokenizerProcess
+from tp.inspection.tokens import TokenReport, TokenTrial
+from tp.lab.resolve import Resolved
+from tp.loop.method import MethodConfig
+from tp.loop.undeclared import as_method
+from tp.models import hub
+from tp.models.shapes import known_shape
+from tp.rewards.config import RewardConfig
+
+_T = TypeVar("_T")
+_S = TypeVar("_S", bound=Section)
+_SCORED_ROWS = 8
+_BLANK_ROW = Example([])
+
+
+@dataclass(frozen=True)
+class _Data:
+    key: str
+    config: DataConfig
+    splits: Splits
+    train: list[Example]
+    validation: list[Example]
+    """Samples of both."""
+
+
+class Inspector:
+    def __init__(self) -> None:
+        self._found: dict[str, Any] = {}
+
+    def inspect(self, variants: Sequence[tuple[Resolved, Profile]]) -> list[list[Finding]]:
+        """It checks what is at hand, so it is worth calling again after a download."""
+        with ExitStack() as children:
+            shared = _Children(children)
+            return [_Inspection(resolved, profile, self._found, shared).findings() for resolved, profile in variants]
+
+    def splits(self, resolved: Resolved, profile: Profile) -> Splits | None:
+        with ExitStack() as children, suppress(NotKnownYet):
+            data = _Inspection(resolved, profile, self._found, _Children(children)).data()
+            return data.splits if data else None
+        return None
+
+
+class _Children:
+    def __init__(self, stack: ExitStack) -> None:
+        self.stack = stack
+        self._tokenizer: TokenizerProcess | None = None
+
+    def tokenizer(self) -> TokenizerProcess:
+        self._tokenizer = self._tokenizer or self.stack.enter_context(closing(TokenizerProcess()))
+        return self._tokenizer
+
+
+class _Inspection:
+    """Of one variant. A check ends where it reads a value that only the node knows."""
+
+    def __init__(self, resolved: Resolved, profile: Profile, found: dict[str, Any], children: _Children) -> None:
+        self._resolved = resolved
+        self._context = resolved.context
+        self._method = as_method(resolved.config)
+        self._nodes_differ = nodes_differ(profile)
+        self._found = found
+        self._children = children
+        self._rewards = self._sections(RewardConfig)
+        self._environments = self._sections(EnvironmentConfig)
+        self._started: dict[str, code.RewardTrial] = {}
+        self._report = TokenReport([])
+
+    def findings(self) -> list[Finding]:
+        with suppress(NotKnownYet):
+            self._start_children()
+        findings: list[Finding] = []
+        for check in (self._weights, self._rows, self._code, self._tokens, self._needs, self._steps):
+            with suppress(NotKnownYet):
+                findings.extend(check())
+        return findings
+
+    def _once(self, what: object, find: Callable[[], _T]) -> _T:
+        key = repr(what)
+        if key not in self._found:
+            self._found[key] = find()
+        found: _T = self._found[key]
+        return found
+
+    def _is_first(self, what: object) -> bool:
+        mark = object()
+        return self._once(what, lambda: mark) is mark
+
+    def _sections(self, kind: type[_S]) -> dict[str, _S]:
+        return {dotted(key): one for key, one in sections(self._resolved.config) if isinstance(one, kind)}
+
+    def _start_children(self) -> None:
+        """They import while this process reads the data."""
+        if self._has_tokenizer() and self._is_first("tokenizer process"):
+            self._children.tokenizer()
+        for key, reward in self._rewards.items():
+            if self._is_first(("started", _identity(reward))):
+                self._reward_trial(key, reward)
+
+    def _weights(self) -> Iterator[Finding]:
+        for role, (name, head) in model.models_of(self._resolved).items():
+            key = model.MODEL_KEY if role == "policy" else ""
+            what = repr(("weights", name, head))
+            if self._found.get(what) is None:
+                self._found[what] = model.weight_findings(name, head, self._context, key)
+            yield from self._found[what] or ()
+
+    def data(self) -> _Data | None:
+        """None also where it is yet to be downloaded, or cannot be read on this machine."""
+        for key, config in self._sections(DataConfig).items():
+            sources = (config.sources("train") | config.sources("validation")).values()
+            if all(source.data_path or hosted.saved_path(source).exists() for source in sources):
+                seed = self._method.requirements().loop.seed if self._method and config.split_by == "row" else 0
+                with suppress(NoReader):
+                    return self._once(("data", config, seed), partial(self._read, key, config, seed))
+        return None
+
+    def _read(self, key: str, config: DataConfig, seed: int) -> _Data:
+        def cached(settings: SourceConfig) -> RowCache:
+            source = Source(settings, self._context, config.need)
+            return self._once(source.identity(), lambda: RowCache(source, BEFORE_THE_QUEUE))
+
+        splits = split_data(config, cached, seed)
+        return _Data(
+            key, config, splits, sample_of(splits.train, 200, 400_000), sample_of(splits.validation or (), 50, 100_000)
+        )
+
+    def _rows(self) -> Iterator[Finding]:
+        if data := self.data():
+            yield from (Finding(data.key, note, warning=True) for note in data.splits.notes)
+            own = [row for row in data.splits.kinds if row.prefill or row.chat_template_kwargs]
+            if own and self._method is None:
+                message = (
+                    f"{own[0].origin}: {self._resolved.recipe.name} ignores a row's prefill and template arguments"
+                )
+                yield Finding(data.key, message, warning=True)
+
+    def _reward_trial(self, key: str, reward: RewardConfig) -> code.RewardTrial:
+        if key not in self._started:
+            trial = code.RewardTrial(key, reward, self._context, nodes_differ=self._nodes_differ)
+            self._started[key] = self._children.stack.enter_context(closing(trial))
+        return self._started[key]
+
+    def _code(self) -> Iterator[Finding]:
+        data = self.data()
+        rows = [*data.splits.kinds[:_SCORED_ROWS], *data.train[:_SCORED_ROWS]] if data else []
+        if not self._sections(DataConfig):
+            rows = [_BLANK_ROW]
+        tried = {}
+        for key, reward in self._rewards.items():
+            what = (_identity(reward), data and data.config)
+            tried[key] = reward, self._once(what, partial(self._try_reward, key, reward, rows))
+        yield from rewards.score_findings(tried, has_environment=bool(self._environments))
+        for key, environment in self._environments.items() if rows else ():
+            trial = code.environment_findings(key, environment, rows[0], self._context, nodes_differ=self._nodes_differ)
+            yield from self._once((_identity(environment), data and data.config), partial(list, trial))
+
+    def _try_reward(self, key: str, reward: RewardConfig, rows: list[Example]) -> code.RewardScores:
+        prompts = self._method and self._method._rows_in_a_step()
+        group_size = self._method.requirements().samples // prompts if self._method and prompts else 2
+        with closing(self._reward_trial(key, reward)) as trial:
+            return trial.run(rows, max(2, group_size))
+
+    def _has_tokenizer(self) -> bool:
+        if self._method is None or not find_spec("transformers"):
+            return False
+        policy = self._method.policy
+        return hub.tokenizer_at_hand(policy.tokenizer.name or policy.model_name, self._context) is not None
+
+    def _tokens(self) -> Iterator[Finding]:
+        if self._method is None:
+            return
+        policy = self._method.policy
+        if not self._has_tokenizer():
+            yield from model.missing_tokenizer(policy, self._context)
+            return
+        data = self.data()
+        last_only = self._method.requirements().loop.trains_last_turn_only
+        what = (policy.model_name, policy.tokenizer, last_only, bool(self._environments), data and data.config)
+        self._report = self._once(what, partial(self._try_tokens, self._method, data, last_only))
+        yield from self._report.findings
+        yield from length_findings(self._report, policy, has_environment=bool(self._environments))
+
+    def _try_tokens(self, method: MethodConfig, data: _Data | None, last_only: bool) -> TokenReport:
+        name = method.policy.model_name
+        shape = known_shape(name, self._context)
+        trial = TokenTrial(
+            tokenizer=method.policy.tokenizer,
+            model_name=name,
+            context=replace(self._context, _reader=READER),  # so that an older run too hears what its template drops
+            model_folder=hub.cached_folder(name, self._context),
+            vocabulary=shape.vocab if shape else None,
+            need=data.config.need if data else None,
+            last_only=last_only,
+            has_environment=bool(self._environments),
+        )
+        if data and data.config.need:
+            trial = replace(trial, kinds=data.splits.kinds, train=data.train, validation=data.validation)
+        return self._children.tokenizer().run(trial)
+
+    def _needs(self) -> Iterator[Finding]:
+        if (data := self.data()) and not self._environments:
+            for key, reward in self._rewards.items():
+                yield from rewards.data_findings(key, reward, data.train, self._report.thinking)
+
+    def _steps(self) -> Iterator[Finding]:
+        if self._method is None or not (key := loop_key(self._resolved.config, self._method.requirements().loop)):
+            return
+        data = self.data()
+        dropped = dropped_share(self._report.train, self._method.policy)
+        if dropped < 1:
+            yield from step_findings(self._method, key, data.splits if data else None, dropped)
+
+
+def _identity(component: RewardConfig | EnvironmentConfig) -> object:
+    """A sweep over a number does not load the code again."""
+    return component.name, {key: value for key, value in component.options.items() if type(value) not in (int, float)}

@@ -1,0 +1,82 @@
+"""The profile, as far as it can be seen from here. A node may see more, so most of this only warns."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+
+from tp.cluster.durations import parse_duration
+from tp.cluster.profiles import Profile
+from tp.cluster.site import mebibytes
+
+_NODE_LOCAL = ("/tmp", "/dev/shm", "/var/tmp")
+_TO_START_GPUS = 600
+_LEAST_MEBIBYTES = 1024
+_SOURCED = re.compile(r"\s*(?:source|\.)\s+([/~][^\s$;&|]+)\s*")
+
+
+def nodes_differ(profile: Profile) -> bool:
+    """Whether the ranks may have packages that this Python lacks."""
+    site = profile.site
+    return bool(site.python or site.container or site.setup)
+
+
+def profile_doubts(profile: Profile) -> Iterator[str]:
+    site = profile.site
+    yield from (f"its {what}, {path}, does not exist here" for what, path in _paths(profile) if not _exists(path))
+    if site.python and not _nodes_find_python(profile):
+        yield f"its python, {site.python}, is no program here"
+    if site.time and not profile.local:
+        least = _TO_START_GPUS if profile.device == "cuda" else 30
+        if parse_duration(site.time) < least:
+            yield f"a time limit of {site.time} may end before the first step; a bare number counts minutes"
+    if site.hang_timeout and profile.device == "cuda" and parse_duration(site.hang_timeout) < 120:
+        yield f"a hang_timeout of {site.hang_timeout} would end a job while it compiles; raise it"
+    if site.memory_per_device and mebibytes(site.memory_per_device) < _LEAST_MEBIBYTES * (
+        8 if profile.device == "cuda" else 1
+    ):
+        yield f"a memory_per_device of {site.memory_per_device} is too little for a rank; raise it"
+    if "CUDA_VISIBLE_DEVICES" in site.env and profile.device == "cuda" and not profile.local:
+        yield "its env sets CUDA_VISIBLE_DEVICES, which Slurm sets to the job's own GPUs; remove it"
+
+
+def _nodes_find_python(profile: Profile) -> bool:
+    """A container or a module may bring one that is not here."""
+    site = profile.site
+    python = os.path.expanduser(site.python or "")
+    return bool(site.container or (site.setup and "/" not in python) or shutil.which(python))
+
+
+def _paths(profile: Profile) -> Iterator[tuple[str, str]]:
+    site = profile.site
+    if site.container:
+        if site.container.image.startswith(("/", "~")):
+            yield "container's image", site.container.image
+        yield from (("mount", mount.partition(":")[0]) for mount in site.container.mounts if mount.startswith("/"))
+    yield from (("setup's script", found[1]) for line in site.setup if (found := _SOURCED.fullmatch(line)))
+
+
+def _exists(path: str) -> bool:
+    return "$" in path or os.path.exists(os.path.expanduser(path))
+
+
+def package_doubts(profile: Profile, packages: Mapping[str, str]) -> Iterator[str]:
+    """``packages`` has the extra that brings each."""
+    if not nodes_differ(profile) and (absent := [name for name in packages if not find_spec(name)]):
+        fix = f"run `pip install 'tp-slurm[{packages[absent[0]]}]'`, or name another python in the profile"
+        yield f"the nodes run this Python, which has no {absent[0]}; {fix}"
+
+
+def unshared_doubts(profile: Profile, lab: Path, inputs: Mapping[str, Path]) -> Iterator[str]:
+    """Where the lab itself lies in such a folder, the site shares it or has one machine."""
+    if profile.local or _is_node_local(lab):
+        return
+    for what, path in inputs.items():
+        if _is_node_local(path):
+            yield f"{what} lies in {path}, and a node has its own folder of that name; move it to shared storage"
+
+
+def _is_node_local(path: Path) -> bool:
+    return any(path.resolve().is_relative_to(folder) for folder in _NODE_LOCAL)
