@@ -83,3 +83,26 @@ def test_a_grpo_run_goes_on_with_its_old_objective(old_lab, tp):
     assert (
         json.loads((run / "config.json").read_text())["values"]["loss_fn"]["use_importance_sampling_correction"] is None
     )
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("sft.max_num_steps=2", "has taken 2 steps already"),
+        ("policy.lora_cfg.enabled=true", "policy.lora_cfg: has changed since the checkpoint"),
+        ("data.default.system_prompt=Add.", "the training data has changed"),
+        ("sft.seed=7", "has changed since the checkpoint"),
+    ],
+)
+def test_a_resume_that_cannot_go_on_is_refused(run_dir, tp, setting, message):
+    result = tp("job", "resume", "sums", "-s", setting, "--dry-run")
+    assert result.code == 2 and message in result.err
+
+
+def test_a_resume_with_more_steps_and_no_more_data_is_refused(run_dir, tp):
+    record = run_dir / "checkpoints/step_2/checkpoint.json"
+    saved = json.loads(record.read_text())
+    saved["state"]["data"]["position"] = 10_000
+    record.write_text(json.dumps(saved))
+    result = tp("job", "resume", "sums", "-s", "sft.max_num_steps=600", "--dry-run")
+    assert result.code == 2 and "sft.max_num_epochs: the run has used all" in result.err

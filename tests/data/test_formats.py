@@ -154,4 +154,4 @@ def test_public_sets(field_data, source_of):
     assert len(list(source_of((field_data / "gsm8k/test.jsonl").read_bytes(), need="prompts"))) == 1319
     source = source_of((field_data / "instructions/instruction-data-with-preference.json").read_bytes(), "a.json")
     assert len(list(source)) == source.formats["alpaca pairs"] == 1100
-    assert "in 6 row(s) chosen equals rejected" in source.notes[0]
+    assert "6 row(s) have a chosen response that equals" in source.notes[0]

@@ -14,9 +14,12 @@ from tests.data.test_tokens import trained
 from tp.config.schema import Context
 from tp.data.config import TokenizerConfig
 from tp.data.example import Example
+from tp.data.source import Source
+from tp.data.source_config import SourceConfig
 from tp.data.tokens import ChatTokenizer
 from tp.data.turns import read_tools, read_turns
 from tp.errors import InputError
+from tp.inspection.light_tokenizer import LightTokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -79,9 +82,11 @@ def folder(tmp_path_factory):
     return folder
 
 
-def outcomes(folder, template):
+def outcomes(folder, template, *loader):
     """For each conversation, its whole text and its trained texts, or the refusal."""
-    tokenizer = ChatTokenizer(TokenizerConfig(chat_template=str(template)), str(folder), Context(folder, folder))
+    tokenizer = ChatTokenizer(
+        TokenizerConfig(chat_template=str(template)), str(folder), Context(folder, folder), *loader
+    )
     for name, messages in CONVERSATIONS.items():
         tools = read_tools(TOOLS, "tools") if "PORT" in json.dumps(messages) else None
         try:
@@ -104,7 +109,9 @@ def faults(messages, text, replies):
 
 @pytest.mark.parametrize("template", TEMPLATES, ids=lambda file: file.stem)
 def test_the_right_tokens_or_a_refusal(folder, template):
-    for name, text, replies in outcomes(folder, template):
+    found = list(outcomes(folder, template))
+    assert list(outcomes(folder, template, LightTokenizer)) == found  # so the login node sees what the job will
+    for name, text, replies in found:
         if replies is None:
             assert re.match(r"a\.jsonl:7: the chat template (drops the .*chat_template|cannot render this: \S)", text)
             assert name not in ("one turn", "three turns", "an untrained turn"), text
@@ -133,3 +140,59 @@ CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "PORT1"}}\n</tool_ca
 def test_the_exact_tokens(folder, template, name, expected):
     found = {name: replies for name, _, replies in outcomes(folder, TEMPLATES[0].with_stem(template))}
     assert found[name] == expected
+
+
+@pytest.fixture
+def case(folder, cases, here):
+    def tokenizer_and_rows(name, template, need):
+        file = next(cases.glob(f"{template}.*"), TEMPLATES[0].with_stem(template))
+        tokenizer = ChatTokenizer(TokenizerConfig(chat_template=str(file)), str(folder), here)
+        return tokenizer, list(Source(SourceConfig(data_path=str(next(cases.glob(f"{name}.*")))), here, need))
+
+    return tokenizer_and_rows
+
+
+@pytest.mark.parametrize(
+    ("name", "template", "need", "dropped"),
+    [
+        ("think_sft", "drops_think", "conversations", "reasoning"),
+        ("think_dpo", "drops_think", "pairs", "reasoning"),
+        ("reasoning_field", "drops_think", "conversations", "reasoning"),
+        ("tool_call", "smollm2", "conversations", "tool call"),
+    ],
+)
+def test_what_a_template_drops_is_refused(case, name, template, need, dropped):
+    tokenizer, (row, *_) = case(name, template, need)
+    with pytest.raises(InputError, match=rf"{name}\.jsonl:1: the chat template drops the {dropped} of message 2"):
+        tokenizer.pair(row) if need == "pairs" else tokenizer.conversation(row)
+
+
+def test_tools_that_are_in_the_text_are_written_once(case):
+    tokenizer, (row,) = case("hermes", "qwen3", "conversations")
+    text = tokenizer.decode(tokenizer.conversation(row).ids)
+    assert [text.count(tag) for tag in ("<tools>", "<tool_call>", "<tool_response>")] == [1, 1, 1]
+
+
+def test_a_plain_text_is_trained_whole(case):
+    tokenizer, (row,) = case("plain_text", "qwen3", "conversations")
+    tokens = tokenizer.conversation(row)
+    assert tokenizer.decode(tokens.ids, keep_end=True) == "The tide turns twice a day.</s>"
+    assert tokens.trained == [False] + [True] * (len(tokens.ids) - 1)
+
+
+def test_a_rows_arguments_and_prefill_reach_the_prompt(case):
+    tokenizer, rows = case("row_kwargs", "qwen3_5_think", "prompts")
+    assert all(tokenizer.prompt_text(row).endswith("<think>\n\n</think>\n\n") for row in rows)
+    assert tokenizer.opening(rows[0]) == ""
+    assert tokenizer.opening(Example([user("Hi")])) == "<think>\n"
+    begun = Example([user("Hi")], prefill="<think>\nFirst,")
+    assert tokenizer.prompt_text(begun).endswith("assistant\n<think>\nFirst,")
+    assert tokenizer.opening(begun) == begun.prefill
+    tokenizer, (row,) = case("verl_prefill", "qwen2_5", "prompts")
+    assert tokenizer.prompt_text(row).endswith("assistant\nLet me work it out.\n<think>")
+
+
+@pytest.mark.parametrize("reward", ["math", "format"])
+def test_a_reward_sees_the_thinking_that_the_template_opened(tp, folder, cases, reward):
+    template = ("--model", folder, "--chat-template", cases / "opens_think.jinja")
+    assert tp("score", cases / "open_think.jsonl", "--reward", reward, *template, "--json").json() == [1, 1, 0, 0]

@@ -11,7 +11,7 @@ import pytest
 from tp.data import hosted
 from tp.data.config import DataConfig, PairData, PromptData
 from tp.data.order import row_at
-from tp.data.splits import open_data
+from tp.data.splits import open_data, skim_data
 from tp.errors import InputError
 
 
@@ -69,9 +69,9 @@ def test_the_holdout_gives_way_to_other_validation_data_and_to_training(numbered
     assert sizes(numbered(1)) == (1, 0)
 
 
-def test_a_source_with_a_seed_has_the_same_cut_in_every_run(numbered, here):
+def test_by_row_only_a_source_with_a_seed_has_the_same_cut_in_every_run(numbered, here):
     def held(run_seed, **settings):
-        config = DataConfig(train=numbered(100, split_validation_size=10, **settings))
+        config = DataConfig(train=numbered(100, split_validation_size=10, **settings), split_by="row")
         return numbers(open_data(config, here, seed=run_seed).validation)
 
     assert held(1) != held(2) == held(2)
@@ -158,7 +158,7 @@ def test_submission_reads_all_of_a_small_file(save_rows, here):
     config = PromptData(train={"data_path": save_rows([{"prompt": "Q"}] * 500 + [{"prompt": ""}])})
     assert findings(config, here) == []
     with pytest.raises(InputError, match=r"rows\.jsonl:501: prompt is empty"):
-        config.fetch(here)
+        skim_data(config, here, seed=0)
 
 
 def test_settings_that_cannot_work(numbered, here):
@@ -167,7 +167,7 @@ def test_settings_that_cannot_work(numbered, here):
     source = DataConfig(train={"prompt_template": r"\boxed{}", "system_prompt_file": "gone.txt"}).train
     assert [key for key, _ in findings(source, here)] == ["prompt_template", "system_prompt_file", "data_path"]
     with pytest.raises(InputError, match="leaves none of the 2 row"):
-        DataConfig(train=numbered(2, split_validation_size=2)).fetch(here)
+        skim_data(DataConfig(train=numbered(2, split_validation_size=2)), here, seed=0)
 
 
 @pytest.mark.slow

@@ -63,6 +63,13 @@ def mapped_names(config: ReadingConfig) -> set[str]:
     return {column_name(spelling) for name in _mapped(config).values() for spelling in (name, name.partition(".")[0])}
 
 
+def prompt_names(config: ReadingConfig) -> list[str]:
+    """Of the columns that may hold the prompt, the likeliest first."""
+    mapped = [name for part, name in _mapped(config).items() if part in ("chat", "prompt")]
+    builtin = [name for part in ("chat", "prompt", "input", "chosen") for rank in _NAMES[part] for name in rank]
+    return [*(column_name(name.partition(".")[0]) for name in mapped), *builtin, "text"]
+
+
 def known_names(config: ReadingConfig) -> set[str]:
     return {name for ranks in _NAMES.values() for rank in ranks for name in rank} | mapped_names(config)
 

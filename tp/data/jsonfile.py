@@ -55,10 +55,11 @@ def read_json(path: Path, text: TextIO) -> Iterator[Row]:
 
 
 def _lines(path: Path, text: TextIO) -> Iterator[Row]:
+    name = str(path)
     for number, raw in enumerate(read_lines(path, text), 1):
         # Joining files leaves byte order marks in the middle, and DOS ends a file with Ctrl-Z.
         if line := raw.strip().strip("\ufeff\x1a"):
-            origin = f"{path}:{number}"
+            origin = f"{name}:{number}"
             try:
                 yield _row(origin, _DECODER.decode(line.removesuffix(",")), line)
             except (ValueError, RecursionError) as error:

@@ -12,7 +12,6 @@ import struct
 import tempfile
 import weakref
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO
@@ -28,22 +27,9 @@ _KEYS_AT_ONCE = 512
 _MOST_KINDS = 64
 
 
-@dataclass(frozen=True)
-class Extent:
-    """How much of a source is read, where that need not be all."""
-
-    rows: int
-    size: int
-    """In bytes of the copy."""
-
-
-BEFORE_THE_QUEUE = Extent(rows=120_000, size=128 << 20)
-"""On the login node. The job reads all of a source before its first step."""
-
-
 class RowCache:
-    def __init__(self, source: Source, most: Extent | None = None) -> None:
-        name = sha256(f"{source.identity()}{most}".encode()).hexdigest()
+    def __init__(self, source: Source) -> None:
+        name = sha256(f"{source.identity()}{source.skimmer}".encode()).hexdigest()
         path = Path(tempfile.gettempdir(), f"tp-rows-{os.getuid()}-{name}")
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         weakref.finalize(self, os.close, self._file)
@@ -53,7 +39,7 @@ class RowCache:
         try:
             if not any(os.pread(self._file, _OFFSET.size, 0)):
                 with open(self._file, "wb", closefd=False) as file:
-                    _write(source, file, most)
+                    _write(source, file)
         except OSError as error:
             raise JobError(f"cannot index {source.name} in {path.parent}: {error.strerror}; set TMPDIR") from None
         finally:
@@ -64,7 +50,8 @@ class RowCache:
         self.rows: int = summary["rows"]
         self.fingerprint: str = summary["fingerprint"]
         self.notes: list[str] = summary["notes"]
-        self.is_whole: bool = summary["is_whole"]
+        self.total: int | None = summary["total"]
+        """With the rows that were skimmed. None where the source was not read to its end."""
         self.kinds: list[int] = summary["kinds"]
         """The first row of each kind."""
         self._keys = start - self.rows * _OFFSET.size
@@ -87,7 +74,7 @@ class RowCache:
             yield from struct.unpack(f"<{count}Q", os.pread(self._file, 8 * count, self._keys + 8 * first))
 
 
-def _write(source: Source, file: BinaryIO, most: Extent | None) -> None:
+def _write(source: Source, file: BinaryIO) -> None:
     file.truncate(0)
     digest = sha256()
     rows = 0
@@ -108,13 +95,12 @@ def _write(source: Source, file: BinaryIO, most: Extent | None) -> None:
             if len(kinds) < _MOST_KINDS:
                 kinds.setdefault(kind_of(row), rows)
             rows += 1
-            if most and (rows > most.rows or end > most.size):
-                break
         for part in (offsets, keys):
             part.seek(0)
             shutil.copyfileobj(part, file)
     start = file.tell()
     summary = {"rows": rows, "fingerprint": digest.hexdigest(), "notes": source.notes}
-    file.write(_ENCODE(summary | {"is_whole": source.is_whole, "kinds": list(kinds.values())}).encode())
+    summary |= {"total": rows + source.skimmed if source.has_ended else None, "kinds": list(kinds.values())}
+    file.write(_ENCODE(summary).encode())
     file.seek(0)
     file.write(_OFFSET.pack(start))

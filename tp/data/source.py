@@ -17,6 +17,7 @@ from tp.data.formats import RowFormat
 from tp.data.meaning import interpreted
 from tp.data.prompts import PromptTemplate
 from tp.data.rows import BadRow, LeftOut, Row
+from tp.data.skimming import Skimmer
 from tp.data.source_config import Need, SourceConfig, read_text
 from tp.errors import InputError
 from tp.extend.data_layout import DataLayout
@@ -53,13 +54,27 @@ class Source:
         self._layouts = lru_cache(256)(partial(_layouts_for, config=config))
         self.formats: Counter[str] = Counter()
         self.skipped = 0
-        self.is_whole = False
+        self.skimmer: Skimmer | None = None
+        self.has_ended = False
         """Whether it has been read to its end."""
         self._notes: list[str] = []
         self._doubts: Counter[str] = Counter()
         self._first_doubted: dict[str, str] = {}
         if len(parts := {m[0] for file in self.files if (m := _SPLIT.match(file.name.lower()))}) > 1:
             self._notes.append(f"{self.name}: reads {' and '.join(sorted(parts))} files as one set; a glob picks some")
+
+    def skim(self, watched: set[str]) -> Skimmer:
+        """From now on it yields only the rows that a `Skimmer` wants."""
+        self.skimmer = Skimmer(self.config, sum(file.stat().st_size for file in self.files), watched)
+        return self.skimmer
+
+    @property
+    def skimmed(self) -> int:
+        return self.skimmer.skimmed if self.skimmer else 0
+
+    @property
+    def is_whole(self) -> bool:
+        return self.has_ended and not self.skimmed
 
     @property
     def notes(self) -> list[str]:
@@ -76,14 +91,25 @@ class Source:
 
     def __iter__(self) -> Iterator[Example]:
         for file in self.files:
-            yield from self.read(file)
-        self.is_whole = True
+            for example in self._read(file):
+                if example is not None:
+                    yield example
+                if self.skimmer and self.formats and self.skimmer.is_out_of_time:
+                    return
+        self.has_ended = True
         if not self.formats:
             raise InputError(f"{self.name}: has no usable rows" + (f"; {self.notes[-1]}" if self.notes else ""))
 
     def read(self, file: Path) -> Iterator[Example]:
+        return filter(None, self._read(file))
+
+    def _read(self, file: Path) -> Iterator[Example | None]:
+        """None for a row that is skimmed."""
         first: Columns | None = None
         for row in read_rows(file, known_names(self.config), self._notes, self.config.encoding):
+            if self.skimmer and not self.skimmer.wants(row):
+                yield None
+                continue
             try:
                 if row.problem:
                     raise BadRow(row.problem)

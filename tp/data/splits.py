@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from itertools import accumulate
 from os import environ
-from typing import overload
+from typing import Any, overload
 
 from tp.config.schema import Context
 from tp.data import holdout
@@ -58,22 +58,44 @@ class Splits:
     kinds: tuple[Example, ...] = ()
     """A row of each build that occurs. What can encode these is likely to encode all."""
     is_whole: bool = True
-    """Whether every source was read to its end."""
+    """Whether every row was read in full. On the login node, a large source is skimmed."""
+    epoch_rows: int | None = None
+    """Those of the job's own reading, as far as that can be told."""
 
 
 def open_data(config: DataConfig, context: Context, *, seed: int) -> Splits:
     """Reads every row once, so that a broken one stops the job now and not hours later. Rank 0 prints the notes."""
-    splits = split_data(config, lambda source: RowCache(Source(source, context, config.need)), seed)
+    splits = _split(config, lambda source: RowCache(Source(source, context, config.need)), seed)
     if environ.get("RANK", "0") == "0":
         for note in splits.notes:
             print(note, file=sys.stderr)
     return splits
 
 
-def split_data(config: DataConfig, read: Callable[[SourceConfig], RowCache], seed: int) -> Splits:
+def skim_data(config: DataConfig, context: Context, *, seed: int, known: dict[str, Any] | None = None) -> Splits:
+    """In a few seconds, however large it is. ``known`` keeps what has been read, for the next call."""
+    known = {} if known is None else known
+    validation = list(config.sources("validation").values())
+    watched: set[str] = set()
+
+    def read(settings: SourceConfig) -> RowCache:
+        source = Source(settings, context, config.need)
+        key = repr((source.identity(), validation))
+        if key not in known:
+            skimmer = source.skim(set() if settings in validation else watched)
+            known[key] = RowCache(source), skimmer.leads
+        cache: RowCache = known[key][0]
+        if settings in validation:
+            watched.update(known[key][1])
+        return cache
+
+    return _split(config, read, seed)
+
+
+def _split(config: DataConfig, read: Callable[[SourceConfig], RowCache], seed: int) -> Splits:
     sources = config.sources("train")
-    caches = {key: read(source) for key, source in sources.items()}
     separate = [read(source) for source in config.sources("validation").values()]
+    caches = {key: read(source) for key, source in sources.items()}
     everything = [*caches.values(), *separate]
     notes = [note for cache in everything for note in cache.notes]
 
@@ -87,22 +109,31 @@ def split_data(config: DataConfig, read: Callable[[SourceConfig], RowCache], see
     if separate or not by_prompt:
         notes += _overlap(caches, untrained, separate, counts_held=not by_prompt)
 
-    sizes = [len(rows) for rows in train]
-    if weights := [source.weight for source in sources.values() if source.weight]:
-        # The smallest epoch in which the shares are as asked and every row comes at least once.
-        scale = max(size / weight for size, weight in zip(sizes, weights, strict=True))
-        sizes = [round(scale * weight) for weight in weights]
-        for key, rows, size in zip(sources, train, sizes, strict=True):
-            if size > len(rows):
-                notes.append(f"data.{key}: its weight repeats its {len(rows)} rows to make {size} in each epoch")
+    weights = [source.weight for source in sources.values() if source.weight]
+    sizes = _shares([len(rows) for rows in train], weights)
+    # Of skimmed rows, as large a part is trained on as of the others.
+    full = [round(len(rows) * (one.total or 0) / one.rows) for rows, one in zip(train, caches.values(), strict=True)]
+    is_counted = all(cache.total for cache in caches.values())
+    for key, rows, size in zip(sources, full, _shares(full, weights), strict=True) if is_counted else ():
+        if size > rows:
+            notes.append(f"data.{key}: its weight repeats its {rows} rows to make {size} in each epoch")
     return Splits(
         _join(train, sizes, mixed=bool(weights)),
         # Mixed, because a run may validate on the first rows only.
         _join(validation, [len(rows) for rows in validation], mixed=True) if validation else None,
         tuple(notes),
         tuple(cache.read(row) for cache in everything for row in cache.kinds),
-        all(cache.is_whole for cache in everything),
+        is_whole=all(cache.total == cache.rows for cache in caches.values()),
+        epoch_rows=sum(_shares(full, weights)) if is_counted else None,
     )
+
+
+def _shares(sizes: list[int], weights: list[float]) -> list[int]:
+    """The smallest epoch in which the shares are as asked and every row comes at least once."""
+    if not weights:
+        return sizes
+    scale = max(size / weight for size, weight in zip(sizes, weights, strict=True))
+    return [round(scale * weight) for weight in weights]
 
 
 def _held_rows(config: DataConfig, key: str, cache: RowCache, seed: int, notes: list[str]) -> Sequence[int]:
@@ -110,8 +141,8 @@ def _held_rows(config: DataConfig, key: str, cache: RowCache, seed: int, notes: 
     sources = config.sources("train")
     source = sources[key]
     if source.split_validation_size:
-        rows = cache.rows if cache.is_whole else max(cache.rows, int(source.split_validation_size) + 1)
-        count = min(held_out(key, source, rows), cache.rows - 1)
+        total = cache.total or max(cache.rows, 2 * int(source.split_validation_size))
+        count = held_out(key, source, total) * cache.rows // total
     elif config.validation or any(other.split_validation_size for other in sources.values()):
         count = 0
     else:

@@ -1,10 +1,12 @@
 """Conversations ▶ token ids, through the model's chat template."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from json import dumps, loads
+from pathlib import Path
+from typing import Any
 
 from tp.config.schema import Context
 from tp.data.chat_template import BLANK_REPLY, MARK, PROBE, ChatTemplate, open_thinking
@@ -22,26 +24,32 @@ class Tokens:
     """For each id, whether the model learns to predict it."""
 
 
+def _by_transformers(folder: Path) -> Any:
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise InputError("tokenising needs transformers; run: pip install 'tp-slurm[train]'") from None
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
+
+
 class ChatTokenizer:
     """The ids are those of the template's rendering, as a server makes them: the tokenizer adds no start token."""
 
     shows_images = False
     """Set by a processor that replaces the token which the template writes for an image."""
 
-    def __init__(self, config: TokenizerConfig, model_name: str, context: Context) -> None:
+    def __init__(
+        self, config: TokenizerConfig, model_name: str, context: Context, load: Callable[[Path], Any] = _by_transformers
+    ) -> None:
         name = config.name or model_name
         self.folder = hub.fetch_tokenizer(name, context)
         self.template = config.template_text(context)
         """The template that replaces the tokenizer's own, if any."""
         self._arguments = config.chat_template_kwargs or {}
-        try:
-            from transformers import AutoTokenizer
-        except ImportError:
-            raise InputError("tokenising needs transformers; run: pip install 'tp-slurm[train]'") from None
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot load the tokenizer of {name}: {' '.join(str(error).split())}") from None
+        self._tokenizer = load(self.folder)
         if not self._tokenizer.chat_template and (file := self.folder / "chat_template.json").exists():
             self._tokenizer.chat_template = loads(file.read_bytes())["chat_template"]  # a processor's
         if not (self.template or self._tokenizer.chat_template):

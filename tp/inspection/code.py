@@ -1,13 +1,11 @@
 """The user's rewards and environment, imported in child processes and tried on a few rows."""
 
-import ast
 import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import cycle, islice
-from pathlib import Path
 
 from tp.config.schema import Context, Finding
 from tp.data.example import Example
@@ -18,6 +16,7 @@ from tp.errors import InputError
 from tp.extend.environment import Action, Observation
 from tp.extend.reward import Completion
 from tp.inspection.probes import right_replies, wrong_replies
+from tp.inspection.sources import reads_answer
 from tp.rewards.config import RewardConfig
 from tp.rewards.pool import RewardPool
 from tp.rewards.worker import Spec
@@ -121,11 +120,8 @@ class RewardTrial:
         return failure(self._key, f"{self._config.name} fails{place}: {error}", error, nodes_differ=self._nodes_differ)
 
     def _reads_answer(self) -> bool:
-        file, _, name = self._reward.function.rpartition(":")
-        if not file.endswith(".py"):
-            return self._config.name in COMPARING
-        own = [node for node in ast.parse(Path(file).read_bytes()).body if getattr(node, "name", None) == name]
-        return any(isinstance(node, ast.Attribute) and node.attr == "answer" for one in own for node in ast.walk(one))
+        function = self._reward.function
+        return reads_answer(function) if function.rpartition(":")[0].endswith(".py") else self._config.name in COMPARING
 
 
 def environment_findings(

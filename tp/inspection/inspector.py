@@ -15,18 +15,15 @@ from tp.data import hosted
 from tp.data.arrow import NoReader
 from tp.data.config import DataConfig
 from tp.data.example import Example
-from tp.data.row_cache import BEFORE_THE_QUEUE, RowCache
-from tp.data.source import Source
-from tp.data.source_config import SourceConfig
-from tp.data.splits import Splits, split_data
+from tp.data.splits import Splits, skim_data
 from tp.envs.config import EnvironmentConfig
 from tp.inspection import code, model, rewards
 from tp.inspection.lengths import dropped_share, length_findings
 from tp.inspection.profile import nodes_differ
 from tp.inspection.samples import sample_of
+from tp.inspection.sources import source_findings
 from tp.inspection.steps import loop_key, step_findings
-from tp.inspection.tokenizer_process import TokenizerProcess
-from tp.inspection.tokens import TokenReport, TokenTrial
+from tp.inspection.tokens import TokenReport, TokenTrial, try_tokens
 from tp.lab.resolve import Resolved
 from tp.loop.method import MethodConfig
 from tp.loop.undeclared import as_method
@@ -56,31 +53,23 @@ class Inspector:
 
     def inspect(self, variants: Sequence[tuple[Resolved, Profile]]) -> list[list[Finding]]:
         """It checks what is at hand, so it is worth calling again after a download."""
-        with ExitStack() as children:
-            shared = _Children(children)
-            return [_Inspection(resolved, profile, self._found, shared).findings() for resolved, profile in variants]
+        found = []
+        for resolved, profile in variants:
+            with ExitStack() as children:
+                found.append(_Inspection(resolved, profile, self._found, children).findings())
+        return found
 
     def splits(self, resolved: Resolved, profile: Profile) -> Splits | None:
-        with ExitStack() as children, suppress(NotKnownYet):
-            data = _Inspection(resolved, profile, self._found, _Children(children)).data()
-            return data.splits if data else None
+        with suppress(NotKnownYet):
+            if data := _Inspection(resolved, profile, self._found, ExitStack()).data():
+                return data.splits
         return None
-
-
-class _Children:
-    def __init__(self, stack: ExitStack) -> None:
-        self.stack = stack
-        self._tokenizer: TokenizerProcess | None = None
-
-    def tokenizer(self) -> TokenizerProcess:
-        self._tokenizer = self._tokenizer or self.stack.enter_context(closing(TokenizerProcess()))
-        return self._tokenizer
 
 
 class _Inspection:
     """Of one variant. A check ends where it reads a value that only the node knows."""
 
-    def __init__(self, resolved: Resolved, profile: Profile, found: dict[str, Any], children: _Children) -> None:
+    def __init__(self, resolved: Resolved, profile: Profile, found: dict[str, Any], children: ExitStack) -> None:
         self._resolved = resolved
         self._context = resolved.context
         self._method = as_method(resolved.config)
@@ -96,7 +85,7 @@ class _Inspection:
         with suppress(NotKnownYet):
             self._start_children()
         findings: list[Finding] = []
-        for check in (self._weights, self._rows, self._code, self._tokens, self._needs, self._steps):
+        for check in (self._weights, self._rows, self._tokens, self._code, self._needs, self._steps):
             with suppress(NotKnownYet):
                 findings.extend(check())
         return findings
@@ -117,8 +106,6 @@ class _Inspection:
 
     def _start_children(self) -> None:
         """They import while this process reads the data."""
-        if self._has_tokenizer() and self._is_first("tokenizer process"):
-            self._children.tokenizer()
         for key, reward in self._rewards.items():
             if self._is_first(("started", _identity(reward))):
                 self._reward_trial(key, reward)
@@ -142,11 +129,7 @@ class _Inspection:
         return None
 
     def _read(self, key: str, config: DataConfig, seed: int) -> _Data:
-        def cached(settings: SourceConfig) -> RowCache:
-            source = Source(settings, self._context, config.need)
-            return self._once(source.identity(), lambda: RowCache(source, BEFORE_THE_QUEUE))
-
-        splits = split_data(config, cached, seed)
+        splits = skim_data(config, self._context, seed=seed, known=self._found)
         return _Data(
             key, config, splits, sample_of(splits.train, 200, 400_000), sample_of(splits.validation or (), 50, 100_000)
         )
@@ -164,7 +147,7 @@ class _Inspection:
     def _reward_trial(self, key: str, reward: RewardConfig) -> code.RewardTrial:
         if key not in self._started:
             trial = code.RewardTrial(key, reward, self._context, nodes_differ=self._nodes_differ)
-            self._started[key] = self._children.stack.enter_context(closing(trial))
+            self._started[key] = self._children.enter_context(closing(trial))
         return self._started[key]
 
     def _code(self) -> Iterator[Finding]:
@@ -176,6 +159,10 @@ class _Inspection:
         for key, reward in self._rewards.items():
             what = (_identity(reward), data and data.config)
             tried[key] = reward, self._once(what, partial(self._try_reward, key, reward, rows))
+        for key, component in (self._rewards | self._environments).items():
+            yield from self._once(
+                ("source", component.name), partial(list, source_findings(key, component, self._context))
+            )
         yield from rewards.score_findings(tried, has_environment=bool(self._environments))
         for key, environment in self._environments.items() if rows else ():
             trial = code.environment_findings(key, environment, rows[0], self._context, nodes_differ=self._nodes_differ)
@@ -188,7 +175,7 @@ class _Inspection:
             return trial.run(rows, max(2, group_size))
 
     def _has_tokenizer(self) -> bool:
-        if self._method is None or not find_spec("transformers"):
+        if self._method is None or not find_spec("tokenizers"):
             return False
         policy = self._method.policy
         return hub.tokenizer_at_hand(policy.tokenizer.name or policy.model_name, self._context) is not None
@@ -222,7 +209,7 @@ class _Inspection:
         )
         if data and data.config.need:
             trial = replace(trial, kinds=data.splits.kinds, train=data.train, validation=data.validation)
-        return self._children.tokenizer().run(trial)
+        return try_tokens(trial)
 
     def _needs(self) -> Iterator[Finding]:
         if (data := self.data()) and not self._environments:

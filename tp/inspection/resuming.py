@@ -35,13 +35,16 @@ def resume_findings(resolved: Resolved, saved: Checkpoint, splits: Splits | None
     if completed and saved.step >= loop.max_num_steps:
         yield Finding(key and f"{key}max_num_steps", f"the run has taken {saved.step} steps already; ask for more")
     position = saved.state.get("data") or {}
-    if not (splits and splits.is_whole and method.data and {"rows", "position", "seed"} <= position.keys()):
+    if not (splits and splits.epoch_rows and method.data and {"rows", "position", "seed"} <= position.keys()):
         return
-    if position["rows"] != splits.train.fingerprint:
+    # The rows of a skimmed source are counted to within a few.
+    if splits.is_whole and position["rows"] != splits.train.fingerprint:
         yield Finding("data", f"the training data has changed since the checkpoint; {_START_ANEW}")
     elif position["seed"] != (loop.seed if method.data.shuffle else None):
         yield Finding(f"{key}seed", f"the seed or shuffling has changed since the checkpoint; {_START_ANEW}")
-    elif completed and position["position"] >= loop.max_num_epochs * len(splits.train):
+    elif completed and position["position"] >= loop.max_num_epochs * splits.epoch_rows * (
+        1 if splits.is_whole else 0.99
+    ):
         used = f"the run has used all {loop.max_num_epochs} epoch(s) of its data, so it would train nothing"
         yield Finding(f"{key}max_num_epochs", f"{used}; raise this too")
 

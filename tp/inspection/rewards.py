@@ -9,6 +9,7 @@ from tp.inspection.code import COMPARING, RewardScores
 from tp.inspection.probes import short_answer
 from tp.inspection.samples import prompt_text
 from tp.rewards.config import RewardConfig
+from tp.rewards.text import last_match
 
 _ENOUGH_ROWS = 20
 _NEARLY_ALL = 0.9
@@ -74,6 +75,8 @@ def _about_answers(reward: RewardConfig, rows: Sequence[Example], prompts: str) 
             wholes
         ):
             yield f"the prompts say {asked[0]}, and exact_match wants the bare answer; use math, or give a pattern"
+    if reward.name == "exact_match":
+        yield from _about_bare_answers([answer for _, answer in answered], reward.options.get("pattern"))
     if reward.name == "math":
         prose = [text for _, text in answered if len(text.split()) > 4 and not re.search(r"[\d\\$=]", text)]
         if len(prose) > len(answered) / 2:
@@ -84,6 +87,16 @@ def _about_answers(reward: RewardConfig, rows: Sequence[Example], prompts: str) 
         yield f"every row that was tried has the answer {answered[0][1][:40]!r}; name the right column with output_key"
     elif sum(_gives_away(prompt_text(row), answer) for row, answer in answered) > _NEARLY_ALL * len(answered):
         yield f"the prompts give their answers away, as in {answered[0][0].origin}; check input_key"
+
+
+def _about_bare_answers(answers: list[str], pattern: str | None) -> Iterator[str]:
+    floats = [answer for answer in answers if re.fullmatch(r"-?\d+\.0", answer)]
+    picked = [(answer, last_match(pattern, answer)) for answer in answers if pattern and " " not in answer]
+    cut = [(answer, part) for answer, part in picked if part not in (None, answer)]
+    if len(floats) > len(answers) / 2:
+        yield f"references such as {floats[0]} equal no whole number as text; use math, or write them without .0"
+    elif len(cut) > len(answers) / 10:
+        yield f"the pattern picks {cut[0][1]!r} out of the reference {cut[0][0]!r}; let it match a whole answer"
 
 
 def _gives_away(prompt: str, answer: str) -> bool:

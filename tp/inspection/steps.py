@@ -25,8 +25,8 @@ def step_findings(method: MethodConfig, key: str, splits: Splits | None, dropped
     loop = method.requirements().loop
     size = method._rows_in_a_step()
     total = loop.max_num_steps
-    if splits and size and splits.is_whole:
-        rows = round(len(splits.train) * (1 - dropped))
+    if splits and size and splits.epoch_rows:
+        rows = round(splits.epoch_rows * (1 - dropped))
         allowed = -(-loop.max_num_epochs * rows // size)
         total = min(total, allowed)
         if allowed < loop.max_num_steps < _ENDLESS:

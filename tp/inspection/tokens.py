@@ -1,4 +1,4 @@
-"""The tokenizer and its chat template, tried on some rows. It needs transformers, so see `TokenizerProcess`."""
+"""The tokenizer and its chat template, tried on some rows."""
 
 import json
 import re
@@ -15,6 +15,7 @@ from tp.data.rendering import DroppedByTemplate, Rendering
 from tp.data.source_config import Need
 from tp.data.tokens import ChatTokenizer, Tokens
 from tp.errors import InputError
+from tp.inspection.light_tokenizer import LightTokenizer
 from tp.inspection.samples import own_reply, prompt_text
 
 _KEY = "policy.tokenizer"
@@ -60,15 +61,16 @@ def encoded(tokenizer: ChatTokenizer, row: Example, need: str | None, last_only:
 
 def try_tokens(trial: TokenTrial) -> TokenReport:
     try:
-        tokenizer = ChatTokenizer(trial.tokenizer, trial.model_name, trial.context)
+        tokenizer = ChatTokenizer(trial.tokenizer, trial.model_name, trial.context, LightTokenizer)
     except InputError as error:
         return TokenReport([Finding(_KEY, str(error))])
-    findings = [*_against_the_model(tokenizer, trial), *_about_the_template(tokenizer, trial)]
+    findings: list[Finding] = []
 
     def length(row: Example) -> int:
         return max(len(tokens.ids) for tokens in encoded(tokenizer, row, trial.need, trial.last_only))
 
     try:
+        findings += [*_against_the_model(tokenizer, trial), *_about_the_template(tokenizer, trial)]
         for row in trial.kinds:
             length(row)
         train, validation = list(map(length, trial.train)), list(map(length, trial.validation))
@@ -84,6 +86,12 @@ def _against_the_model(tokenizer: ChatTokenizer, trial: TokenTrial) -> Iterator[
     name = trial.model_name
     if trial.vocabulary and tokenizer.size > trial.vocabulary:
         used = tokenizer.conversation(Example([*PROBE.messages, {"role": "assistant", "content": "!"}])).ids
+        used += [
+            token
+            for row in trial.train[:20]
+            for one in encoded(tokenizer, row, trial.need, trial.last_only)
+            for token in one.ids
+        ]
         is_fatal = max(used) >= trial.vocabulary or tokenizer.size > 1.01 * trial.vocabulary
         sizes = f"it has {tokenizer.size} tokens, and the embedding of {name} has {trial.vocabulary}"
         yield Finding(_KEY, f"{sizes}; use the model's own tokenizer, or resize the embedding", warning=not is_fatal)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tp.config.node import printable
+from tp.config.schema import Finding
 from tp.errors import InputError
 from tp.inspection.inspector import Inspector
 from tp.launch.downloads import fetch_all, fetch_all_but_weights
@@ -25,14 +26,23 @@ def inspected(runs: Sequence[CheckedRun], inspector: Inspector) -> list[CheckedR
     checked = []
     for run, findings in zip(runs, found, strict=True):
         try:
-            warnings = run.warnings + judged(run.resolved, findings)
+            warnings = _without_superseded(run.warnings, findings) + judged(run.resolved, findings)
         except InputError as error:
             if len(runs) == 1:
                 raise
             settings = printable(" ".join(run.resolved.overrides))
             raise InputError(f"{error}\nThat is with {settings}, so no variant was submitted") from None
+        splits = inspector.splits(run.resolved, run.fit.profile)
+        if splits and splits.epoch_rows is None:
+            warnings.append("note: the data is large, so only its start was checked here; `tp data FILE` reads all")
         checked.append(replace(run, warnings=list(dict.fromkeys(warnings))))
     return checked
+
+
+def _without_superseded(warnings: list[str], findings: list[Finding]) -> list[str]:
+    """Validation has read the first rows, and said of them what is now known of all."""
+    doubts = tuple(printable(finding.message.rpartition("row(s) ")[2]) for finding in findings)
+    return [line for line in warnings if not line.endswith(doubts)]
 
 
 def with_inputs(runs: Sequence[CheckedRun], inspector: Inspector) -> list[CheckedRun]:

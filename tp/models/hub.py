@@ -58,7 +58,9 @@ def fetch_tokenizer(name: str, context: Context) -> Path:
 
 def tokenizer_at_hand(name: str, context: Context) -> Path | None:
     folder = cached_folder(name, context)
-    return folder if folder and _holds_tokenizer(folder) else None
+    if folder is None or not (folder / "tokenizer.json").exists():
+        return None
+    return folder if local_folder(name, context) or _holds_tokenizer(folder) else None
 
 
 def _holds_tokenizer(folder: Path) -> bool:

@@ -15,9 +15,7 @@ from tp.config.schema import Context, Finding, Section, setting
 from tp.config.validation import run_checks, validate_node
 from tp.data.arrow import NoReader
 from tp.data.config import PromptData, TokenizerConfig
-from tp.data.row_cache import BEFORE_THE_QUEUE, RowCache
-from tp.data.source import Source
-from tp.data.splits import split_data
+from tp.data.splits import skim_data
 from tp.envs.config import EnvironmentConfig, check_single_player, find_environment
 from tp.errors import InputError
 from tp.inference.config import GenerationConfig
@@ -90,9 +88,7 @@ class EvalConfig(Section):
         """A broken row is found before the queue."""
         if self.data:
             with suppress(NoReader):
-                split_data(
-                    self.data, lambda source: RowCache(Source(source, context, "prompts"), BEFORE_THE_QUEUE), seed=0
-                )
+                skim_data(self.data, context, seed=0)
 
 
 def on_own_data(task: Evaluation) -> bool:

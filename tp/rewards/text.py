@@ -25,12 +25,12 @@ def exact_match(completion: Completion, *, pattern: str | None, ignore_case: boo
     text = after_thinking(completion.text)
     if pattern is None:
         return plain(text) in map(plain, references)
-    given = _last_match(pattern, text)
+    given = last_match(pattern, text)
     # A reference may be a whole solution in the same form, or the bare answer.
-    return given is not None and plain(given) in (plain(_last_match(pattern, one) or one) for one in references)
+    return given is not None and plain(given) in (plain(last_match(pattern, one) or one) for one in references)
 
 
-def _last_match(pattern: str, text: str) -> str | None:
+def last_match(pattern: str, text: str) -> str | None:
     matches = list(re.finditer(pattern, text, re.DOTALL))
     if not matches:
         return None
