@@ -77,7 +77,7 @@ def test_an_empty_file_is_enough_with_the_flags(tp, experiment, lab):
     experiment().config_file.write_text("")
     assert "policy.model_name is required; set it, or pass --model" in tp("validate", "x").err
     (lab.root / "rows.jsonl").write_text('{"question": "1 + 1?", "answer": "2"}\n')
-    assert tp("validate", "x", "--model", "org/model", "--train-data", "rows.jsonl") == (0, "", "")
+    assert tp("validate", "x", "--model", "Qwen/Qwen3-8B", "--train-data", "rows.jsonl") == (0, "", "")
 
 
 @pytest.mark.parametrize("text", ["no", "010", "12345e6", "12:00:00", "1.10", "2025-01-01", "0x1F", "True"])

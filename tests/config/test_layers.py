@@ -189,7 +189,7 @@ def test_paths_on_the_command_line_start_where_it_is_typed(tp, lab, experiment, 
     (file := lab.root / "common/my rows.jsonl").write_text('{"question": "1 + 1?", "answer": "2"}\n')
     monkeypatch.chdir(file.parent)
     flags = ("--train-data", file.name, "-s", f"data.validation.data_path={file.name}", "--model", "org/model")
-    assert tp("validate", "x", *flags) == (0, "", "")
+    assert tp("validate", "x", *flags, "--json").json()["warnings"] == []
     config = tp("config", "x", "--json", *flags).json()
     assert config["data"]["train"]["data_path"] == config["data"]["validation"]["data_path"] == str(file)
     assert config["policy"]["model_name"] == "org/model"

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.lab.test_manual import blocks
+from tests.support.jobs import write_rows
 from tp.errors import suggest
 from tp.inspection import code, inspector
 
@@ -140,6 +142,7 @@ def test_the_users_code(submit, files, code, message):
         ("container: {runtime: apptainer, image: /nowhere.sif}", "image, /nowhere.sif, does not exist"),
         ("setup: [source /nowhere/activate]", "script, /nowhere/activate, does not exist"),
         ("memory_per_device: 64M", "too little for a rank"),
+        ("device: cuda\ngres: gpu:h100\ndevice_memory_gib: 140", "is 140, and a gpu:h100 has 80"),
     ],
 )
 def test_the_profile(submit, line, message):
@@ -153,6 +156,10 @@ def test_the_profile(submit, line, message):
 def test_a_models_missing_file(submit, tiny_model, tmp_path, pattern, message):
     model = shutil.copytree(tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns(pattern))
     said(submit(f"policy.model_name={model}", method="sft"), 2, message)
+
+
+def test_a_section_that_is_switched_off_on_purpose_draws_no_word(submit):
+    assert submit("policy.lora_cfg={enabled: false, dim: 64}")[::2] == (0, "")
 
 
 def test_a_sweep_checks_once(submit, monkeypatch):
@@ -190,3 +197,13 @@ def test_no_shipped_example_gets_a_warning(tp, lab, name):
     shutil.copytree(Path(__file__).parents[2] / "experiments" / name, lab.root / "experiments" / name)
     result = tp("submit", name, "--profile", "h200:8" if name == "gsm8k" else "cpu", "--dry-run")
     assert result.code == 0 and "warning" not in result.err.replace("warning: checkpoints may take", "")
+
+
+def test_the_manual(tp, lab):
+    for line in "".join(blocks("checks.md", "sh")).splitlines():
+        assert tp(*line.split()[1:]).code == 0
+    write_rows(lab.root / "a.jsonl", [{"question": f"{n} + 1?", "answer": n + 1} for n in range(480)])
+    config = "policy:\n  model_name: Qwen/Qwen3-8B\ndata:\n  train:\n    data_path: a.jsonl\ngrpo:\n  seed: 1\n"
+    (lab.root / "experiments/sums/config.yaml").write_text(f"{config}  max_num_epochs: 1\n  max_num_steps: 300\n")
+    [shown] = blocks("checks.md", "text")
+    assert shown in tp("submit", "sums", "--profile", "h200:8", "--dry-run").err

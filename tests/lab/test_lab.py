@@ -61,6 +61,7 @@ def test_a_new_experiment(tp, lab, method):
         "recipe": f"tp/{method}",
         "version": recipe.version,
         "framework_version": recipe.framework_versions[0],
+        "builds_on": {"tp/data": "1.1"},
     }
     named = set(re.findall(r"`(\w+\.[\w.]+)`", (folder / "README.md").read_text()))
     assert named and named <= declared(recipe.load_schema()).keys()

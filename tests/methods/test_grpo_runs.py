@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.fixtures.models import FAMILIES
-from tests.support.jobs import grpo_config, merged, run_method, with_its_log
+from tests.fixtures.models import FAMILIES, save_tokenizer
+from tests.support.jobs import grpo_config, merged, run_method, with_its_log, write_rows
 from tp.errors import JobError
 from tp.runs.metrics import read_samples
 
@@ -149,3 +149,22 @@ def test_a_limit_on_the_gap_that_the_user_gave_is_named_as_the_cause(ranks, tiny
     config = with_reward(tmp_path, tiny_model, "len(completion.text)", policy=policy)
     with pytest.raises(JobError, match=r"the limit from policy\.generation\.max_logprob_gap is 1e-07"):
         ranks(1, run_method, "grpo", tmp_path / "run", config)
+
+
+def test_it_follows_in_qwen3_5_as_a_causal_model_saves_it(ranks, tiny_models, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    AutoModelForCausalLM.from_pretrained(tiny_models("qwen3_5")).save_pretrained(model := tmp_path / "model")
+    save_tokenizer(model)
+    assert_on_policy(ranks(1, run_method, "grpo", tmp_path / "run", grpo_config(tmp_path, model))[0])
+
+
+def test_a_reward_sees_what_the_template_and_a_prefill_began(ranks, tiny_model, tmp_path, cases):
+    policy = {"tokenizer": {"chat_template": str(cases / "opens_think.jinja")}}
+    rewards = [{"name": "format", "options": {"pattern": "^<think>\nSo,"}}]
+    config = grpo_config(tmp_path, tiny_model, policy=policy, rewards=rewards, grpo={"max_num_steps": 1})
+    turns = [{"role": "user", "content": "1+1?"}, {"role": "assistant", "content": "So,"}]
+    config["data"] = {"train": write_rows(tmp_path / "begun.jsonl", [{"prompt": turns, "answer": 2}] * 3)}
+    [metrics] = ranks(1, run_method, "grpo", tmp_path / "run", config)[0].values()
+    assert metrics["train/reward"] == 1
+    assert metrics["train/logprob_gap"] < 1e-4

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from tp.cluster import sbatch
+from tp.inspection.inspector import Inspector
 from tp.models import hub
 from tp.node import worker
 from tp.node.placement import Placement
@@ -55,6 +56,7 @@ def queued(monkeypatch, lab):
     (model := lab.root / "model").mkdir()
     (model / "config.json").write_text(json.dumps(EIGHT_B))
     (model / "model.safetensors").touch()
+    monkeypatch.setattr(Inspector, "inspect", lambda _, variants: [[] for _ in variants])
     (lab.root / "rows.jsonl").write_text('{"question": "1+1?", "answer": "2"}\n')
     return "--model", model, "--train-data", "rows.jsonl"
 
@@ -159,7 +161,8 @@ def test_what_cannot_be_planned_here_still_validates(tp, lab, experiment):
         assert tp("validate", name, "--profile", profile) == (0, "", "")
         assert words in (result := tp("plan", name, "--profile", profile, "--model", "Qwen/Qwen3-8B")).err
         assert result.code == 2
-    assert tp("validate", "x", "--profile", "h200:1", "--model", "someone/unknown") == (0, "", "")
+    code, _, err = tp("validate", "x", "--profile", "h200:1", "--model", "someone/unknown")
+    assert code == 0 and err.startswith("note: someone/unknown is unchecked")
     assert "say where to run" in tp("plan", "x").err
 
 
@@ -218,7 +221,8 @@ def test_submit_warns_of_a_small_disk(tp, monkeypatch):
     # 12 bytes a parameter, for the best three, the latest, and the one that is being written.
     assert f"checkpoints may take {5 * 12 * 70_553_706_496 / 2**30:,.0f} GiB" in tp(*submit).err
     for setting in ("checkpointing.enabled=false", "grpo.max_num_steps=10", "policy.lora_cfg.enabled=true"):
-        assert tp(*submit, "-s", setting).err == ""
+        code, _, err = tp(*submit, "-s", setting)
+        assert code == 0 and "checkpoints may take" not in err
 
 
 def test_the_manual(tp, experiment):

@@ -8,7 +8,7 @@ import urllib.request
 import pytest
 import torch
 
-from tests.fixtures.models import load_model
+from tests.fixtures.models import CHAT_TEMPLATE, load_model
 from tests.fixtures.toy import until
 from tests.fixtures.trained import completed
 from tests.support.jobs import SUMS, VOWELS
@@ -17,6 +17,7 @@ from tp.runs.status import status
 from tp.runs.store import RunStore
 
 pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.usefixtures("slurm")]
+GREETING = {"greeting": "Hi! "}
 
 
 def greedy(folder, questions):
@@ -25,7 +26,7 @@ def greedy(folder, questions):
     model, tokenizer = load_model(folder), AutoTokenizer.from_pretrained(folder)
     for question in questions:
         asked = [{"role": "user", "content": question}]
-        inputs = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
+        inputs = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt", **GREETING)
         with torch.no_grad():
             reply = model.generate(**inputs, max_new_tokens=10, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         yield tokenizer.decode(reply).removesuffix("<|im_end|>")
@@ -43,7 +44,8 @@ def answer(url, method="GET", key=None):
 def test_train_export_evaluate_and_serve(lab, tiny_grpo, tp, tiny_model):
     import openai
 
-    tiny_grpo()
+    template = CHAT_TEMPLATE.replace("{{ m.content }}", "{{ greeting }}{{ m.content }}")
+    tiny_grpo(policy={"tokenizer": {"chat_template": template, "chat_template_kwargs": GREETING}})
     started = tp("submit", "tiny", "--profile", "cpu", "--then", "export", "--then", "eval", "--json").json()
     run, export, evaluation = map(RunStore(lab.runs).find, (started["run"], *started["then"]))
     assert f"--dependency=afterok:{export.launch.job}" in (evaluation.dir / "job.sbatch").read_text()
@@ -51,7 +53,9 @@ def test_train_export_evaluate_and_serve(lab, tiny_grpo, tp, tiny_model):
     served = tp("serve", "tiny", "--profile", "cpu", "--json").json()
     completed(export), completed(evaluation)
 
-    assert "trained for 3 steps by `tp/grpo`" in (run.dir / "export/README.md").read_text()
+    card = (run.dir / "export/README.md").read_text()
+    assert "trained for 3 steps by `tp/grpo`" in card
+    assert "add_generation_prompt=True, greeting='Hi! ')" in card
     questions = [row["question"] for row in SUMS]
     replies = list(greedy(run.dir / "export", questions))
     assert replies != list(greedy(tiny_model, questions))
@@ -69,6 +73,7 @@ def test_train_export_evaluate_and_serve(lab, tiny_grpo, tp, tiny_model):
         model=served["model"], messages=asked, max_tokens=10, temperature=0, extra_body={"skip_special_tokens": False}
     )
     assert reply.choices[0].message.content == replies[0]
+    assert reply.usage.prompt_tokens == len(f"_user\nHi! {questions[0]}_\n_assistant\n")  # _ is a special token
     assert re.fullmatch(r"ssh -N -L (\d+):127.0.0.1:\1 \S+@\S+", served["tunnel"])
     root = served["url"].removesuffix("/v1")
     routes = json.loads(answer(f"{root}/openapi.json", key=served["key"])[1])["paths"]

@@ -10,7 +10,7 @@ from statistics import fmean
 
 import pytest
 
-from tests.fixtures.models import load_model
+from tests.fixtures.models import load_model, save_model
 from tests.support.episodes import write_environments
 from tests.support.jobs import SUMS, run_method, write_rows
 from tests.support.parity import token_logprobs
@@ -91,6 +91,39 @@ def test_an_adapter_is_exported_and_scored_beside_its_base(adapter_run, queued, 
     last = read_metrics(adapter_run)[-1]
     assert (last["step"], last["eval/prompts"], last["eval/pass@4"], last["eval/base/pass@4"]) == (16, 4, 1, 0)
     assert [sample["split"] for sample in read_samples(evaluation, 16)] == ["eval"] * 16 + ["eval/base"] * 16
+
+
+@pytest.mark.slow
+def test_a_base_model_stops_at_the_end_token_that_it_has_learned(lab, experiment, queued, ranks, tp):
+    from transformers import AutoTokenizer
+    from vllm.sampling_params import SamplingParams
+    from vllm.transformers_utils.config import try_get_generation_config
+
+    base = save_model(lab.root / "base", "qwen2", eos_token_id=0, num_hidden_layers=2)
+    AutoTokenizer.from_pretrained(base, eos_token="<|endoftext|>").save_pretrained(base)
+    rows = write_rows(lab.root / "sums.jsonl", [row | {"answer": "7"} for row in SUMS])
+    policy = {"model_name": str(base), "train_global_batch_size": 12, "optimizer": {"kwargs": {"lr": 3e-3}}}
+    config = {"policy": policy, "data": {"train": rows}, "sft": {"max_num_epochs": 20}}
+    experiment(method="sft").config_file.write_text(json.dumps(config))
+    ranks(1, run_method, "sft", queued("submit", "x", "--profile", "local"), config)
+    assert tp("export", "x", "--to", "out").code == 0
+
+    tokenizer = AutoTokenizer.from_pretrained("out")
+    assert tokenizer.eos_token == "<|im_end|>"
+    in_vllm = SamplingParams()
+    in_vllm.update_from_generation_config(try_get_generation_config("out", False).to_dict(), tokenizer.eos_token_id)
+    assert in_vllm.all_stop_token_ids == {0, 2}
+    Path("out/generation_config.json").unlink()  # as for a program that reads only config.json
+    asked = [{"role": "user", "content": "1+1?"}]
+    inputs = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
+    reply = load_model("out").generate(**inputs, max_new_tokens=10, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    assert tokenizer.decode(reply) == "7<|im_end|>"
+
+
+@pytest.mark.slow
+def test_a_run_cannot_start_from_one_of_another_model(adapter_run, tp, tiny_models):
+    code, _, err = tp("submit", "x", "--profile", "local", "--init-from", "x", "--model", tiny_models("llama"))
+    assert code == 2 and "which has other tensors; name that model" in err
 
 
 @pytest.mark.slow

@@ -96,6 +96,11 @@ def test_the_field_cases(tp, cases, name):
     assert tp("score", file, "--reward", "math", "--json").json() == right
 
 
+def test_a_decimal_comma_in_a_reference_gets_a_warning(tp, tmp_path):
+    (file := tmp_path / "scored.csv").write_text("completion;answer\n4.5;4,5\n")
+    assert "such as '4,5' seem to have a decimal comma" in tp("score", file, "--reward", "math").err
+
+
 @pytest.mark.parametrize(
     ("given", "reference"),
     [

@@ -73,3 +73,12 @@ def test_tools_go_through_the_template_or_else_into_the_system_prompt(chat_token
     [text] = talk(chat_tokenizer(), *turns)
     assert text.startswith('<|im_start|>system\nBe brief.\n\nYou can use these tools:\n{"name": "clock"}')
     assert "<|im_start|>user\n<tool_response>noon</tool_response>" in text
+
+
+def test_an_environment_gets_the_thinking_that_the_template_opened(chat_tokenizer, cases):
+    tokenizer = chat_tokenizer((cases / "opens_think.jinja").read_text())
+    conversation = TokenConversation(tokenizer)
+    conversation.ask(checked(Observation("a")))
+    ids = [*tokenizer.encode("hm</think>x"), 2]
+    action = conversation.reply(Response(ids, [-1.0] * len(ids), tokenizer.decode(ids), False))
+    assert action.text == "<think>\nhm</think>x"

@@ -18,7 +18,7 @@ def qwen2(tmp_path):
     def make(head_dim):
         (folder := tmp_path / f"qwen2-{head_dim}").mkdir()
         sizes = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 4}
-        config = {"model_type": "qwen2", "vocab_size": 107, "max_position_embeddings": 4096, "head_dim": head_dim}
+        config = {"model_type": "qwen2", "vocab_size": 107, "max_position_embeddings": 8192, "head_dim": head_dim}
         (folder / "config.json").write_text(json.dumps(config | sizes))
         (folder / "tokenizer_config.json").write_text('{"chat_template": "{{ messages }}"}')
         return folder

@@ -58,14 +58,19 @@ def _hardware(line: str) -> list[NodeKind]:
     return [NodeKind(*where, name, count, *shape) for name, count in (+gpus or {None: 0}).items()]
 
 
-def _gpu_keys(kind: NodeKind, nodes: int) -> dict[str, object]:
-    words = re.split(r"[^a-z0-9]+", (kind.gpu or "").lower())
+def card_memory_gib(gres: str) -> int | None:
+    """What the name of a kind of GPU tells of its memory."""
+    words = re.split(r"[^a-z0-9]+", gres.lower())
     stated = re.search(r"(\d+)gb", " ".join(words))
+    return int(stated[1]) if stated else next(filter(None, map(_MEMORY_GIB.get, words)), None)
+
+
+def _gpu_keys(kind: NodeKind, nodes: int) -> dict[str, object]:
     count = "1 node" if nodes == 1 else f"{nodes} nodes"
     return {
         "description": f"{count} of {kind.gpus} {kind.gpu or 'GPUs'} in {kind.partition}",
         "devices_per_node": kind.gpus,
-        "device_memory_gib": int(stated[1]) if stated else next(filter(None, map(_MEMORY_GIB.get, words)), None),
+        "device_memory_gib": card_memory_gib(kind.gpu or ""),
         "gres": f"gpu:{kind.gpu}" if kind.gpu else "gpu",
         "cpus_per_device": max(1, kind.cpus // kind.gpus),
         "memory_per_device": _share(kind.memory_mib, kind.gpus),

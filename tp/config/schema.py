@@ -100,8 +100,8 @@ def setting(default: Any, description: str, *, also: Iterable[str] = (), often: 
 
 
 def unused_while_off(section: Any) -> Iterable[Finding]:
-    """For a section with the key ``enabled``, which is easily forgotten beside the others."""
+    """For a section with the key ``enabled``, which is easily forgotten beside the others. A written false is meant."""
     fields = type(section).model_fields
     changed = [key for key in section.model_fields_set if getattr(section, key) != fields[key].default]
-    if changed and not section.enabled:
+    if changed and not section.enabled and "enabled" not in section.model_fields_set:
         yield Finding(min(changed), "does nothing, since enabled is false; set that to true, or remove this", True)

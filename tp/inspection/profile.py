@@ -7,13 +7,16 @@ from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
+from tp.cluster.detect import card_memory_gib
 from tp.cluster.durations import parse_duration
 from tp.cluster.profiles import Profile
 from tp.cluster.site import mebibytes
 
 _NODE_LOCAL = ("/tmp", "/dev/shm", "/var/tmp")
 _TO_START_GPUS = 600
-_LEAST_MEBIBYTES = 1024
+_LEAST_MEBIBYTES = {"cuda": 8192, "cpu": 1024}
+_LARGER_VARIANT = 1.25
+"""Some kinds of card also come with more memory, such as the H100 NVL."""
 _SOURCED = re.compile(r"\s*(?:source|\.)\s+([/~][^\s$;&|]+)\s*")
 
 
@@ -34,10 +37,11 @@ def profile_doubts(profile: Profile) -> Iterator[str]:
             yield f"a time limit of {site.time} may end before the first step; a bare number counts minutes"
     if site.hang_timeout and profile.device == "cuda" and parse_duration(site.hang_timeout) < 120:
         yield f"a hang_timeout of {site.hang_timeout} would end a job while it compiles; raise it"
-    if site.memory_per_device and mebibytes(site.memory_per_device) < _LEAST_MEBIBYTES * (
-        8 if profile.device == "cuda" else 1
-    ):
+    if site.memory_per_device and mebibytes(site.memory_per_device) < _LEAST_MEBIBYTES[profile.device]:
         yield f"a memory_per_device of {site.memory_per_device} is too little for a rank; raise it"
+    card = card_memory_gib(site.gres)
+    if card and profile.device == "cuda" and (site.device_memory_gib or 0) > _LARGER_VARIANT * card:
+        yield f"its device_memory_gib is {site.device_memory_gib:g}, and a {site.gres} has {card}; set it to that"
     if "CUDA_VISIBLE_DEVICES" in site.env and profile.device == "cuda" and not profile.local:
         yield "its env sets CUDA_VISIBLE_DEVICES, which Slurm sets to the job's own GPUs; remove it"
 

@@ -52,6 +52,8 @@ def main(run_dir: str, model: str, host: str, port: str) -> None:
     from vllm.entrypoints.launchers.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    from tp.results.weights import Weights
+
     arguments = make_arg_parser(FlexibleArgumentParser()).parse_args([])
     vars(arguments).update(
         options,
@@ -60,6 +62,7 @@ def main(run_dir: str, model: str, host: str, port: str) -> None:
         host=host,
         port=int(port),
         dtype="auto" if launch.device == "cuda" else "float32",
+        default_chat_template_kwargs=Weights.of(task.subject).tokenizer.chat_template_kwargs,
         middleware=["tp.results.server.RequireKey"],
     )
     asyncio.run(run_server(arguments))
