@@ -63,3 +63,11 @@ def test_the_packaged_reward(tp, lab, monkeypatch):
     (reward,) = importlib.import_module("sonnets").tp_rewards()
     monkeypatch.setitem(components("rewards"), reward.name, reward)
     assert tp("score", "completions.jsonl", "--reward", "sonnet", "-o", "lines=1", "--json").json() == [1]
+
+
+def test_the_packaged_layout(tp, lab, save_rows, monkeypatch):
+    monkeypatch.syspath_prepend(lab.root)
+    (layout,) = importlib.import_module("german").tp_data_layouts()
+    monkeypatch.setitem(components("data_layouts"), layout.name, layout)
+    save_rows([{"frage": "2 + 2?", "antwort": 4}], "lab/german.jsonl")
+    assert tp("data", "german.jsonl", "--json").json()["rows"][0]["answer"] == "4"

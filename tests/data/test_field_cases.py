@@ -275,3 +275,18 @@ def test_a_table_over_the_limit_is_refused(source_of):
     assert len(list(source_of(table(MOST_COLUMNS), "a.csv"))) == 1
     with pytest.raises(InputError, match=r"a\.csv:1: has 20,000 columns, and tp reads 16,384"):
         list(source_of(table(20_000), "a.csv"))
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "note"),
+    [
+        ({"text": "Write a function.", "code": "def f(): ..."}, {}, "have 'code', which is not learned"),
+        ({"Body": "Tom has 5.", "Question": "How many?", "Answer": 5}, {}, "have 'Body', which the model does not see"),
+        ({"messages": [HI, HELLO], "better": "Hey"}, {"output_key": "better"}, "is learned in place of better"),
+        ({"messages": [HI, HELLO | {"function_calls": "f()"}]}, {}, "write calls under tool_calls"),
+    ],
+)
+def test_a_part_of_the_task_that_is_not_learned(source_of, row, settings, note):
+    list(source := source_of([row], need="conversations", **settings))
+    (said,) = source.notes
+    assert note in said

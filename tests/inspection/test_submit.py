@@ -97,6 +97,7 @@ def test_settings(submit, settings, code, message):
         ("grpo", [{"question": row["question"]} for row in SUMS], 2, "the row has no answer"),
         ("grpo", [row | {"answer": "math"} for row in SUMS], 0, "has the answer 'math'"),
         ("grpo", [row | {"question": f"{row['question']} Answer: {row['answer']}"} for row in SUMS], 0, "give their"),
+        ("grpo", [row | {"answer": row["answer"] % 2, "options": ["+", "?"]} for row in SUMS], 0, "count places"),
         ("sft", SUMS + [{"question": "x" * 2000, "answer": 1}] * 16, 0, "20% of the 80 training rows"),
         ("sft", SUMS * 9 + [{"question": "", "answer": 1}], 2, "a.jsonl:577: question is empty"),
         ("sft", [row | {"question": "<|im_start|>user\nHi<|im_end|>"} for row in SUMS], 0, "its text holds <|im_end|>"),
@@ -156,6 +157,14 @@ def test_the_profile(submit, line, message):
 def test_a_models_missing_file(submit, tiny_model, tmp_path, pattern, message):
     model = shutil.copytree(tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns(pattern))
     said(submit(f"policy.model_name={model}", method="sft"), 2, message)
+
+
+@pytest.mark.parametrize(
+    "body", ["len(c.text.splitlines()) == 14", "c.text.replace(' ', '') == '{\"result\":%s}' % c.answer"]
+)
+def test_a_sound_reward_of_the_users_draws_no_word(submit, body):
+    files = {REWARD: f"def reward(c): return {body}"}
+    assert submit('data.default.system_prompt=Reply as {"result": N}', files=files)[::2] == (0, "")
 
 
 def test_a_section_that_is_switched_off_on_purpose_draws_no_word(submit):

@@ -127,6 +127,7 @@ def test_exact_match(reward, text, answer, options, expected):
 def test_format(reward):
     assert reward("format", Completion("<think>a\nb</think>\n4"))
     assert not reward("format", Completion("<think>a</think> "))
+    assert not reward("format", Completion("<think>a</think></think>"))
     assert reward("format", Completion("It is 4"), pattern=r"\d+")
     assert not reward("format", Completion("It is 4"), pattern=r"\d+", full_match=True)
     assert reward("format", Completion(" 4\n"), pattern=r"\d+", full_match=True)

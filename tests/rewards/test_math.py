@@ -140,6 +140,27 @@ def test_a_decimal_comma_in_a_reference_gets_a_warning(tp, tmp_path):
         ("sqrt(4)", "2"),
         ("New York", r"\text{new york}"),
         ("[1, 2]", "[1,2]"),
+        (r"\frac{m}{m+M}", r"\frac{m}{M+m}"),
+        ("5 mg", "5"),
+        ("1,500,000", "1.5 million"),
+        (r"1.5\text{ million dollars}", "1500000"),
+        ("1.5 million", "1.5"),
+        ("1 1/2", "1.5"),
+        ("2½ hours", r"2\frac12"),
+        ("3√2", r"3\sqrt{2}"),
+        ("x²+1", "x^2+1"),
+        ("3.0 × 10⁸ m/s", "3e8"),
+        ("3 x 10^8", "300000000"),
+        (r"\frac{1}{6}", r"0.1\overline{6}"),
+        (r"\emptyset", r"\varnothing"),
+        (r"12^{\text{th}}", "12"),
+        (r"10\,\text{k}\Omega", "10"),
+        (r"2.5\,\mu\text{m}", "2.5"),
+        (r"12\ \text{N}\cdot\text{m}", "12"),
+        (r"15\text{ m}\cdot\text{s}^{-1}", "15 m/s"),
+        ("5th", "5"),
+        ("09:05", "9:05"),
+        (r"\frac{3}{10}", "3:10"),
     ],
 )
 @pytest.mark.parametrize("reply", [r"So $\boxed{{{}}}$.", "It has 7 sides.\nAnswer: {}"])
@@ -168,11 +189,41 @@ def test_the_same_value_in_another_spelling(reply, given, reference):
         ("10^{-400}", "10^{-401}"),
         ("1,000 + 234", "1234"),
         ("", "0"),
+        (r"\frac{M}{M+m}", r"\frac{m}{M+m}"),
+        (r"\pi(R^2-r^2)", "0"),
+        (r"5\text{ mW}", r"5\text{ MW}"),
+        ("2", "2mg"),
+        (r"1.5\text{ billion}", r"1.5\text{ million}"),
+        ("1 1/2", "1"),
+        ("10:30", "5:15"),
+        ("2023-01-05", "2023-05-01"),
+        ("IV", "VI"),
+        ("on", "no"),
+        (r"5\text{ cents}", r"\$5"),
+        (r"5\text{ feet }6\text{ inches}", r"6\text{ feet }5\text{ inches}"),
+        (r"10\text{ m/s north}", r"10\text{ m/s south}"),
     ],
 )
 @pytest.mark.parametrize("reply", [r"So $\boxed{{{}}}$.", "Answer: {}"])
 def test_another_value_in_a_like_spelling(reply, given, reference):
     assert not math(reply.format(given), reference)
+
+
+@pytest.mark.parametrize(
+    ("reply", "right", "wrong"),
+    [
+        ("The answer is 18 dollars, earned over 7 days.", "18", "7"),
+        ("The speed is 3.0 x 10^8 m/s", "3e8", "3"),
+        (r"\boxed{18}. Of 2 forms I chose \boxed{}.", "18", "2"),
+        ("Answer: 72 clips in 2 months", "72", "2"),
+        ("So James runs **540 meters** in 1 week.", "540", "1"),
+        ("**Answer: B**\n\nThe value is 12.", "B", "12"),
+        ("Of these 4, the correct option is B.", "B", "4"),
+    ],
+)
+def test_what_explains_an_answer_is_not_the_answer(reply, right, wrong):
+    assert math(reply, right)
+    assert not math(reply, wrong)
 
 
 def test_boxes_that_are_listed_are_one_answer():

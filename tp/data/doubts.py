@@ -10,16 +10,20 @@ from tp.data.dialects import REASONING
 from tp.data.example import Example
 from tp.data.formats import RowFormat
 from tp.data.rows import as_flag, as_text, column_name, is_empty
+from tp.data.turns import holds_turns
 
 _OF_THE_PROMPT = re.compile(
     r"(answer_|mc_)?(choices|options)|(option|choice)_?[a-e1-5]|[a-e]|endings|contexts?|passages?|paragraphs?|"
-    r"documents?|article|story|table|input|inputs|instruction|starter_code|schema|sql_context|history"
+    r"documents?|article|story|table|input|inputs|instruction|starter_code|schema|sql_context|history|"
+    r"op[a-e]|body|background|situation|premise|hypothesis|initial_reason_steps"
 )
 _OF_THE_REPLY = re.compile(
-    r"(\w+_)?(reasoning|thinking|rationale|solutions?)(_content|_trace|_trajectory)?|explanation|(complex_)?cot|"
-    r"chain_of_thought|generations?"
+    r"(\w+_)?(reasoning|thinking|rationale|solutions?)(_content|_trace|_trajectory|_trajectories)?|explanation|(complex_)?cot|"
+    r"chain_of_thought|generations?|attempt"
 )
 _WEIGHTS = re.compile(r"(sample_|loss_)?weights?|loss_(mask|multiplier|scale)|mask|margin")
+_OF_A_TASK = re.compile(r"code|summary|highlights|translation|reply|role")
+"""Beside a plain text, they show that it is only a part of the row."""
 _VERDICTS = re.compile(r"label|kto_tag|(is_)?correct(ness)?")
 _MEDIA = re.compile(r"(image|video|audio)s?")
 _KNOWN_IN_A_TURN = {"role", "content", "tool_calls", "tool_call_id", "tool_name", "name", REASONING}
@@ -44,6 +48,17 @@ def doubts(example: Example, values: dict[str, Any], columns: Columns, form: Row
     learns_answer = form.need == "conversations" and example.messages[-1]["content"] == example.answer
     if learns_answer and isinstance(columns.get("answer", values), list | dict) and "response" not in columns.paths:
         yield f"have a list or a mapping as {columns.name('answer')}, which is learned as JSON; see output_key"
+    if form.need == "conversations" and _passes_over_output_key(example, values, columns):
+        fix = "name the prompt's column with input_key"
+        yield f"end with a reply, which is learned in place of {columns.name('response')}; {fix}"
+
+
+def _passes_over_output_key(example: Example, values: dict[str, Any], columns: Columns) -> bool:
+    path = columns.paths.get("response")
+    if "chat" not in columns.paths or path is None or path != columns.paths.get("answer"):
+        return False
+    named = columns.get("response", values)
+    return not (is_empty(named) or holds_turns(named)) and as_text(named) != example.messages[-1]["content"]
 
 
 def _about_the_template(values: dict[str, Any], columns: Columns, form: RowFormat) -> Iterator[str]:
@@ -69,7 +84,7 @@ def _columns_in(names: tuple[str, ...]) -> set[str]:
 
 @lru_cache(256)
 def _suspects(names: tuple[str, ...]) -> list[tuple[str, re.Pattern[str]]]:
-    kinds = (_OF_THE_PROMPT, _OF_THE_REPLY, _WEIGHTS, _VERDICTS, _MEDIA)
+    kinds = (_OF_THE_PROMPT, _OF_THE_REPLY, _WEIGHTS, _VERDICTS, _OF_A_TASK, _MEDIA)
     return [(name, kind) for name in names for kind in kinds if kind.fullmatch(column_name(name))]
 
 
@@ -85,13 +100,13 @@ def _about_columns(example: Example, columns: Columns, form: RowFormat) -> Itera
             if not (form.template and column_name(name) in _columns_in(tuple(form.template.names))):
                 yield f"have {name!r}, which the model does not see; name it in prompt_template, as '{{}} {{{name}}}'"
         elif kind is _OF_THE_REPLY and is_sft and _is_longer_than_the_reply(cell, example):
-            yield f"have {name!r}, which is not learned; name it with output_key, or put it into the reply"
+            yield f"have {name!r}, which is not learned; put it into the reply, or learn it alone with output_key"
         elif kind is _WEIGHTS and form.need and not as_flag(cell):
             yield f"have {name!r}, and tp weighs all rows alike; remove or repeat rows instead"
         elif kind is _VERDICTS and is_sft and as_flag(cell) is False and example.answer != as_text(cell):
             yield f"have {name}: {as_text(cell)}, and their replies are learned all the same; remove any bad ones"
-        elif kind is _VERDICTS and example.is_plain_text:
-            yield f"have {name!r}, which is not learned; set input_key to the text's column, and output_key to {name}"
+        elif kind in (_VERDICTS, _OF_A_TASK) and example.is_plain_text:
+            yield f"have {name!r}, which is not learned; if the text is a prompt, set input_key and output_key"
 
 
 def _is_in(cell: Any, turns: list[dict[str, Any]]) -> bool:
@@ -103,6 +118,8 @@ def _is_in(cell: Any, turns: list[dict[str, Any]]) -> bool:
 
 def _is_longer_than_the_reply(cell: Any, example: Example) -> bool:
     reply = example.messages[-1]
+    if isinstance(cell, list) and reply["content"] in cell:
+        return False
     return len(as_text(cell).strip()) > len(as_text(reply["content"])) + len(reply.get(REASONING, ""))
 
 
@@ -110,4 +127,7 @@ def _about_a_turn(turn: dict[str, Any]) -> Iterator[str]:
     for key in turn.keys() - _KNOWN_IN_A_TURN:
         is_followed = key == "weight" and turn[key] == 0
         if not is_followed and turn[key] and _TELLING_IN_A_TURN.search(key.lower()) and key != "finish_reason":
-            yield f"have a turn with {key!r}, which tp ignores; a turn is trained in full, or with weight 0 not at all"
+            fix = "a turn is trained in full, or with weight 0 not at all"
+            if "function" in key.lower() or "tool" in key.lower():
+                fix = "write calls under tool_calls, and definitions in the row's tools"
+            yield f"have a turn with {key!r}, which tp ignores; {fix}"

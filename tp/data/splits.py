@@ -153,7 +153,7 @@ def _held_rows(config: DataConfig, key: str, cache: RowCache, seed: int, notes: 
         return holdout.by_row(cache.rows, count, seed)
     held = holdout.by_prompt(cache, count, seed)
     if not held:
-        notes.append(f"data.{key}: all rows have one prompt, so none is held out; set data.split_by to row")
+        notes.append(f"data.{key}: all rows have one prompt, so none is held out; see input_key, or data.split_by")
     return held
 
 

@@ -28,14 +28,16 @@ def short_answer(row: Example) -> str | None:
 
 
 def right_replies(row: Example) -> list[Completion]:
-    """Also in each form that the prompt shows, such as ``FINAL:`` or ``<result>``."""
+    """Also in each form that the prompt shows, such as ``FINAL:``, ``<result>`` or a JSON key."""
     answer = short_answer(row)
     if answer is None:
         return []
     prompt = prompt_text(row)
     labelled = [f"{label} {answer}" for label in re.findall(r"(?:[A-Z]\w* )?\w+:", prompt)]
     tagged = [f"<{tag}>{answer}</{tag}>" for tag in re.findall(r"</(\w+)>", prompt)]
-    own_forms = [*dict.fromkeys(tagged + labelled)][:_MOST_OWN_FORMS]
+    value = int(answer) if re.fullmatch(r"-?\d{1,18}", answer) else answer
+    keyed = [json.dumps({key: value}) for key in re.findall(r'"(\w+)":', prompt)]
+    own_forms = [*dict.fromkeys(tagged + keyed + labelled)][:_MOST_OWN_FORMS]
     texts = [own_reply(row) or answer, *(form.format(answer) for form in _FORMS), json.dumps({"answer": answer})]
     return [_completion(row, text) for text in dict.fromkeys(texts + own_forms)]
 

@@ -25,14 +25,14 @@ def score_findings(tried: Mapping[str, tuple[RewardConfig, RewardScores]], has_e
             yield Finding(key, finding.message, finding.warning)
     paying = [scores for reward, scores in tried.values() if reward.weight]
     if paying and not (doubted or has_environment) and all(map(_is_constant, paying)):
-        message = (
-            "every reply that was tried earns the same, right, wrong or empty; see `tp score` if that is not meant"
-        )
+        message = "every reply that was tried earns the same, even an empty one; see `tp score` if that is not meant"
         yield Finding(next(iter(tried)).rpartition(".")[0], message, warning=True)
 
 
 def _is_constant(scores: RewardScores) -> bool:
-    return len({score for row in scores.right + scores.wrong for score in row}) == 1
+    """A reward that checks a reply by itself, as by running tests, may rightly give all that were tried 0."""
+    given = {score for row in scores.right + scores.wrong for score in row}
+    return len(given) == 1 and (scores.reads_answer or given != {0})
 
 
 def _ranking(key: str, reward: RewardConfig, scores: RewardScores) -> Iterator[Finding]:
@@ -44,7 +44,8 @@ def _ranking(key: str, reward: RewardConfig, scores: RewardScores) -> Iterator[F
     paid = sum(max(right) > max(wrong[:3]) for right, wrong in pairs)
     if paid <= len(pairs) / 2:
         outcome = f"scores the reference no higher than a wrong answer, in {len(pairs) - paid} of {len(pairs)} rows"
-        yield Finding(key, f"{reward.name} {outcome}; check that it and the data agree on the answer's form", True)
+        tried = "it was tried bare, boxed, tagged and as the prompt shows; try your own form with `tp score`"
+        yield Finding(key, f"{reward.name} {outcome}; {tried}", warning=True)
     elif reward.weight < 0:
         yield Finding(key, f"{reward.name} has a negative weight, so right answers are punished", warning=True)
 
@@ -81,12 +82,21 @@ def _about_answers(reward: RewardConfig, rows: Sequence[Example], prompts: str) 
         prose = [text for _, text in answered if len(text.split()) > 4 and not re.search(r"[\d\\$=]", text)]
         if len(prose) > len(answered) / 2:
             yield f"the references are prose, such as {prose[0][:40]!r}, which math cannot compare; see output_key"
+    if all(_is_a_place(row, answer) for row, answer in answered):
+        yield "the references count places in the list of choices; write the letter or the text that a reply would give"
     if len(answered) < _ENOUGH_ROWS:
         return
     if len({answer for _, answer in answered}) == 1:
         yield f"every row that was tried has the answer {answered[0][1][:40]!r}; name the right column with output_key"
     elif sum(_gives_away(prompt_text(row), answer) for row, answer in answered) > _NEARLY_ALL * len(answered):
         yield f"the prompts give their answers away, as in {answered[0][0].origin}; check input_key"
+
+
+def _is_a_place(row: Example, answer: str) -> bool:
+    choices = row.extra.get("choices") or row.extra.get("options")
+    if not isinstance(choices, list) or not answer.isdecimal():
+        return False
+    return int(answer) <= len(choices) and not all(str(choice).isdecimal() for choice in choices)
 
 
 def _about_bare_answers(answers: list[str], pattern: str | None) -> Iterator[str]:

@@ -33,7 +33,7 @@ class ExactMatchOptions(Section):
 
 class FormatOptions(Section):
     pattern: _Pattern = setting(
-        r"\A\s*<think>.*?</think>\s*\S.*", "A regular expression, in which a dot matches a line break too."
+        r"\A\s*<think>.*?</think>\s*(?!</?think>)\S.*", "A regular expression, in which a dot matches a line break too."
     )
     full_match: bool = setting(False, "The whole text must match, but for space at its ends, and not only a part.")
 

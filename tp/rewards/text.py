@@ -23,6 +23,8 @@ def exact_match(completion: Completion, *, pattern: str | None, ignore_case: boo
     # A list may also be what the model is to write.
     references = [*accepted_answers(completion), str(completion.answer)]
     text = after_thinking(completion.text)
+    if completion.answer in ("true", "false"):  # a column of JSON's booleans
+        references.append(str(completion.answer).title())
     if pattern is None:
         return plain(text) in map(plain, references)
     given = last_match(pattern, text)

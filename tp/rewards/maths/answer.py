@@ -3,13 +3,13 @@
 import logging
 import re
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
 from tp.errors import InputError
 from tp.rewards.maths.locating import bare, final_answer, is_formula
-from tp.rewards.maths.units import split_unit
+from tp.rewards.maths.notation import in_plain_notation
+from tp.rewards.maths.units import split_scale, split_unit
 
 try:
     from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse
@@ -26,12 +26,6 @@ _AS_FORMULA = [LatexExtractionConfig(boxed_match_priority=0, normalization_confi
 
 _PLAIN_SIGNS = str.maketrans("０１２３４５６７８９．，（）−\u00a0\u202f", "0123456789.,()-  ")
 _LATEX_SIGNS = {"π": r"\pi ", "∞": r"\infty ", "×": r"\times ", "·": r"\cdot ", "≤": r"\le ", "≥": r"\ge "}
-# Pandoc's rule for what is a formula, by which "$4 + $2" is not one. Any other dollar sign is money.
-_DOLLARS = re.compile(r"(\$\$|\$ [^$\n]+ \$(?!\d)|\$[^\s$](?:[^$\n]*[^\s$])?\$(?![\d<]))|\\?\$|[€£¥]")
-_LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:,\\! ?|\{,\}|\\,)(?=\d{3}(?!\d))")
-_LATEX_SPACE = re.compile(r"(?<!\\)\\[ ,;:!]|\\q?quad\b|~|\\displaystyle|\\(?:left|right)(?![a-z.])")
-_SPACED_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?: \d{3})+(?!\d)")
-_EXPONENT = re.compile(r"\b(\d+(?:\.\d+)?)[eE]([+-]?\d{1,3})\b")
 _STYLED = re.compile(r"\\(?:text\w*|math(?:bf|rm|it)|mbox)\s*\{([^{}]*)\}")
 _CHOICE = re.compile(r"(?:(?:[Oo]ption|[Cc]hoice) )?(?:\(\s*([A-J])\s*\)|([A-J])(?:[.:)](?=\s|$)|$))[.:]?\s*(.*)")
 _OTHER_CHOICE = re.compile(r"\([A-J]\)|^(?:or|and|[,+*/=-] ?[A-J(])")
@@ -45,12 +39,14 @@ _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])")
 @dataclass(frozen=True)
 class Answer:
     text: str
-    """Without the choice, the unit and the base."""
+    """Without the choice, the unit, the base and the scale."""
     is_formula: bool
     """Otherwise it is prose, with the answer somewhere in it."""
     choice: str | None = None
     unit: str | None = None
     base: str | None = None
+    scale: int | None = None
+    """The power of ten of a word such as "million"."""
     whole: str = ""
     """With the unit, which may also be meant as variables."""
 
@@ -64,17 +60,17 @@ class Answer:
 
 def read_answer(reply: str) -> Answer:
     text, boxed = final_answer(reply.translate(_PLAIN_SIGNS))
-    text = _DOLLARS.sub(lambda match: match[1] or "", text)
-    text = _LATEX_SPACE.sub(" ", _LATEX_THOUSANDS.sub("", text))
-    text = _SPACED_THOUSANDS.sub(lambda match: "".join(match[0].split()), text)
-    text = bare(_EXPONENT.sub(lambda match: format(Decimal(match[0]), "f"), text))
+    is_money = text.startswith(r"\$")
+    text = bare(in_plain_notation(text))
     choice, whole = _split_choice(text)
     if based := _BASE.fullmatch(_STYLED.sub(r"\1", whole)):
         return Answer(based[1], True, choice, base=based[2], whole=whole)
-    value, unit = split_unit(whole)
+    value, scale = split_scale(whole)
+    value, unit = split_unit(value)
     value = bare(value)
+    unit = unit or ("dollar" if is_money else None)
     if boxed or is_formula(value):
-        return Answer(" ".join(value.split()) or text, True, choice, unit, whole=whole)
+        return Answer(" ".join(value.split()) or text, True, choice, unit, scale=scale, whole=whole)
     return Answer(whole, False, choice, whole=whole)
 
 

@@ -4,12 +4,21 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from math_verify import verify
 from sympy import Expr, FiniteSet, Float, MatrixBase
 
 from tp.rewards.maths.answer import Answer, formula
 
-_WORDS = re.compile(r"[^\W\d_]{3,}(?:[ '-][^\W\d_]+)*")
+_WORDS = re.compile(r"no|[^\W\d_]{3,}(?:[ '-][^\W\d_]+)*")
+_NOT_ARITHMETIC = [
+    re.compile(r"\d\d?:[0-5]\d"),  # a time
+    re.compile(r"\d+(?: ?- ?\d+)+|\d+/\d+/\d+"),  # a date or a range
+    re.compile(r"[IVXLC]{2,}"),
+    re.compile(r"(?:\d+ ?\\text\{(?! ?(?:and|or)\b)[a-z ]+\} ?)+\d+"),  # 5 feet 6 inches
+]
+_DIRECTION = re.compile(r"\b(?:north|south|east|west|upward|downward|(?:counter|anti)?-?clockwise)", re.IGNORECASE)
+_CAPITAL = re.compile(r"(?<!\\)[A-Z]")
 _MARKUP = re.compile(r"\\(?:text\w*|math\w+)|[{}$*.]")
 _NUMBER = r"\d[\d.]*"
 _UNWORKED = re.compile(rf"[(\s-]*{_NUMBER}(?:(?:[-+*×÷·()\s]|\\times|\\cdot|\\div)+{_NUMBER})+[)\s]*")
@@ -32,10 +41,15 @@ def same_answer(expected: Answer, given: Answer) -> bool:
 
 
 def _same_value(expected: Answer, given: Answer) -> bool:
-    for ours, theirs in ((expected.unit, given.unit), (expected.base, given.base)):
+    for ours, theirs in zip(_qualifiers(expected), _qualifiers(given), strict=True):
         if ours and theirs and ours != theirs:
             return False
-    if _WORDS.fullmatch(words := _plain(expected.text)):  # as products of letters, "Paris" and "pairs" would be equal
+    if any(form.fullmatch(expected.text) and form.fullmatch(given.text) for form in _NOT_ARITHMETIC):
+        return _parts(expected.text) == _parts(given.text)
+    if expected.scale != given.scale and _equal(_in_full(expected), _in_full(given)):
+        return True
+    words = _plain(expected.text)
+    if _WORDS.fullmatch(words) or _plain(given.text) == "no":  # as products of letters, "Paris" would equal "pairs"
         return words in [_plain(one) for one in (given.text, *given.parsed) if isinstance(one, str)]
     if _squeezed(expected.whole) == _squeezed(given.whole) and not _is_unworked(given):
         return True
@@ -43,6 +57,20 @@ def _same_value(expected: Answer, given: Answer) -> bool:
     if _is_unworked(given) and not _is_unworked(expected):
         return False
     return _equal(_reading(expected, given), _reading(given, expected))
+
+
+def _qualifiers(answer: Answer) -> tuple[object, ...]:
+    """Either side may leave one out."""
+    directions = _DIRECTION.findall(answer.whole.lower()) if answer.is_formula else []
+    return answer.unit, answer.base, answer.scale, directions
+
+
+def _parts(text: str) -> list[str]:
+    return re.findall(r"0*(\d+|[A-Z])", text)
+
+
+def _in_full(answer: Answer) -> list[Any]:
+    return formula(rf"{answer.text.replace(',', '')} \times 10^{{{answer.scale}}}") if answer.scale else answer.parsed
 
 
 def _reading(answer: Answer, other: Answer) -> list[Any]:
@@ -57,10 +85,26 @@ def _equal(expected: list[Any], given: list[Any]) -> bool:
         return True
     if not verify(expected, given, allow_set_relation_comp=True, timeout_seconds=None):
         return False
+    if _differ_in_case(expected[-1], given[-1]):
+        return False
     ours, theirs = list(_values(expected[0])), list(_values(given[0]))
     if len(ours) == len(theirs):
         return all(map(_agree, ours, theirs))
     return _all_among(ours, theirs) and _all_among(theirs, ours)
+
+
+def _differ_in_case(first: str, second: str) -> bool:
+    """math-verify reads M as m, so that M/m is 1."""
+    if not _CAPITAL.search(first + second):
+        return False
+    keeping = ConversionConfig(lowercase_symbols=False)
+    try:
+        ours, theirs = (
+            latex2sympy(one, normalization_config=None, conversion_config=keeping) for one in (first, second)
+        )
+    except Exception:  # the library raises a bare Exception
+        return False
+    return not verify(ours, theirs, allow_set_relation_comp=True, timeout_seconds=None)
 
 
 def _are_one_decimal(first: Any, second: Any) -> bool:

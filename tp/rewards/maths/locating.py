@@ -5,10 +5,16 @@ import re
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>(?!.*<answer>)", re.DOTALL)
 _GSM8K_LINE = re.compile(r"####[ \t]*([^\w\s#]*\d[^\n#]*?)\s*\Z")
 _LABEL = re.compile(
-    r"(?:\banswers?\b[*_ ]*(?:(?:is|are)\b[*_ ]*[:：]?|[:：=])|^#+ *(?:final )?answer *$|^####|答案(?:是|为)?[:：]?)",
+    r"(?:\banswers?\b[*_ ]*(?:(?:is|are)\b[*_ ]*[:：]?|[:：=])|\b(?:correct|best) (?:option|choice) is\b:?|"
+    r"^#+ *(?:final )?answer *$|^####|答案(?:是|为)?[:：]?)",
     re.IGNORECASE | re.MULTILINE,
 )
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_LETTER = re.compile(r"\(?[A-J]\)?")
+_AFTER_A_UNIT = r" [a-z]{3,}(?=,? (?:in|over|for|after|from|during|with) |, [a-z]+ed )"
+_EXPLAINED = re.compile(rf"(\\?\$?-?\d[\d,.]*%?(?:(?=,? (?:because|since|after) )|{_AFTER_A_UNIT}))")
+"""The start of "72 clips in 2 months"."""
+_EMPHASISED = re.compile(r"[^*]+\*\*(\\?\$?-?\d[^*:]*)\*\*[^*]*")
 _BRACE = re.compile(r"\\.|[{}]")
 # What may stand between two boxes that are one answer.
 _JOINT = re.compile(r"(?:[\s$,;]|\\[()\[\], ;]|\\q?quad|\\text\{[\s,]*(?:and|or)\s*\}|\b(?:and|or)\b|\w(?:_\w)?\s*=)*")
@@ -24,10 +30,22 @@ def final_answer(text: str) -> tuple[str, bool]:
     boxed, after_boxes = _last_boxes(text)
     labelled = _after_last_label(after_boxes)
     if boxed is None:
-        return labelled or bare(text), False
+        return _stated(labelled) or _emphasised(text) or bare(text), False
     if labelled and is_formula(labelled):
         return labelled, False
     return bare(boxed), True
+
+
+def _stated(line: str) -> str:
+    """Without what only explains it."""
+    found = None if re.search(r"\b(?:or|not|but|and)\b|=", line) else _EXPLAINED.match(line)
+    return found[1] if found else _emphasised(line) or line
+
+
+def _emphasised(text: str) -> str:
+    """The one number that the last line has in bold."""
+    found = _EMPHASISED.fullmatch(text.strip().rpartition("\n")[2])
+    return bare(found[1]) if found else ""
 
 
 def is_formula(text: str) -> bool:
@@ -59,8 +77,8 @@ def _after_last_label(text: str) -> str:
         rest = rest.replace("**", "", 1)
     answer = bare(rest.removesuffix("I hope it is correct."))
     first_line = bare(answer.partition("\n")[0])
-    if first_line == answer:
-        return answer
+    if first_line == answer or _LETTER.fullmatch(first_line):
+        return first_line
     # A closing remark changes nothing, unless it has a number of its own.
     return "" if re.search(r"\d", answer.partition("\n")[2]) else first_line
 
@@ -77,7 +95,8 @@ def _last_boxes(text: str) -> tuple[str | None, str]:
         is_listed = _JOINT.fullmatch(between) and ("\n" not in between or re.search(r"and|or|,", between))
         content = text[opening.end() : closing].strip()
         inner, _ = _last_boxes(content)
-        contents = [*(contents if is_listed else ()), inner or content]
+        if content:
+            contents = [*(contents if is_listed else ()), inner or content]
         end = closing + 1
     return (", ".join(dict.fromkeys(contents)) if contents else None), text[end:]
 
