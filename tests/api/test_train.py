@@ -94,6 +94,7 @@ def test_ctrl_c_stops_a_local_run_and_the_script(tmp_path):
 @pytest.mark.slow
 def test_a_job_on_another_python_refuses_the_pickle(tiny_model, monkeypatch):
     monkeypatch.setattr(pickled, "_PYTHON", "cpython 3.4")  # in this process, and so not in the job
+    monkeypatch.setattr("tp.inspection.inspector.Inspector.inspect", lambda _, variants: [[] for _ in variants])
     config = {"grpo": {"num_prompts_per_step": 2}, "policy": {"model_name": tiny_model}, "rewards": [lambda one: 1]}
     with pytest.raises(api.JobError, match=r"rewards\.0\.name: .* pickled by cpython 3\.4, and cannot run on this"):
         api.train(config | {"data": {"train": {"data_path": "chats.jsonl"}}})

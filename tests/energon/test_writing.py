@@ -82,7 +82,7 @@ def test_every_way_to_name_images(tp, folder):
 
 def test_images_are_not_passed_over_in_silence(tp, folder):
     write_rows(folder / "rows.jsonl", [{"image": "cat.png", "question": "Q", "answer": "A"}])
-    assert "the model does not see 'image'" in tp("data", "rows.jsonl", "--as", "conversations").err
+    assert "'image', which the model does not see" in tp("data", "rows.jsonl", "--as", "conversations").err
     assert not tp("data", "rows.jsonl", "--to-energon", "out").err
     assert "holds Energon shards" in tp("data", "out").err
 
@@ -102,7 +102,7 @@ def test_rows_are_cut_into_splits_and_shards_alike_each_time(tp, folder, monkeyp
     from megatron.energon import WorkerConfig, load_dataset
 
     monkeypatch.setattr(writer, "SHARD_SAMPLES", 6)
-    write_rows(folder / "rows.jsonl", [{"question": "Q", "answer": number} for number in range(20)])
+    write_rows(folder / "rows.jsonl", [{"question": f"{number}?", "answer": number} for number in range(20)])
     names = ["odd {0..1} name", "again"]
     for name in names:
         assert tp("data", "rows.jsonl", "--to-energon", name, "--holdout", 0.2).code == 0

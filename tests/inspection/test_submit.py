@@ -66,7 +66,7 @@ def test_a_sound_experiment_draws_no_word(submit, method):
         (["policy.max_total_sequence_length=20"], 2, "all 64 training prompts that were tried are too long"),
         (["policy.generation.stop_token_ids=[151645]"], 2, "151645 is no token of"),
         (["policy.generation.max_new_tokens=2048"], 0, "is never reached"),
-        (["policy.max_total_sequence_length=64", "policy.generation.max_new_tokens=60"], 0, "a typical response 30"),
+        (["policy.max_total_sequence_length=64", "policy.generation.max_new_tokens=62"], 0, "a typical response 30"),
         (["policy.generation.top_k=1"], 0, "makes the samples of a group alike"),
         (["policy.generation.stop_strings=['</think>']"], 0, "ends a response before its answer"),
         (["policy.tokenizer.chat_template_kwargs.enable_thinking=false"], 0, "never reads it"),
@@ -204,7 +204,7 @@ def test_suggestions_are_near(experiment, tp):
 @pytest.mark.parametrize("name", ["arithmetic", "gsm8k", "instructions", "preferences", "selfplay-sft", "selfplay"])
 def test_no_shipped_example_gets_a_warning(tp, lab, name):
     shutil.copytree(Path(__file__).parents[2] / "experiments" / name, lab.root / "experiments" / name)
-    result = tp("submit", name, "--profile", "h200:8" if name == "gsm8k" else "cpu", "--dry-run")
+    result = tp("submit", name, "--profile", "h200:8" if name == "gsm8k" else "local", "--dry-run")
     assert result.code == 0 and "warning" not in result.err.replace("warning: checkpoints may take", "")
 
 

@@ -42,8 +42,11 @@ def test_real_models(field_data):
 
 
 @pytest.mark.slow
-def test_a_tiny_model_of_every_family(tiny_models, vision_models):
-    folders = [*map(tiny_models, FAMILIES), *map(vision_models, VISION)]
+def test_a_tiny_model_of_every_family(tiny_models, vision_models, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    AutoModelForCausalLM.from_pretrained(tiny_models("qwen3_5")).save_pretrained(tmp_path)
+    folders = [*map(tiny_models, FAMILIES), *map(vision_models, VISION), tmp_path]
     builtin = {name for name, one in components("model_families").items() if "tp.models" in one.shape.__module__}
     assert {read_shape(folder).family for folder in folders} >= builtin
     for folder in folders:

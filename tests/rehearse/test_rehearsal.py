@@ -50,7 +50,8 @@ def test_grpo_with_equal_rewards_in_a_gpu_install(rehearse, lab, tmp_path, monke
     policy = {"max_total_sequence_length": 64, "megatron_cfg": {"expert_model_parallel_size": 4}}
     result = rehearse("--profile", "h200:16", "--json", family="qwen3_moe", rows=rows, policy=policy, rewards=[REWARD])
     checks = {entry["check"]: entry for entry in result.json()["checks"]}
-    assert [name for name, entry in checks.items() if entry["status"] != "passed"] == ["lengths"]
+    assert [name for name, entry in checks.items() if entry["status"] != "passed"] == ["data", "lengths"]
+    assert "validation rows have a prompt that is also trained on" in checks["data"]["detail"]
     assert {"snapshot", "tokenizer", "save", "resume", "validation", "export"} <= checks.keys()
     assert checks["layout"]["detail"] == "EP 2, on two CPU ranks"
     assert (checks["lengths"]["figures"]["over_limit"], checks["rewards"]["figures"]["mean"]) == (0.25, 0.75)
@@ -64,7 +65,7 @@ def test_grpo_with_equal_rewards_in_a_gpu_install(rehearse, lab, tmp_path, monke
 
 def test_submit_rehearses_first_and_no_weights_are_needed(rehearse, tiny_models, tmp_path):
     model = shutil.copytree(tiny_models("llama"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    flags = ("--profile", "h200:1", "--rehearse", "--dry-run", "--json")
+    flags = ("--profile", "h200:1", "--rehearse", "--dry-run", "--json", "--no-validate")
     policy = {"model_name": str(model), "lora_cfg": {"enabled": True}}
     result = rehearse(*flags, command="submit", method="sft", policy=policy)
     assert "#SBATCH" in result.json()["script"]

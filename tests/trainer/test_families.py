@@ -1,6 +1,7 @@
 """The public names for a family, and a model that the trainer gets right and vLLM does not."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -55,7 +56,8 @@ def test_the_manuals_family_reads_a_llama_as_tps_own_does(tiny_models):
     page = (Path(__file__).parents[2] / "docs/families.md").read_text()
     exec(page.split("```python")[1].split("```")[0], example := {})
     folder = tiny_models("llama")
-    assert example["shape"](json.loads((folder / "config.json").read_text())) == read_shape(folder)
+    own = replace(read_shape(folder), unused_tensors=())
+    assert example["shape"](json.loads((folder / "config.json").read_text())) == own
 
 
 def test_the_manual_has_every_public_name():

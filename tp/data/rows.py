@@ -14,7 +14,7 @@ MOST_CHARACTERS = 64 << 20
 MOST_COLUMNS = 16_384
 """As many as Excel has."""
 TOO_LONG = f"a row has over {MOST_CHARACTERS >> 20} million characters; check the line ends, or split it"
-_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_FLAGS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 
 
 class BadRow(Exception):

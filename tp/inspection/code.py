@@ -26,7 +26,7 @@ _CALL_SECONDS = 3
 _SCORING_SECONDS = 1.5
 _OF_THIS_MACHINE = re.compile(
     r"cuda|nvidia|gpu|connect|unreachable|timed? ?out|took over|no (result|answer) within|process died|URLError|"
-    r"HTTP|Memory|KeyError: '[A-Z_]{4,}'",
+    r"HTTP|Memory|pip install 'tp-slurm|KeyError: '(?-i:[A-Z_]{4,})'",
     re.IGNORECASE,
 )
 """Failures that a compute node might not have. The last is an environment variable."""

@@ -38,6 +38,8 @@ def length_findings(report: TokenReport, policy: PolicyConfig, has_environment: 
 
 def _room_findings(report: TokenReport, policy: SampledPolicyConfig) -> Iterator[Finding]:
     limit, asked = policy.max_total_sequence_length, policy.generation.max_new_tokens
+    if asked and asked > limit:  # validation has warned of that
+        asked = None
     left = limit - median_low([length for length in report.train if length < limit])
     room = min(left, asked or left)
     key = _KEY if room == left else "policy.generation.max_new_tokens"

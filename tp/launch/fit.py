@@ -76,7 +76,8 @@ class Fit:
         hardware = found.memory_model.hardware
         best = found.best
         name = self.resolved.config.policy.model_name
-        need = f"{name} needs about {best.peak / GIB:,.0f} GiB on each {'GPU' if hardware.gpu else 'rank'}"
+        decimals = 1 if best.peak < 10 * GIB else 0
+        need = f"{name} needs about {best.peak / GIB:,.{decimals}f} GiB on each {'GPU' if hardware.gpu else 'rank'}"
         have = f"{(hardware.memory or 0) / GIB:.0f} GiB"
         if not hardware.gpu:
             return f"{need}, and the profile gives {have}; raise its memory_per_device, or choose a smaller model"

@@ -38,7 +38,7 @@ def write_shards(examples: Iterable[Example], folder: Path, holdout: float = 0) 
         draft.mkdir(parents=True)
         counts, stamp = _write(examples, draft, holdout)
         if not counts["train"]:
-            raise InputError("--holdout leaves no row to train on; lower it")
+            raise InputError("--holdout leaves no prompt to train on; lower it, or leave it out")
         _prepare(draft, [split for split in ("train", "val") if counts[split]], stamp)
         draft.rename(folder)
     except OSError as error:

@@ -80,7 +80,10 @@ def translate(file: Path, wanted: Recipe | None = None) -> Translation:
 
     # An experiment holds only differences, but a reader will look for the learning rate and its like.
     defaults = {key["key"]: key["default"] for key in catalogue.keys(recipe) if not (key["required"] or key["often"])}
-    changed = [(name, value) for name, value in draft.kept.items() if defaults.get(name, ...) != value]
+    differing = {name for name, value in draft.kept.items() if defaults.get(name, ...) != value}
+    # A section that is set up and switched off would otherwise look as if its switch had been forgotten.
+    switches = {f"{name.rpartition('.')[0]}.enabled" for name in differing}
+    changed = [(name, value) for name, value in draft.kept.items() if name in differing | switches]
     order = list(keys)
     changed.sort(key=lambda item: order.index(item[0]))
     config = reduce(merge, (Node.of(v, node.place).under(name.split(".")) for name, v in changed), Node({}, node.place))
