@@ -104,13 +104,13 @@ def await_others(beat: Callable[[], None], group: Any = None) -> None:
     work.wait()
 
 
-def gather(value: _T) -> list[_T]:
-    """Every rank's value, on every rank."""
+def gather(value: _T, group: Any = None) -> list[_T]:
+    """Every rank's value, on every rank. A thread that writes a checkpoint gives its own ``group``."""
     if simulated():
         return [value if other == rank() else type(value)() for other in range(size())]
     values: list[Any] = [value] * size()
     if size() > 1:
-        dist.all_gather_object(values, value, everyone())
+        dist.all_gather_object(values, value, group or everyone())
     return values
 
 

@@ -14,7 +14,8 @@ from torch.distributed.checkpoint import CheckpointException
 from tp.device import world
 from tp.errors import InputError, JobError
 from tp.loop.config import CheckpointingConfig
-from tp.runs.checkpoints import Checkpoint, Checkpoints
+from tp.runs.checkpoint import Checkpoint, in_words
+from tp.runs.checkpoints import Checkpoints
 from tp.runs.log import say
 from tp.runs.time_limit import TimeLimit
 from tp.trainer.stored import TENSORS
@@ -36,12 +37,14 @@ class Saver:
     """The method's own."""
     beat: Callable[[], None]
     time_limit: TimeLimit
+    series: int = 0
+    """How often the run's inputs have been changed on purpose."""
     _writer: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     _writing: Future[None] | None = None
 
     def resume(self, restore_data: RestoreData) -> Checkpoint | None:
         _on_first_rank(self.checkpoints.clear_drafts)
-        latest = world.gather(self.checkpoints.latest() if world.rank() == 0 else None)[0]
+        latest = self._newest_sound()
         if latest is None:
             return None
         saved = latest.state["trainer"]
@@ -52,6 +55,26 @@ class Saver:
         self.trainer.restore(latest.path / TENSORS, saved)
         self.state.update(latest.state["method"])
         return latest
+
+    def _newest_sound(self) -> Checkpoint | None:
+        """The first rank chooses, and the others read their share of each checkpoint that it asks about."""
+        if world.rank() > 0:
+            while asked := world.gather(None)[0]:
+                self._faults(asked)
+            return world.gather(None)[0]
+
+        def faults_of(checkpoint: Checkpoint) -> list[str]:
+            world.gather(checkpoint)
+            return self._faults(checkpoint)
+
+        found = self.checkpoints.newest_sound(faults_of)
+        world.gather(None)
+        return world.gather(found)[0]
+
+    def _faults(self, checkpoint: Checkpoint, group: Any = None) -> list[str]:
+        own = checkpoint.faults(world.rank(), world.size(), self.beat)
+        world.await_others(self.beat, group)
+        return [fault for faults in world.gather(own, group) for fault in faults]
 
     def save(
         self,
@@ -70,7 +93,11 @@ class Saver:
         world.await_others(self.beat)  # the first rank's thread may still be pruning
         began = time.monotonic()
         tensors = self.checkpoints.draft(step) / TENSORS
-        ranking = {"metric": self.config.metric_name, "higher_is_better": self.config.higher_is_better}
+        ranking = {
+            "metric": self.config.metric_name,
+            "higher_is_better": self.config.higher_is_better,
+            "series": self.series,
+        }
         with self._explained(step):
             _on_first_rank(lambda: tensors.mkdir(parents=True))
             data = save_data(tensors.parent)
@@ -82,16 +109,16 @@ class Saver:
         state = deepcopy(state | {"seed": self.seed, "ranking": ranking})
         metrics = dict(metrics)
 
+        writers = world.writers()
+
         def finish() -> None:
             with self._explained(step):
-                write()
+                written = {f"{TENSORS}/{name}": digest for name, digest in write().items()}
                 if world.rank() == 0:
-                    self.checkpoints.publish(step, metrics, state)
-            seconds = time.monotonic() - began
-            self.time_limit.note("save", seconds)
-            if world.rank() == 0:
-                say(f"saved step {step} in {seconds:.1f}s")
-                self._prune()
+                    self.checkpoints.publish(step, metrics, state, written)
+                    say(f"saved step {step} in {time.monotonic() - began:.1f}s")
+            self._prune(step, writers)
+            self.time_limit.note("save", time.monotonic() - began)
 
         if background:
             self._writing = self._writer.submit(finish)
@@ -103,12 +130,24 @@ class Saver:
         """Those of the validation that was due, by which the checkpoint is ranked."""
         with self._explained(step):
             _on_first_rank(lambda: self.checkpoints.add_metrics(step, metrics))
-        if world.rank() == 0:
-            self._prune()
+        self._prune(step)
 
-    def _prune(self) -> None:
-        if self.config.keep_top_k is not None:
-            self.checkpoints.prune(self.config.keep_top_k)
+    def _prune(self, step: int, group: Any = None) -> None:
+        """Only once the checkpoint of this step has been read back."""
+        keep = self.config.keep_top_k
+        if keep is None:
+            return
+        is_due = world.rank() == 0 and self.checkpoints.spare(keep)
+        latest = world.gather(self.checkpoints.find(str(step)) if is_due else None, group)[0]
+        if latest is None:
+            return
+        if faults := self._faults(latest, group):
+            raise JobError(
+                f"the checkpoint of step {step} does not read back as it was written: {in_words(faults)}. No earlier "
+                "one was deleted; have that storage checked, and run `tp job resume`"
+            )
+        if world.rank() == 0:
+            self.checkpoints.prune(keep)
 
     def check(self, wait: bool = False) -> None:
         """Raises the error of a write in the background."""

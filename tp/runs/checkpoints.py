@@ -3,70 +3,94 @@
 ``checkpoints/step_N/checkpoint.json`` is the `Checkpoint` record, and ``tensors/`` beside it belongs to the trainer.
 """
 
-import json
-import os
 import shutil
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from tp.errors import InputError, suggest
+from tp.runs.checkpoint import Checkpoint, Damaged, in_words
+from tp.runs.digests import Digest, files_under, read_digest
+from tp.runs.holds import holders
+from tp.runs.log import say
 
-FORMAT = 1
-_RECORD = "checkpoint.json"
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    step: int
-    path: Path
-    metrics: Mapping[str, float] = field(default_factory=dict)
-    state: Mapping[str, Any] = field(default_factory=dict)
-    """All that is not a tensor, by owner: the trainer's, the data position, and the method's own."""
-
-    @classmethod
-    def read(cls, path: Path) -> "Checkpoint":
-        try:
-            record = json.loads((path / _RECORD).read_bytes())
-            if record["format"] > FORMAT:
-                raise InputError(f"{path} was written by a newer tp; upgrade tp to read it")
-            return cls(record["step"], path, record["metrics"], record["state"])
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            raise InputError(f"{path / _RECORD} is missing or damaged; move {path.name} out of that folder") from None
+__all__ = ["Checkpoint", "Checkpoints"]
 
 
 class Checkpoints:
     def __init__(self, run_dir: Path) -> None:
         self.folder = run_dir / "checkpoints"
 
+    def paths(self) -> list[Path]:
+        """Oldest first."""
+        numbered = [path for path in self.folder.glob("step_*") if path.name.removeprefix("step_").isdecimal()]
+        return sorted(numbered, key=step_of)
+
     def all(self) -> list[Checkpoint]:
+        """It raises `Damaged` where a record cannot be read."""
         found = []
-        for path in self.folder.glob("step_*"):
+        for path in self.paths():
             try:
                 found.append(Checkpoint.read(path))
-            except InputError:
+            except Damaged:
                 if path.exists():  # or else a running job has just pruned it
                     raise
-        return sorted(found, key=lambda checkpoint: checkpoint.step)
+        return found
+
+    def readable(self) -> list[Checkpoint]:
+        found = []
+        for path in self.paths():
+            with suppress(Damaged):
+                found.append(Checkpoint.read(path))
+        return found
 
     def latest(self) -> Checkpoint | None:
-        return next(reversed(self.all()), None)
+        """Of those whose record can be read."""
+        return next(reversed(self.readable()), None)
 
     def find(self, which: str) -> Checkpoint:
         """``which`` is a step, ``latest``, or ``best`` by the metric that the run ranks checkpoints by."""
         run = self.folder.parent.name
-        checkpoints = self.all()
-        if not checkpoints:
+        paths = {str(step_of(path)): path for path in self.paths()}
+        if not paths:
             raise InputError(f"{run} has no checkpoint; wait for its first, or check checkpointing.enabled")
-        if which == "latest":
-            return checkpoints[-1]
         if which == "best":
-            return _ranked(checkpoints)[0]
-        steps = {str(checkpoint.step): checkpoint for checkpoint in checkpoints}
-        if which not in steps:
-            raise InputError(f"{run} has no checkpoint of step {which}; choose from {', '.join(steps)}, best, latest")
-        return steps[which]
+            return _ranked(self.all())[0]
+        if which != "latest" and which not in paths:
+            raise InputError(f"{run} has no checkpoint of step {which}; choose from {', '.join(paths)}, best, latest")
+        return Checkpoint.read(paths.get(which) or [*paths.values()][-1])
+
+    def newest_sound(self, faults_of: Callable[[Checkpoint], list[str]] = Checkpoint.faults) -> Checkpoint | None:
+        """What a job goes on from. It sets the damaged ones after that aside, and says so. One rank calls it."""
+        damaged: dict[Path, str] = {}
+        for path in reversed(self.paths()):
+            try:
+                checkpoint = Checkpoint.read(path)
+                faults = faults_of(checkpoint)
+            except Damaged as error:
+                faults = [error.fault]
+            if faults:
+                damaged[path] = in_words(faults)
+                continue
+            for newer, fault in damaged.items():
+                kept = self._set_aside(newer).name
+                say(f"warning: {fault}, so the run goes back to step {checkpoint.step}; that folder is now {kept}")
+            return checkpoint
+        if damaged:
+            fix = f"restore one from a backup, or move {self.folder} away to start from the beginning"
+            raise InputError(f"no checkpoint is sound: {next(iter(damaged.values()))}; {fix}")
+        return None
+
+    def _set_aside(self, path: Path) -> Path:
+        names = (f"damaged-{path.name}" + (f".{number}" if number > 1 else "") for number in count(1))
+        return path.rename(next(target for name in names if not (target := self.folder / name).exists()))
+
+    def damaged(self) -> list[Path]:
+        """Those that were set aside."""
+        return sorted(self.folder.glob("damaged-*"))
 
     def draft(self, step: int) -> Path:
         return self.folder / f".step_{step}"
@@ -75,36 +99,56 @@ class Checkpoints:
         for path in self.folder.glob(".step_*"):
             shutil.rmtree(path, ignore_errors=True)
 
-    def publish(self, step: int, metrics: Mapping[str, float], state: Mapping[str, Any]) -> None:
-        """Completes the draft of this step."""
+    def publish(
+        self,
+        step: int,
+        metrics: Mapping[str, float],
+        state: Mapping[str, Any],
+        written: Mapping[str, Digest] | None = None,
+    ) -> None:
+        """Completes the draft of this step. It reads the files that have no digest in ``written``."""
         draft = self.draft(step)
-        _write_record(draft / _RECORD, step, metrics, state)
+        written = written or {}
+        others = {name: read_digest(draft / name) for name in files_under(draft) if name not in written}
+        Checkpoint(step, draft, metrics, state, {**written, **others}).write()
         draft.rename(self.folder / f"step_{step}")
         _check_ranking(metrics, state)
 
     def add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         """For a checkpoint that was written before its step's validation."""
         checkpoint = Checkpoint.read(self.folder / f"step_{step}")
-        amended = checkpoint.path / f".{_RECORD}"
-        metrics = {**checkpoint.metrics, **metrics}
-        _write_record(amended, step, metrics, checkpoint.state)
-        amended.replace(checkpoint.path / _RECORD)
-        _check_ranking(metrics, checkpoint.state)
+        checkpoint = replace(checkpoint, metrics={**checkpoint.metrics, **metrics})
+        checkpoint.write()
+        _check_ranking(checkpoint.metrics, checkpoint.state)
+
+    def spare(self, keep: int) -> list[Checkpoint]:
+        """All but the latest, the best ``keep``, the best before each change of inputs, and the held ones."""
+        checkpoints = self.readable()
+        if not checkpoints:
+            return []
+        kept = [checkpoints[-1]]
+        for series in {_series(one) for one in checkpoints}:
+            ranked = _ranked([one for one in checkpoints if _series(one) == series])
+            kept += ranked[: keep if series == _series(checkpoints[-1]) else 1]
+        return [one for one in checkpoints if one not in kept and not holders(self.folder.parent, one.step)]
 
     def prune(self, keep: int) -> None:
-        """Keeps the latest, and the best ``keep``."""
-        checkpoints = self.all()
-        for checkpoint in _ranked(checkpoints)[keep:]:
-            if checkpoint is not checkpoints[-1]:
-                checkpoint.path.rename(self.draft(checkpoint.step))
+        """The caller knows the latest to be sound."""
+        for checkpoint in self.spare(keep):
+            hidden = checkpoint.path.rename(self.draft(checkpoint.step))
+            # A holder writes its hold and then looks for the checkpoint. So one of the two sees the other.
+            if holders(self.folder.parent, checkpoint.step):
+                hidden.rename(checkpoint.path)
         self.clear_drafts()
 
 
-def _write_record(path: Path, step: int, metrics: Mapping[str, float], state: Mapping[str, Any]) -> None:
-    with path.open("w") as file:
-        json.dump({"format": FORMAT, "step": step, "metrics": metrics, "state": state}, file, indent=1)
-        file.flush()
-        os.fsync(file.fileno())
+def step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step_"))
+
+
+def _series(checkpoint: Checkpoint) -> int:
+    """How often the run's inputs had been changed. Only the metrics of one series can be compared."""
+    return int(checkpoint.state.get("ranking", {}).get("series", 0))
 
 
 def _check_ranking(metrics: Mapping[str, float], state: Mapping[str, Any]) -> None:
@@ -120,8 +164,8 @@ def _ranked(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     ranking = checkpoints[-1].state.get("ranking", {})
     sign = 1 if ranking.get("higher_is_better") else -1
 
-    def merit(checkpoint: Checkpoint) -> tuple[bool, float, int]:
+    def merit(checkpoint: Checkpoint) -> tuple[int, bool, float, int]:
         value = checkpoint.metrics.get(ranking.get("metric"))
-        return value is not None, sign * (value or 0), checkpoint.step
+        return _series(checkpoint), value is not None, sign * (value or 0), checkpoint.step
 
     return sorted(checkpoints, key=merit, reverse=True)

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -47,11 +48,22 @@ class Record(Part):
         replace(path, self.model_dump_json(indent=1) + "\n")
 
 
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Python names the file where opening it fails, and not where writing does."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
 def replace(path: Path, text: str) -> None:
     """A reader sees the old text or the new, never a part."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_text(text, encoding="utf-8", errors="surrogateescape")
+        with naming(path):
+            draft.write_text(text, encoding="utf-8", errors="surrogateescape")
         draft.replace(path)
     except OSError:
         draft.unlink(missing_ok=True)
@@ -59,7 +71,7 @@ def replace(path: Path, text: str) -> None:
 
 
 def append_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    with path.open("a+b") as file:
+    with naming(path), path.open("a+b") as file:
         # A writer that was killed leaves a torn line, which must not swallow the next one.
         torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
         file.write(b"\n" * torn + "".join(json.dumps(row, default=str) + "\n" for row in rows).encode())

@@ -147,7 +147,7 @@ class Trainer:
         self._policy.trained.load(stored, self._setup.clock.beat)
         self._optimizers[POLICY].refine_masters(stored)
 
-    def stage(self, folder: Path, copy: bool = False) -> Callable[[], None]:
+    def stage(self, folder: Path, copy: bool = False) -> checkpoint_io.Write:
         """Returns what writes the tensors into the folder. With ``copy``, training may go on while a thread does."""
         self._take_turn()
         return checkpoint_io.stage(self._sharded(copy), folder, self._setup.device, self._setup.clock.beat)
