@@ -77,7 +77,7 @@ def test_both_sides_get_the_same_batch(tmp_path, device):
 
 @pytest.mark.slow
 def test_a_model_that_was_never_cached_comes_with_its_tokenizer(tiny_model, tmp_path, monkeypatch):
-    def download(_, file):
+    def download(_, file, revision):
         return Path(shutil.copy(tiny_model / file, tmp_path)) if (tiny_model / file).exists() else None
 
     monkeypatch.setattr("tp.models.hub._fetch_optional", download)

@@ -18,8 +18,6 @@ def old_lab(request, tmp_path, monkeypatch):
     lab = shutil.copytree(request.param, tmp_path / "lab")
     monkeypatch.chdir(lab)
     monkeypatch.delenv("TP_RUNS_DIR", raising=False)
-    for record in lab.glob("runs/*/snapshot/snapshot.json"):
-        record.write_text(json.dumps(json.loads(record.read_text()) | {"lab": str(lab)}))  # the lab has moved
     return lab
 
 

@@ -181,7 +181,7 @@ def test_a_hosted_set_is_saved_at_submission_and_then_needs_no_library(save_rows
     calls = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {k: 1}}}]} for k in "ab"]
     local = save_rows([{"messages": [{"role": "user", "content": "Q"}, call]} for call in calls], "team/sums/b.jsonl")
     config = DataConfig(train={"dataset_name": "team/sums", "subset": "hard", "split": "test"})
-    assert findings(config, here) == [] and not hosted.saved_path(config.train).exists()
+    assert findings(config, here) == [] and not hosted.saved_path(config.train, here).exists()
     config.fetch(here)
     with pytest.raises(InputError, match=r"cannot load the data set team/sums.*'hard'"):
         DataConfig(train={"dataset_name": "team/sums", "subset": "easy"}).fetch(here)

@@ -38,7 +38,7 @@ EIGHT_B = {
 def offline(monkeypatch, tmp_path, experiment):
     """An empty cache, no downloads, a large disk, and the experiment x."""
 
-    def refuse(name, file):
+    def refuse(name, file, revision):
         raise AssertionError(f"asked the hub for {file} of {name}")
 
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
@@ -169,7 +169,7 @@ def test_what_cannot_be_planned_here_still_validates(tp, lab, experiment):
 def test_an_unknown_model_is_refused_before_its_weights_are_downloaded(tp, queued, monkeypatch, tmp_path):
     repository, asked = tmp_path / "hub/models--someone--large", []
 
-    def download(name, file):
+    def download(name, file, revision):
         asked.append(file)
         for path, text in (("refs/main", "abc"), (f"snapshots/abc/{file}", json.dumps(EIGHT_B))):
             (repository / path).parent.mkdir(parents=True)

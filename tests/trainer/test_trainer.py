@@ -128,7 +128,7 @@ def test_weights_that_contradict_the_config_are_named(ranks, tiny_model, tmp_pat
 )
 def test_the_learning_rate_warms_up_and_decays(style, expected):
     from tp.trainer.config import PolicyConfig
-    from tp.trainer.optimizer import learning_rate
+    from tp.trainer.schedule import learning_rate
 
     schedule = {"lr_warmup_iters": 2, "lr_decay_style": style, "min_lr": 2e-3}
     settings = {"optimizer": {"kwargs": {"lr": 1e-2}}, "megatron_cfg": {"scheduler": schedule}}

@@ -6,10 +6,11 @@ import click
 
 from tp.cli.curves import choose, key_option, print_curve
 from tp.cli.job import find
+from tp.cli.options import warn
 from tp.cli.terminal import json_option, print_json, print_table
 from tp.runs import compare as comparison
 from tp.runs.compare import ComparedRun
-from tp.runs.metrics import read_metrics
+from tp.runs.metrics import metrics_faults, read_metrics
 from tp.runs.store import Sweep
 
 
@@ -37,6 +38,7 @@ def compare(names: tuple[str, ...], keys: tuple[str, ...], plot: bool, as_json: 
         _print_side_by_side(entries, settings, choose(known, keys, objective) if keys else sorted(known))
     if plot:
         rows = {entry.run.id: read_metrics(entry.run.dir) for entry in entries[:6]}
+        warn([f"warning: {fault}" for entry in entries[:6] for fault in metrics_faults(entry.run.dir)])
         for name in choose(known, keys, objective):
             print_curve(name, rows)
 

@@ -2,13 +2,14 @@
 
 import sys
 import time
+from dataclasses import asdict
 from typing import get_args
 
 import click
 
 from tp.cli import status as report
 from tp.cli.curves import choose, key_option, print_curve, print_steps
-from tp.cli.options import absolute_setting, profile_option
+from tp.cli.options import absolute_setting, profile_option, warn
 from tp.cli.submit import launching
 from tp.cli.terminal import cell, json_option, plain, print_fields, print_json, print_table
 from tp.errors import InputError
@@ -18,9 +19,10 @@ from tp.launch import control
 from tp.launch.dispatch import Queueing
 from tp.launch.resume import prepare_resume
 from tp.launch.submission import Submission
+from tp.launch.verify import verify_run
 from tp.runs import cleanup
 from tp.runs.follow import Tail, watch
-from tp.runs.metrics import read_metrics, read_samples, sample_steps
+from tp.runs.metrics import metrics_faults, read_metrics, read_samples, sample_steps
 from tp.runs.run import Run
 from tp.runs.status import State, status, statuses
 from tp.runs.store import RunStore, Sweep
@@ -121,6 +123,7 @@ def metrics(name: str, keys: tuple[str, ...], last: int, plot: bool, as_json: bo
     """Show a run's metrics. The JSON has every step."""
     run = store().find(name)
     rows = read_metrics(run.dir)
+    warn([f"warning: {fault}" for fault in metrics_faults(run.dir)])
     known = list(dict.fromkeys(key for row in rows for key in row if key != "step"))
     names = choose(known, keys if rows else (), run.record.objective)
     if as_json:
@@ -200,14 +203,32 @@ def stop(names: tuple[str, ...], now: bool, as_json: bool) -> None:
 @_run_argument
 @profile_option("Other hardware; by default the run's last.")
 @click.option("-s", "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a setting from here on.")
+@click.option("--accept-changes", is_flag=True, help="Go on though the model, tokenizer or data has changed.")
 @launching
-def resume(name: str, profile: str | None, settings: tuple[str, ...], queueing: Queueing) -> Submission:
+def resume(
+    name: str, profile: str | None, settings: tuple[str, ...], accept_changes: bool, queueing: Queueing
+) -> Submission:
     """Go on with a run from its last checkpoint. For a sweep, go on with its unfinished runs."""
     found = find(name)
     if settings:
         experiment = Snapshot.read((found.dir if isinstance(found, Sweep) else found.home) / "snapshot").experiment()
         settings = tuple(absolute_setting(setting, experiment) for setting in settings)
-    return prepare_resume(Lab.of_runs(), found, profile, settings, queueing)
+    return prepare_resume(Lab.of_runs(), found, profile, settings, queueing, accept_changes=accept_changes)
+
+
+@job.command()
+@_run_argument
+@json_option
+def verify(name: str, as_json: bool) -> None:
+    """Check a run's checkpoints and inputs against their digests. It exits with 1 where any differs."""
+    results = list(verify_run(store().find(name)))
+    is_sound = all(result.result != "failed" for result in results)
+    if as_json:
+        print_json({"sound": is_sound, "checks": [asdict(result) for result in results]})
+    else:
+        print_table(["CHECK", "RESULT", "DETAIL"], ([one.name, one.result, one.detail] for one in results))
+    if not is_sound:
+        sys.exit(1)
 
 
 @job.command()
@@ -224,7 +245,9 @@ def clean(names: tuple[str, ...], states: tuple[str, ...], checkpoints: bool, dr
     """
     from rich.filesize import decimal
 
-    doomed = cleanup.find_deletable(store(), _members(names) if names else None, states, only_checkpoints=checkpoints)
+    found = cleanup.find_deletable(store(), _members(names) if names else None, states, only_checkpoints=checkpoints)
+    warn(found.spared)
+    doomed = found.deletable
     if not doomed:
         click.echo("Nothing to delete.")
         return

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 from pkgutil import resolve_name
 
 import click
@@ -57,6 +58,8 @@ def main() -> None:
         click.echo(error, err=True)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except OSError as error:
+        from tp.runs.disks import full_disk
+
         place = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
-        click.echo(f"{place}{error.strerror or error}", err=True)
+        click.echo(full_disk(error, Path.cwd()) or f"{place}{error.strerror or error}", err=True)
         sys.exit(1)

@@ -26,6 +26,7 @@ from tp.runs.run import Run
 from tp.runs.store import RunStore
 
 _step = click.option("--step", metavar="N|best|latest", help="Which checkpoint; by default the latest.")
+_accept = click.option("--accept-changes", is_flag=True, help="Go on though the run's model or data has changed.")
 _wait = click.option("--wait", is_flag=True, help="Stay until the job ends, and exit with 1 unless it completes.")
 
 
@@ -51,19 +52,28 @@ def _start(task: ResultTask, profile: str, queueing: Queueing, dry_run: bool, as
 @click.argument("run")
 @click.option("--to", required=True, metavar="DIR", help="The folder to write, which must be new or empty.")
 @_step
+@_accept
 @click.option("--merge", is_flag=True, help="Merge a LoRA adapter into the model.")
 @click.option("--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), help="By default as trained.")
 @_profile("Export in a job with this profile, and not on this machine.", required=False)
 @_wait
 @queueing_options
 def export(
-    run: str, to: str, step: str | None, merge: bool, dtype: str | None, profile: str | None, **launch: Any
+    run: str,
+    to: str,
+    step: str | None,
+    accept_changes: bool,
+    merge: bool,
+    dtype: str | None,
+    profile: str | None,
+    **launch: Any,
 ) -> None:
     """Write a run's weights as a Hugging Face folder."""
     queueing: Queueing = launch["queueing"]
     store = RunStore(Lab.of_runs().runs)
     found = store.find(run)
     subject = Subject.of_run(found, step, later=bool(queueing.after and store.find(queueing.after) == found))
+    subject = subject.but(accepts_changes=accept_changes)
     task = Export(subject=subject, to=os.path.abspath(os.path.expanduser(to)), merge=merge, dtype=dtype)
     if profile:
         _start(task, profile, **launch)
@@ -86,6 +96,7 @@ def export(
 @click.argument("target", metavar="RUN|MODEL")
 @_profile("Hardware, such as h200:1.", required=True)
 @_step
+@_accept
 @click.option("--data", metavar="FILE", help="The rows to score; by default the run's validation data.")
 @click.option("--environment", metavar="NAME", help="The environment to play in; by default the run's.")
 @click.option("--reward", "rewards", multiple=True, metavar="NAME", help="By default the run's rewards, or math.")
@@ -96,6 +107,7 @@ def export(
 @click.option("--base", is_flag=True, help="Also score the model that the run began with.")
 @click.option("-s", "--set", "sets", multiple=True, metavar="KEY=VALUE", help="Set a key; see docs/results.md.")
 @click.option("--tasks", metavar="A,B", help="Instead, run these of lm-eval's benchmarks, by name or YAML file.")
+@click.option("--run-code", is_flag=True, help="With --tasks, let a task run the code that the model writes.")
 @click.option("--max-length", type=click.IntRange(2), metavar="N", help="With --tasks, the most tokens in a sequence.")
 @_wait
 @queueing_options
@@ -103,16 +115,18 @@ def evaluate(
     target: str,
     profile: str,
     step: str | None,
+    accept_changes: bool,
     rewards: tuple[str, ...],
     base: bool,
     sets: tuple[str, ...],
     tasks: str | None,
+    run_code: bool,
     max_length: int | None,
     **rest: Any,
 ) -> None:
     """Score a run or a model with vLLM."""
     lab = Lab.of_runs()
-    subject = Subject.find(RunStore(lab.runs), target, step, rest["queueing"].after)
+    subject = Subject.find(RunStore(lab.runs), target, step, rest["queueing"].after).but(accepts_changes=accept_changes)
     flags = {flag: value for flag in FLAGS if (value := rest.pop(flag.replace("-", "_"))) is not None}
     if "data" in flags:
         flags["data"] = os.path.abspath(os.path.expanduser(flags["data"]))
@@ -121,7 +135,11 @@ def evaluate(
         if rewards or sets or flags.keys() - {"limit"}:
             raise InputError("a task brings its own data, scoring and sampling; keep only --limit and --max-length")
         names = tuple(os.path.abspath(name) if os.path.isfile(name) else name for name in tasks.split(","))
-        task = Benchmarks(subject=subject, tasks=names, limit=flags.get("limit"), length=max_length, base=base)
+        task = Benchmarks(
+            subject=subject, tasks=names, limit=flags.get("limit"), length=max_length, base=base, run_code=run_code
+        )
+    elif run_code:
+        raise InputError("--run-code is for --tasks; drop it")
     elif max_length:
         raise InputError("--max-length is for --tasks; here, use -s policy.max_total_sequence_length=N")
     else:
@@ -144,6 +162,7 @@ def evaluate(
 @click.argument("target", metavar="RUN|MODEL")
 @_profile("Hardware, such as h200:1.", required=True)
 @_step
+@_accept
 @click.option("--port", type=click.IntRange(1, 65535), help="By default a free one.")
 @click.option("--max-length", type=click.IntRange(2), metavar="N", help="The most tokens in a sequence.")
 @queueing_options
@@ -151,6 +170,7 @@ def serve(
     target: str,
     profile: str,
     step: str | None,
+    accept_changes: bool,
     port: int | None,
     max_length: int | None,
     queueing: Queueing,
@@ -160,7 +180,7 @@ def serve(
     """Start an OpenAI-compatible server as a job. It says how to reach the server."""
     lab = Lab.of_runs()
     key = f"tp-{secrets.token_urlsafe(24)}"
-    subject = Subject.find(RunStore(lab.runs), target, step, queueing.after)
+    subject = Subject.find(RunStore(lab.runs), target, step, queueing.after).but(accepts_changes=accept_changes)
     name = Run(Path(subject.run)).record.experiment if subject.run else target
     digest = sha256(key.encode()).hexdigest()
     task = Serving(subject=subject, served_name=name, key_digest=digest, length=max_length, port=port)

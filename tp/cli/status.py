@@ -3,6 +3,8 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -12,10 +14,15 @@ from tp.cli.terminal import cell, print_fields, print_json, print_table
 from tp.cluster.durations import in_words
 from tp.errors import InputError
 from tp.plan.summary import in_words as layout_in_words
-from tp.runs.checkpoints import Checkpoints
+from tp.runs.checkpoints import Checkpoint, Checkpoints
+from tp.runs.init_from import initial_weights
+from tp.runs.pins import Pins
 from tp.runs.run import Run
 from tp.runs.status import Status, current_attempt, status, statuses
 from tp.runs.store import Sweep
+from tp.runs.versions import Versions
+
+_MAIN_SOFTWARE = ("tp", "torch", "megatron-core", "vllm")
 
 
 def summary(run: Run, found: Status) -> dict[str, Any]:
@@ -87,6 +94,8 @@ def print_run(run: Run, as_json: bool) -> None:
         spent = sum((attempt.ended or _last_seen(run, attempt.started)) - attempt.started for attempt in attempts)
         earlier = [f"{_moment(attempt.started)}  {attempt.reason or attempt.outcome or 'lost'}" for attempt in attempts]
         steps = details["checkpoints"]
+        parent = details["init_from"]
+        versions = details["versions"]
         fields += [
             ("experiment", f"{record.experiment} ({record.method})"),
             ("swept", " ".join(f"{key}={value}" for key, value in record.varied.items())),
@@ -97,6 +106,9 @@ def print_run(run: Run, as_json: bool) -> None:
             ("submitted", _moment(record.created) + (f", ran for {in_words(spent)}" if attempts else "")),
             ("progress", headline(run.progress(), record.objective, running=found.state == "running")),
             ("checkpoints", ("…, " if len(steps) > 10 else "") + ", ".join(map(str, steps[-10:]))),
+            ("damaged", ", ".join(details["damaged_checkpoints"])),
+            ("began from", parent and f"step {parent['step']} of {parent['run']}"),
+            ("software", ", ".join(f"{name} {versions[name]}" for name in _MAIN_SOFTWARE if name in versions)),
             ("restarts", "\n".join(earlier[-6:-1])),
             ("traceback", "\n".join((details["traceback"] or "").splitlines()[-12:])),
             ("next", f"tp job logs {run.id}\ntp job resume {run.id}" if found.resumable else None),
@@ -108,11 +120,10 @@ def _details(run: Run, found: Status) -> dict[str, Any]:
     attempts = run.history().attempts
     failed = found.state == "failed"
     failure = run.attempt(len(attempts) - 1).first_failure() if failed and current_attempt(run) else None
-    try:
-        checkpoints = [checkpoint.step for checkpoint in Checkpoints(run.dir).all()]
-    except InputError as error:
-        click.echo(error, err=True)
-        checkpoints = []
+    checkpoints = Checkpoints(run.dir)
+    readable = checkpoints.readable()
+    unreadable = sorted(set(checkpoints.paths()) - {checkpoint.path for checkpoint in readable})
+    versions = Versions.latest(run)
     latest = run.progress().latest
     plan = run.launch.plan or {}
     predicted = latest.get("perf/predicted_memory_gib") or plan.get("memory_gib")
@@ -123,9 +134,24 @@ def _details(run: Run, found: Status) -> dict[str, Any]:
         "traceback": failure.traceback if failure else None,
         "restarts": max(0, len(attempts) - 1),
         "attempts": [attempt.model_dump() for attempt in attempts],
-        "checkpoints": checkpoints,
+        "checkpoints": [checkpoint.step for checkpoint in readable],
+        "damaged_checkpoints": [path.name for path in unreadable + checkpoints.damaged()],
+        "init_from": _parent(run),
+        "inputs": {what: pin.model_dump() for what, pin in Pins.of(run.dir).inputs.items()},
+        "versions": versions.by_name() if versions else {},
         "commit": run.record.commit,
     }
+
+
+def _parent(run: Run) -> dict[str, Any] | None:
+    """The step is the run's own copy's. Until it has one, it is as it was asked for."""
+    origin, weights = run.record.init_from, initial_weights(run)
+    if origin is None or weights is None:
+        return None
+    step: int | str = origin.step
+    with suppress(InputError):
+        step = Checkpoint.read(weights).step
+    return {"run": Path(origin.dir).name, "step": step}
 
 
 def _last_seen(run: Run, started: float) -> float:

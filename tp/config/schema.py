@@ -40,14 +40,27 @@ class Context:
     """On the login node, the profile's kind of device: ``cuda`` or ``cpu``."""
     _reader: int = READER
     """The version of tp's reading of rows with which the run began. A run keeps it, and so keeps its rows."""
+    _revisions: tuple[tuple[str, str], ...] = ()
+    """The revision that the config asks for, by a model's id."""
+    _commits: tuple[tuple[str, str], ...] = ()
+    """What a revision on Hugging Face stood for when the run was submitted, by ``NAME@REVISION``."""
+    _moves: tuple[tuple[str, str], ...] = ()
+    """Absolute paths, each with the place where it is now: in the snapshot, or in a lab that has moved."""
 
     def locate(self, path: str) -> Path:
         """A relative path or glob starts at the experiment's folder or, where nothing is there, at the lab's root."""
-        path = os.path.expanduser(path)
+        path = self._moved(path)
         for base in (self.folder, self.lab, *self.elsewhere):
             if os.path.exists(base / path) or any(iglob(os.path.join(escape(str(base)), path), recursive=True)):
                 return base / path
         return self.folder / path
+
+    def _moved(self, path: str) -> str:
+        path = os.path.expanduser(path)
+        for old, new in self._moves:
+            if f"{path}/".startswith(f"{old}/"):
+                return new + path.removeprefix(old)
+        return path
 
 
 class NotKnownYet(AttributeError):

@@ -38,7 +38,7 @@ def check_sources(train: _Sources, validation: _Sources, need: Need | None, cont
 def _check_rows(key: str, source: SourceConfig, need: Need | None, context: Context) -> Iterator[Finding]:
     if any(ReadingConfig.check(source, context)):
         return  # the section that has the wrong setting reports it
-    if not (source.data_path or (source.dataset_name and hosted.saved_path(source).exists())):
+    if not (source.data_path or (source.dataset_name and hosted.saved_path(source, context).exists())):
         return
     key = f"{key}.{'data_path' if source.data_path else 'dataset_name'}"
     try:

@@ -104,7 +104,7 @@ class DataConfig(Section):
     def fetch(self, context: Context) -> None:
         for source in (self.sources("train") | self.sources("validation")).values():
             if not source.data_path:
-                hosted.fetch(source)
+                hosted.fetch(source, context)
 
 
 class PromptData(DataConfig):

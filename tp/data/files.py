@@ -1,7 +1,6 @@
 """Finds data files, and reads the rows of any of them."""
 
 import glob
-import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -42,7 +41,7 @@ def find_files(data_path: str, context: Context, split: str | None = None) -> li
     if path.exists():
         raise InputError(f"{path} is a pipe or a device; save the data in a file")
     for base in (context.folder, context.lab, *context.elsewhere):
-        found = [base / name for name in glob.glob(os.path.expanduser(data_path), root_dir=base, recursive=True)]
+        found = [base / name for name in glob.glob(context._moved(data_path), root_dir=base, recursive=True)]
         if files := sorted(file for file in found if file.is_file()):
             return files
     near = [file.name for file in path.parent.glob("*") if _suffix(file) in _SUFFIXES][:20]

@@ -43,7 +43,7 @@ class Source:
         self.need = need
         self._finish = finish
         self.name = config.data_path or config.dataset_name
-        self.files = find_files(config.data_path, context, config.split) if config.data_path else [hosted.fetch(config)]
+        self.files = files_of(config, context)
         text = read_text(config.prompt_file, context) if config.prompt_file else config.prompt_template
         template = PromptTemplate.read(text) if text else None
         file = config.system_prompt_file
@@ -151,6 +151,10 @@ class Source:
         self.skipped += 1
         if self.skipped <= _REPORTED:
             self._notes.append(f"skipped {problem}")
+
+
+def files_of(config: SourceConfig, context: Context) -> list[Path]:
+    return find_files(config.data_path, context, config.split) if config.data_path else [hosted.fetch(config, context)]
 
 
 def _layouts_for(names: tuple[str, ...], config: SourceConfig) -> list[DataLayout]:

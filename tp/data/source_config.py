@@ -9,6 +9,7 @@ from pydantic import field_validator
 from tp.config.incomplete import known_values
 from tp.config.schema import Context, Finding, Section, setting
 from tp.errors import InputError
+from tp.models.revisions import REVISION_PATTERN
 
 Need = Literal["prompts", "conversations", "pairs"]
 DroppedReasoning = Literal["earlier_turns", "all"]
@@ -103,6 +104,9 @@ class SourceConfig(ReadingConfig):
         None,
         "The split of a hosted or saved data set; null is train, or validation under data.validation.",
     )
+    revision: str | None = setting(
+        None, "The branch, tag or commit of a hosted data set; null is main.", pattern=REVISION_PATTERN
+    )
     weight: float | None = setting(None, "This source's share of a mix; null takes each row once.", gt=0)
     split_validation_size: float = setting(0, "Rows to cut off for validation: a share below 1, or a count.", ge=0)
     seed: int | None = setting(None, "The seed that chooses the held-out rows; see data.split_by.", ge=0)
@@ -118,6 +122,8 @@ class SourceConfig(ReadingConfig):
         yield from super().check(context)
         if not (self.data_path or self.dataset_name):
             yield Finding("data_path", "no data is named; give a file here or with --train-data, or set dataset_name")
+        if self.data_path and self.revision:
+            yield Finding("revision", "is for a data set on Hugging Face, and data_path names files; remove it")
         if self.split_validation_size > 1 and self.split_validation_size % 1:
             yield Finding("split_validation_size", "is neither a share below 1 nor a whole number of rows")
 

@@ -122,7 +122,7 @@ class _Inspection:
         """None also where it is yet to be downloaded, or cannot be read on this machine."""
         for key, config in self._sections(DataConfig).items():
             sources = (config.sources("train") | config.sources("validation")).values()
-            if all(source.data_path or hosted.saved_path(source).exists() for source in sources):
+            if all(source.data_path or hosted.saved_path(source, self._context).exists() for source in sources):
                 seed = self._method.requirements().loop.seed if self._method and config.split_by == "row" else 0
                 with suppress(NoReader):
                     return self._once(("data", config, seed), partial(self._read, key, config, seed))

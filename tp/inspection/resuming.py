@@ -9,7 +9,7 @@ from tp.config.schema import Finding
 from tp.data.splits import Splits
 from tp.errors import InputError
 from tp.extend.family import ModelShape
-from tp.inspection.steps import loop_key
+from tp.inspection.steps import loop_key, total_steps
 from tp.lab.resolve import Resolved
 from tp.lab.snapshot import Snapshot
 from tp.loop.undeclared import as_method
@@ -18,11 +18,16 @@ from tp.models.shards import weight_map
 from tp.runs.checkpoints import Checkpoint
 from tp.runs.records import Origin
 from tp.runs.run import Run
+from tp.runs.status import status
+from tp.trainer.schedule import rate_change
 
 _START_ANEW = "restore it, or start a new run with --init-from"
 
 
-def resume_findings(resolved: Resolved, saved: Checkpoint, splits: Splits | None, completed: bool) -> Iterator[Finding]:
+def resume_findings(
+    resolved: Resolved, run: Run, saved: Checkpoint, splits: Splits | None, *, accepts_data: bool
+) -> Iterator[Finding]:
+    completed = status(run).state == "completed"
     method = as_method(resolved.config)
     if method is None or "trainer" not in saved.state:
         return
@@ -34,12 +39,16 @@ def resume_findings(resolved: Resolved, saved: Checkpoint, splits: Splits | None
             yield Finding("policy.lora_cfg", f"has changed since the checkpoint; {_START_ANEW}")
     if completed and saved.step >= loop.max_num_steps:
         yield Finding(key and f"{key}max_num_steps", f"the run has taken {saved.step} steps already; ask for more")
+    total = total_steps(method, splits)
+    if total and (change := rate_change(method.policy, saved.step, run.progress().total, total)):
+        yield Finding("policy.megatron_cfg.scheduler", change, warning=True)
     position = saved.state.get("data") or {}
     if not (splits and splits.epoch_rows and method.data and {"rows", "position", "seed"} <= position.keys()):
         return
     # The rows of a skimmed source are counted to within a few.
-    if splits.is_whole and position["rows"] != splits.train.fingerprint:
-        yield Finding("data", f"the training data has changed since the checkpoint; {_START_ANEW}")
+    if splits.is_whole and position["rows"] != splits.train.fingerprint and not accepts_data:
+        fix = "restore it, or go on at the same position with --accept-changes"
+        yield Finding("data", f"the training data has changed since the checkpoint; {fix}")
     elif position["seed"] != (loop.seed if method.data.shuffle else None):
         yield Finding(f"{key}seed", f"the seed or shuffling has changed since the checkpoint; {_START_ANEW}")
     elif completed and position["position"] >= loop.max_num_epochs * splits.epoch_rows * (

@@ -20,6 +20,16 @@ def loop_key(config: Section, loop: LoopConfig) -> str:
     return next((f"{dotted(key)}." for key, section in sections(config) if section is loop), "")
 
 
+def total_steps(method: MethodConfig, splits: Splits | None) -> int | None:
+    """As the training loop counts them, where that can be told here."""
+    loop, size = method.requirements().loop, method._rows_in_a_step()
+    if method.data is None:
+        return loop.max_num_steps
+    if not (splits and splits.is_whole and size):
+        return None
+    return min(loop.max_num_steps, -(-loop.max_num_epochs * len(splits.train) // size))
+
+
 def step_findings(method: MethodConfig, key: str, splits: Splits | None, dropped: float) -> Iterator[Finding]:
     """``dropped`` is the share of the rows that are too long."""
     loop = method.requirements().loop

@@ -24,6 +24,7 @@ from tp.extend.registry import components, contested
 from tp.lab.lab import SNAPSHOT_FILE, Experiment
 from tp.lab.lock import LOCK_FILE
 from tp.lab.snapshot import Snapshot
+from tp.models.revisions import with_revisions
 
 _COUNTS = ("num_nodes", "gpus_per_node")
 
@@ -213,6 +214,7 @@ def _resolve(
         problems = [p if isinstance(p.place.source, str) else replace(p, warning=True) for p in problems]
     if profile:
         context = replace(context, samplers=_samplers(validated.certain, profile, recipe))
+    context = with_revisions(context, validated.certain)
     if checks:
         problems += run_checks(validated.certain, node, context)
     if not all(problem.warning for problem in problems):

@@ -32,6 +32,10 @@ def holds_secret(file: Path) -> int | None:
     return start.count("\n", 0, found.start()) + 1 if found else None
 
 
+def is_secret(file: Path) -> bool:
+    return bool(_SECRET_NAMES.fullmatch(file.name) or holds_secret(file))
+
+
 def select(root: Path, folders: list[Path], never: list[Path]) -> tuple[list[Path], dict[str, str]]:
     """The files to copy, and the paths left out with their reasons. Links are followed: their targets can change."""
     files: list[Path] = []

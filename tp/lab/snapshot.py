@@ -6,7 +6,9 @@ import json
 import os
 import shutil
 import subprocess
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tp.config.layers import read_chain
@@ -16,9 +18,11 @@ from tp.errors import InputError
 from tp.lab.lab import SNAPSHOT_FILE, Experiment, Lab
 from tp.lab.lock import LOCK_FILE
 from tp.lab.plugins import use_locked_plugins
+from tp.runs.files import replace as replace_text
 
 _FORMAT = 1
 _LARGE = 2**30
+_SMALL = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,10 @@ class Snapshot:
     """Paths in the lab, each with the reason."""
     size: int = 0
     reader: int = READER
+    commits: dict[str, str] = field(default_factory=dict)
+    """Of the models and data sets on Hugging Face, by ``NAME@REVISION``."""
+    named: list[str] = field(default_factory=list)
+    """The absolute paths in the config, all of whose files were copied."""
 
     @classmethod
     def read(cls, root: Path) -> Snapshot:
@@ -45,7 +53,7 @@ class Snapshot:
     def write(self) -> None:
         record = {"format": _FORMAT, **vars(self), "lab": str(self.lab)}
         del record["root"]
-        (self.root / SNAPSHOT_FILE).write_text(json.dumps(record, indent=2) + "\n")
+        replace_text(self.root / SNAPSHOT_FILE, json.dumps(record, indent=2) + "\n")
 
     def experiment(self) -> Experiment:
         """From here on this process takes the snapshot's plugins, whatever has been installed or removed since."""
@@ -57,9 +65,49 @@ class Snapshot:
 
     def context(self) -> Context:
         """Paths start in the snapshot and, for what it left out, in the lab."""
-        original = self.original()
-        folder = Experiment(Lab(self.root), self.name).folder
-        return Context(folder, self.root, elsewhere=(original.folder, original.lab.root), _reader=self.reader)
+        now = Experiment(Lab(self._lab_now()), self.name)
+        moves = [(path, str(self.copy_of(Path(path)))) for path in self.named]
+        return Context(
+            Experiment(Lab(self.root), self.name).folder,
+            self.root,
+            elsewhere=(now.folder, now.lab.root),
+            _reader=self.reader,
+            _commits=tuple(self.commits.items()),
+            _moves=(*moves, (str(self.lab), str(now.lab.root))),
+        )
+
+    def _lab_now(self) -> Path:
+        """A lab that was moved lies around its runs or, where they are kept apart, around the working directory."""
+        for start in () if self.lab.is_dir() else (self.root, None):
+            with suppress(InputError):
+                return Lab.find(start).root
+        return self.lab
+
+    def with_files(self, named: Mapping[str, list[Path]]) -> Snapshot:
+        """Also copies what these paths of the config lead to, where that is small and lies in the lab.
+
+        It takes all of a path's files or none, since a part of a folder would be read as the whole.
+        """
+        from tp.lab.selection import is_secret
+
+        whole = list(self.named)
+        left_out = dict(self.left_out)
+        size = self.size
+        for path, found in named.items():
+            files = [Path(os.path.abspath(file)) for file in found]
+            if not all(file.is_relative_to(self.lab) for file in files) or ".." in Path(path).parts:
+                continue
+            absent = [file for file in files if not self.copy_of(file).exists()]
+            more = sum(file.stat().st_size for file in absent)
+            if more > _SMALL or any(map(is_secret, absent)):
+                continue
+            for file in absent:
+                _copy(file, self.copy_of(file))
+                left_out.pop(str(file.relative_to(self.lab)), None)
+            size += more
+            if (typed := Path(path).expanduser()).is_relative_to(self.lab):
+                whole.append(str(typed))
+        return replace(self, named=whole, left_out=left_out, size=size)
 
     def copy_of(self, file: Path) -> Path:
         if file.is_relative_to(self.lab):

@@ -1,7 +1,7 @@
 """`tp job resume`: the same run directory and the same snapshot, in a new job."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from tp.cluster.profiles import find_profile
@@ -13,17 +13,25 @@ from tp.lab.lab import Lab
 from tp.lab.snapshot import Snapshot
 from tp.launch.dispatch import Queueing, submitted
 from tp.launch.inputs import inspected, with_inputs
+from tp.launch.pinning import Pinning, pins_to_resume
 from tp.launch.preflight import CheckedRun, check_variants, config_warnings
 from tp.launch.submission import Started, Submission
 from tp.launch.submit import write_config
-from tp.runs.checkpoints import Checkpoints
+from tp.runs.checkpoints import Checkpoint, Checkpoints
+from tp.runs.pins import Pins
 from tp.runs.run import Run
 from tp.runs.status import status, statuses
 from tp.runs.store import Sweep
 
 
 def prepare_resume(
-    lab: Lab, found: Run | Sweep, profile: str | None, overrides: Sequence[str], queueing: Queueing
+    lab: Lab,
+    found: Run | Sweep,
+    profile: str | None,
+    overrides: Sequence[str],
+    queueing: Queueing,
+    *,
+    accept_changes: bool = False,
 ) -> "ResumeSubmission":
     """``overrides`` go on top of the run's own. The earlier --time, --partition and --account go with its profile."""
     runs = _unfinished(found) if isinstance(found, Sweep) else [_resumable(found, bool(overrides))]
@@ -39,8 +47,11 @@ def prepare_resume(
     variants = [(run.record.varied, [*run.launch.inputs["overrides"], *overrides]) for run in runs]
     inspector = Inspector()
     checked = inspected(check_variants(experiment, dispatch.profile, variants), inspector)
+    pinning = Pinning()
+    warnings = config_warnings(checked)
     for run, again in zip(runs, checked, strict=True):
-        _require_progress(run, again, inspector)
+        warnings += pins_to_resume(run, pinning.pins(again.resolved), accept_changes)[1]
+        warnings += _checkpoint_warnings(run, again, inspector, accept_changes)
     if isinstance(found, Sweep):
         script = dispatch.array_script(found.dir, len(runs))
     else:
@@ -52,7 +63,8 @@ def prepare_resume(
         checked=checked,
         inspector=inspector,
         script=script,
-        warnings=config_warnings(checked),
+        accept_changes=accept_changes,
+        warnings=list(dict.fromkeys(warnings)),
     )
 
 
@@ -62,25 +74,30 @@ class ResumeSubmission(Submission):
     runs: Sequence[Run]
     checked: Sequence[CheckedRun]
     inspector: Inspector
+    accept_changes: bool
 
     def start(self, *, attached: bool) -> Started:
         """A run that does not reach the queue is put back as it was."""
         self.dispatch.require_scheduler()
         checked = with_inputs(self.checked, self.inspector)
-        for run in self.runs:
-            if Run(run.dir).record != run.record:
-                raise InputError(f"{run.id} was resumed meanwhile; see `tp job status {run.id}`")
-        before = [(run.record, run.config()) for run in self.runs]
-        try:
-            for run, again in zip(self.runs, checked, strict=True):
-                self._add_launch(run, again)
-            return self._queue(attached)
-        except BaseException:
-            for run, (record, config) in zip(self.runs, before, strict=True):
-                if not submitted(run):
-                    run.save(record)
-                    config.write(run.dir / "config.json")
-            raise
+        pinning = Pinning()
+        now = [pinning.pins(again.resolved) for again in checked]
+        with _sole_resumer(self.runs):
+            pins = [pins_to_resume(run, own, self.accept_changes)[0] for run, own in zip(self.runs, now, strict=True)]
+            before = [(run.record, run.config(), Pins.of(run.dir)) for run in self.runs]
+            try:
+                pinning.completed(Snapshot.read(self.runs[0].home / "snapshot"), copies=False)
+                for run, again, own in zip(self.runs, checked, pins, strict=True):
+                    own.save(run.dir)
+                    self._add_launch(run, again)
+                return self._queue(attached)
+            except BaseException:
+                for run, (record, config, own) in zip(self.runs, before, strict=True):
+                    if run.record == record or not submitted(run):
+                        run.save(record)
+                        config.write(run.dir / "config.json")
+                        own.save(run.dir)
+                raise
 
     def _add_launch(self, run: Run, checked: CheckedRun) -> None:
         inputs = checked.resolved.inputs
@@ -98,12 +115,33 @@ class ResumeSubmission(Submission):
         return Started(self.runs)
 
 
-def _require_progress(run: Run, checked: CheckedRun, inspector: Inspector) -> None:
+@contextmanager
+def _sole_resumer(runs: Sequence[Run]) -> Iterator[None]:
+    """Of two commands at once, one gets here. mkdir is atomic on NFS and Lustre, where locks are not to be had."""
+    with ExitStack() as claims:
+        for run in runs:
+            claim = run.dir / ".resuming"
+            try:
+                claim.mkdir()
+            except FileExistsError:
+                fix = f"see `tp job status {run.id}`. If that command was killed, remove {claim}"
+                raise InputError(f"{run.id} is being resumed by another command; {fix}") from None
+            claims.callback(claim.rmdir)
+            if Run(run.dir).record != run.record:
+                raise InputError(f"{run.id} was resumed meanwhile; see `tp job status {run.id}`")
+        yield
+
+
+def _checkpoint_warnings(run: Run, checked: CheckedRun, inspector: Inspector, accepts: bool) -> list[str]:
+    """It raises `InputError` where the run could not go on from its checkpoint."""
+    saved, damaged = Checkpoints(run.dir).look_back(Checkpoint.size_faults)
+    if saved is None:
+        return []
+    warnings = [f"warning: {fault}, so the run will go back to step {saved.step}" for fault in damaged.values()]
     with suppress(NotKnownYet):
-        if saved := Checkpoints(run.dir).latest():
-            splits = inspector.splits(checked.resolved, checked.fit.profile)
-            completed = status(run).state == "completed"
-            checked.resolved.judge(resume_findings(checked.resolved, saved, splits, completed))
+        splits = inspector.splits(checked.resolved, checked.fit.profile)
+        warnings += checked.resolved.judge(resume_findings(checked.resolved, run, saved, splits, accepts_data=accepts))
+    return warnings
 
 
 def _resumable(run: Run, changed: bool) -> Run:
@@ -116,7 +154,6 @@ def _resumable(run: Run, changed: bool) -> Run:
         raise InputError(f"{run.id} is still {found.state}; to change it, first run `tp job stop {run.id}`")
     if found.state == "completed" and not changed:
         raise InputError(f"{run.id} has completed; to train it further, raise its number of steps or epochs with -s")
-    Checkpoints(run.dir).all()  # a damaged one is reported here, not after the queue
     return run
 
 

@@ -19,11 +19,12 @@ from tp.lab.lab import Experiment, Lab
 from tp.lab.resolve import Resolved
 from tp.launch.dispatch import Dispatch, Queueing
 from tp.launch.inputs import inspected, with_inputs
+from tp.launch.pinning import pin_new_runs
 from tp.launch.preflight import CheckedRun, check_run
 from tp.launch.site_warnings import site_warnings
 from tp.launch.submission import Started, Submission, unless_submitted
 from tp.loop.undeclared import as_method
-from tp.runs.init_from import adopt_weights, find_origin
+from tp.runs.init_from import find_origin, secure_weights
 from tp.runs.records import ConfigRecord, Origin, RunRecord
 from tp.runs.run import Run
 
@@ -83,9 +84,9 @@ class RunSubmission(Submission):
         run = Run(dispatch.store.create(experiment.name))
         with unless_submitted([run], run.dir):
             taken = snapshot.take(experiment, run.dir / "snapshot")
+            taken = pin_new_runs([run], [checked.resolved], taken)
             write_run(run, checked, dispatch, self.origin, taken.commit)
-            if dispatch.dependency is None:
-                adopt_weights(run)
+            secure_weights([run], waits=dispatch.dependency is not None)
             dispatch.queue(run, attached=attached)
         new_warnings = [line for line in checked.warnings if line not in self.warnings]
         return Started([run], notices=new_warnings + forecast.warnings + taken.notices, expected=forecast.start)

@@ -15,12 +15,13 @@ from tp.lab.lab import Experiment
 from tp.lab.resolve import Resolved
 from tp.launch.dispatch import Queueing
 from tp.launch.inputs import inspected, with_inputs
+from tp.launch.pinning import pin_new_runs
 from tp.launch.preflight import CheckedRun, check_variants, config_warnings
 from tp.launch.site_warnings import site_warnings
 from tp.launch.submission import Started, Submission, unless_submitted
 from tp.launch.submit import checked_origin, write_run
 from tp.loop.undeclared import as_method
-from tp.runs.init_from import adopt_weights
+from tp.runs.init_from import secure_weights
 from tp.runs.records import EarlyStop, Origin, SweepRecord
 from tp.runs.run import Run
 
@@ -82,8 +83,8 @@ class SweepSubmission(Submission):
             for run, variant, varied in zip(runs, checked, self.variants, strict=True):
                 run.dir.mkdir()
                 write_run(run, variant, dispatch, self.origin, taken.commit, sweep=home.name, varied=varied)
-            if dispatch.dependency is None:
-                adopt_weights(runs[0])
+            taken = pin_new_runs(runs, [variant.resolved for variant in checked], taken)
+            secure_weights(runs, waits=dispatch.dependency is not None)
             dispatch.queue_arrays(home, runs)
         new_warnings = [line for line in config_warnings(checked) if line not in self.warnings]
         return Started(runs, home.name, new_warnings + forecast.warnings + taken.notices)

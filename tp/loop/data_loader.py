@@ -55,6 +55,8 @@ class DataLoader(Generic[_T]):
     """Shuffles each epoch; None keeps the order."""
     position: int = 0
     dropped: int = 0
+    accepts_other_rows: bool = False
+    """Whether it goes on at a checkpoint's position, though the rows are no longer the same."""
 
     @property
     def exhausted(self) -> bool:
@@ -92,12 +94,16 @@ class DataLoader(Generic[_T]):
         return state
 
     def restore(self, saved: Mapping[str, Any], checkpoint: Path) -> None:
-        for key, what in (("rows", "training data"), ("seed", "seed or shuffling")):
-            if saved.get(key) != self.state()[key]:
-                raise InputError(
-                    f"the {what} has changed since the checkpoint, so the run cannot go on where it was; "
-                    "restore it, or start a new run with --init-from"
-                )
+        if saved.get("rows") != self.rows.fingerprint and not self.accepts_other_rows:
+            raise InputError(
+                "the training data has changed since the checkpoint; restore it, or go on at the same position with "
+                "`tp job resume --accept-changes`"
+            )
+        if saved.get("seed") != self.seed:
+            raise InputError(
+                "the seed or shuffling has changed since the checkpoint, so the run cannot go on where it was; "
+                "restore it, or start a new run with --init-from"
+            )
         self.position = saved["position"]
         self.dropped = saved["dropped"]
 

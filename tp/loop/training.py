@@ -37,7 +37,12 @@ from tp.models.shapes import read_shape
 from tp.plan.choice import resolve_auto
 from tp.plan.workload import GIB
 from tp.runs.checkpoints import Checkpoint, Checkpoints
+from tp.runs.init_from import initial_checkpoints
 from tp.runs.job import Job
+from tp.runs.log import say
+from tp.runs.pins import TRAINING_DATA, Pins
+from tp.runs.run import Run
+from tp.trainer.schedule import rate_change
 from tp.trainer.stored import Safetensors, stored_weights
 from tp.trainer.trainer import OtherModel, Setup, Trainer
 
@@ -88,6 +93,8 @@ class Training:
 
         self.tokenizer = ChatTokenizer(policy.tokenizer, policy.model_name, job.context)
         self._open_data()
+        for checkpoint in initial_checkpoints(job.init_from):
+            checkpoint.require_sound(job.rank, job.world_size, job.beat)
         world.await_others(job.beat)
 
         others = {
@@ -166,6 +173,7 @@ class Training:
         for example in self._data.kinds:  # so that a row which the template cannot take stops the run now
             encode(example)
         loader = DataLoader(self._data.train, encode, self._loop.max_num_epochs, self._shuffle_seed)
+        loader.accepts_other_rows = Pins.of(self._job.dir).accepting
         held_out = None if self._data.validation is None else partial(DataLoader, self._data.validation, encode)
         self.run_on(Prefetcher(loader, ahead) if ahead else loader, held_out, size, step, validate)
 
@@ -222,6 +230,7 @@ class Training:
             self.state,
             job.beat,
             job._time_limit,
+            series=sum(change.what != TRAINING_DATA for change in Pins.of(job.dir).accepted),
         )
         resumed = saver.resume(restore_data)
         self.step = resumed.step if resumed else start
@@ -231,6 +240,10 @@ class Training:
         return EndOfStep(job, loop, saver, self.clock, validation, steps_in_validation), resumed
 
     def _begin(self, end_of_step: EndOfStep, resumed: Checkpoint | None, total: int) -> None:
+        if resumed and self._job.rank == 0:
+            total_before = Run(self._job.dir).progress().total
+            if change := rate_change(self._method.policy, resumed.step, total_before, total):
+                say(f"warning: {change}")
         self._job.rewind(resumed.step if resumed else -1)
         self._job.plan_steps(total)
         end_of_step.begin(self.step, resumed)

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from tp.config.schema import Context
 from tp.errors import InputError
+from tp.models.revisions import model_revision
 
 _MODEL_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+COMMIT = re.compile(r"[0-9a-f]{40}")
 _TOKENIZER_FILES = ("chat_template.jinja", "special_tokens_map.json", "generation_config.json", "tokenizer.json")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 WEIGHT_INDEX = "model.safetensors.index.json"
@@ -32,10 +34,12 @@ def cached_folder(name: str, context: Context) -> Path | None:
     repository = Path(os.environ.get("HF_HUB_CACHE") or f"{home}/hub").expanduser() / f"models/{name}".replace(
         "/", "--"
     )
+    revision = model_revision(name, context)
     try:
-        folder = repository / "snapshots" / (repository / "refs/main").read_text().strip()
+        commit = revision if COMMIT.fullmatch(revision) else (repository / "refs" / revision).read_text().strip()
     except OSError:
         return None
+    folder = repository / "snapshots" / commit
     return folder if (folder / "config.json").exists() else None
 
 
@@ -46,13 +50,20 @@ def fetch_tokenizer(name: str, context: Context) -> Path:
     folder = cached_folder(name, context)
     if folder and _holds_tokenizer(folder):
         return folder  # asking for files that a model lacks would make an offline node wait for time-outs
-    folder = _fetch(name, "tokenizer_config.json").parent
-    _fetch_optional(name, "config.json")
+    revision = folder.name if folder else model_revision(name, context)
+    folder = _fetch(name, "tokenizer_config.json", revision).parent
+    commit = folder.name  # a branch may move between two files
+    _fetch_optional(name, "config.json", commit)
+    is_others_cache = (folder / "tokenizer.json").exists()
     for file in _PROCESSOR_FILES * _sees(folder) + _TOKENIZER_FILES:
-        _fetch_optional(name, file)
+        try:
+            _fetch_optional(name, file, commit)
+        except _Offline:
+            if not is_others_cache:  # another program has taken what it needs for text, and that will do
+                raise
     if not (folder / "tokenizer.json").exists():
         for file in ("tokenizer.model", "vocab.json", "merges.txt"):
-            _fetch_optional(name, file)
+            _fetch_optional(name, file, commit)
     return folder
 
 
@@ -81,7 +92,7 @@ def _sees(folder: Path) -> bool:
 
 def fetch_config(name: str, context: Context) -> Path:
     """The folder with config.json, which is all that planning needs."""
-    return cached_folder(name, context) or _fetch(name, "config.json").parent
+    return cached_folder(name, context) or _fetch(name, "config.json", model_revision(name, context)).parent
 
 
 def fetch_model(name: str, context: Context) -> Path:
@@ -91,36 +102,44 @@ def fetch_model(name: str, context: Context) -> Path:
             raise InputError(f"{folder} has no .safetensors file; save the model with save_pretrained")
         return folder
     folder = fetch_config(name, context)
+    commit = folder.name
     if not any(folder.glob("*.safetensors")):
-        _fetch_optional(name, "generation_config.json")
-    index = None if (folder / "model.safetensors").exists() else _fetch_optional(name, WEIGHT_INDEX)
+        _fetch_optional(name, "generation_config.json", commit)
+    index = None if (folder / "model.safetensors").exists() else _fetch_optional(name, WEIGHT_INDEX, commit)
     for file in sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else ["model.safetensors"]:
-        _fetch(name, file)
+        _fetch(name, file, commit)
     return folder
 
 
-def _fetch(name: str, file: str) -> Path:
-    if path := _fetch_optional(name, file):
+class _Offline(InputError):
+    """The Hub cannot be reached from here."""
+
+
+def _fetch(name: str, file: str, revision: str) -> Path:
+    if path := _fetch_optional(name, file, revision):
         return path
     raise InputError(f"the model {name} has no {file} on Hugging Face; check the id, or give a folder")
 
 
-def _fetch_optional(name: str, file: str) -> Path | None:
-    """The cache answers first, also for a file that is known not to exist, so a node needs no network."""
+def _fetch_optional(name: str, file: str, revision: str) -> Path | None:
+    """None only where the Hub has said that there is no such file. The cache answers first, also with that."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
-    cached = try_to_load_from_cache(name, file)
+    cached = try_to_load_from_cache(name, file, revision=revision)
     if cached is not None:
         return Path(cached) if isinstance(cached, str) else None
     try:
-        return Path(hf_hub_download(name, file))
+        return Path(hf_hub_download(name, file, revision=revision))
     except errors.RemoteEntryNotFoundError:
         return None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"the model {name} has no revision {revision} on Hugging Face; check model_revision") from None
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
-        optional = file in (*_TOKENIZER_FILES, *_PROCESSOR_FILES, WEIGHT_INDEX)
-        if isinstance(error, errors.LocalEntryNotFoundError) and optional:
-            return None  # offline, with a cache that was filled by another program
-        raise InputError(
-            f"cannot download {file} of the model {name} ({type(error).__name__}); check the id and the network, "
-            "run `hf auth login` if it is gated, or give a folder"
-        ) from None
+        problem = f"cannot download {file} of the model {name}"
+        answers = [one for one in (error, error.__cause__) if isinstance(one, errors.HfHubHTTPError)]
+        status = answers[-1].response.status_code if answers else None
+        if status and (status >= 500 or status == 429):
+            raise InputError(f"{problem}, since Hugging Face answers with {status}; try again later") from None
+        kind = InputError if answers else _Offline
+        fix = "check the id and the network, run `hf auth login` if it is gated, or give a folder"
+        raise kind(f"{problem} ({type(error).__name__}); {fix}") from None

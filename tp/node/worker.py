@@ -17,9 +17,11 @@ from tp.errors import InputError, Interrupted, JobError
 from tp.extend.loading import load
 from tp.lab.resolve import resolve_on_node
 from tp.node.placement import Placement
+from tp.node.provenance import record_versions, require_pinned_inputs
 from tp.node.step_lines import print_step
 from tp.plan.choice import Choice, resolve_auto
 from tp.process import gc_tuning
+from tp.runs.disks import full_disk
 from tp.runs.halving import Halving
 from tp.runs.init_from import initial_weights
 from tp.runs.job import Job, Listener
@@ -52,7 +54,7 @@ def main(run: Run) -> None:
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:
             return
-        message, trace = explain(error)
+        message, trace = explain(error, run.dir)
         attempt.free_reserve()
         with suppress(OSError):
             failure = Failure(rank=place.rank, node=place.node, time=time.time(), message=message, traceback=trace)
@@ -67,6 +69,7 @@ def _prepare(run: Run, attempt: AttemptFolder, place: Placement) -> tuple[Callab
         entry = _MOVED.get(run.record.entry, run.record.entry)
         config = None
         context = Context(run.dir, run.dir)
+        framework = None
     else:
         resolved = resolve_on_node(run.home / "snapshot", run.launch.inputs)
         resolved.experiment.lock.check_framework(resolved.recipe)
@@ -76,6 +79,11 @@ def _prepare(run: Run, attempt: AttemptFolder, place: Placement) -> tuple[Callab
         if run.launch.plan:
             config = resolve_auto(config, Choice(**run.launch.plan["choice"]))
         os.environ.update({name: value for name, value in resolved.env.items() if name not in run.launch.exported})
+        framework = resolved.recipe.framework
+        if place.rank == 0:
+            require_pinned_inputs(run, resolved)
+    if place.rank == 0:
+        record_versions(run, attempt, framework)
     trainers = place.world_size - context.samplers
     os.environ["WORLD_SIZE"] = str(trainers)
     entry = entry if place.rank < trainers else "tp.inference.pool_rank:run"
@@ -112,11 +120,11 @@ def _was_pruned(run: Run) -> bool:
     return any(attempt.outcome == "pruned" for attempt in run.history().attempts)
 
 
-def explain(error: BaseException) -> tuple[str, str]:
+def explain(error: BaseException, run_dir: Path | None = None) -> tuple[str, str]:
     """One line and, for an error that tp did not word itself, the traceback."""
     if isinstance(error, InputError | JobError):
         return masked(str(error)), ""
-    return masked(_describe(error)), masked("".join(traceback.format_exception(error)))
+    return masked(full_disk(error, run_dir) or _describe(error)), masked("".join(traceback.format_exception(error)))
 
 
 def _describe(error: BaseException) -> str:

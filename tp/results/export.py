@@ -8,16 +8,19 @@ from pathlib import Path
 
 import torch
 import yaml
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from tp import __version__
 from tp.data.tokens import ChatTokenizer
-from tp.errors import InputError
+from tp.errors import InputError, JobError
 from tp.models.hub import WEIGHT_INDEX
 from tp.results.export_tokenizer import name_end_tokens, write_tokenizer
 from tp.results.tasks import Export
 from tp.results.weights import Weights
+from tp.runs.disks import is_full_disk
+from tp.runs.holds import holding
 from tp.runs.job import Job
 from tp.runs.run import Run
 from tp.trainer.stored import Safetensors, Stored, Trained, write_adapter
@@ -35,13 +38,23 @@ def export(task: Export) -> None:
     """The folder appears when it is complete."""
     task.check()
     assert task.subject.run is not None
+    try:
+        with holding(Path(task.subject.run), task.subject.step):
+            _write_folder(task, Run(Path(task.subject.run)))
+    except (OSError, SafetensorError) as error:
+        if is_full_disk(error):
+            raise JobError(f"no space or quota is left for {task.to}; free some, or choose another --to") from None
+        raise
+
+
+def _write_folder(task: Export, source: Run) -> None:
     weights = Weights.of(task.subject)
     target = Path(task.to)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}-") as scratch:
         (draft := Path(scratch, "model")).mkdir()
         adapter = write_model(weights, draft, merge=task.merge, dtype=task.dtype)
-        (draft / "README.md").write_text(_card(Run(Path(task.subject.run)), weights, adapter))
+        (draft / "README.md").write_text(_card(source, weights, adapter))
         for file in draft.glob("*.safetensors"):  # safetensors makes its files private
             shutil.copymode(draft / "README.md", file)
         draft.rename(target)
@@ -49,6 +62,7 @@ def export(task: Export) -> None:
 
 def write_model(weights: Weights, folder: Path, *, merge: bool = True, dtype: str | None = None) -> bool:
     """Returns whether it wrote an adapter."""
+    weights.require_sound()
     stored = weights.trained()
     original = Safetensors(weights.folder)
     dtype = dtype or _needed_dtype(weights, stored, original)

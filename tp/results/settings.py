@@ -22,6 +22,7 @@ from tp.inference.config import GenerationConfig
 from tp.lab.snapshot import Snapshot
 from tp.models import hub
 from tp.models.faults import require_faithful
+from tp.models.revisions import NamesModel, with_revisions
 from tp.models.shapes import check_sampling, known_shape, read_shape
 from tp.results.tasks import Evaluation
 from tp.rewards.config import RewardConfig, ScoringConfig
@@ -49,8 +50,7 @@ class EvalOptions(Section):
             yield Finding("temperature", f"at 0 all {self.samples} samples are the same; raise it, or take one sample")
 
 
-class EvalPolicy(Section):
-    model_name: str = setting(..., "A Hugging Face model id, or a folder.", min_length=1)
+class EvalPolicy(NamesModel):
     tokenizer: TokenizerConfig = TokenizerConfig()
     precision: Literal["auto", "bfloat16", "float32"] = setting("auto", "auto is bfloat16 on a GPU, else float32.")
     max_total_sequence_length: int = setting(1024, "Most tokens in a prompt and its response.", ge=2)
@@ -118,7 +118,7 @@ def settings(task: Evaluation, devices: int, *, on_node: bool) -> tuple[EvalConf
     layers, problems = read_overrides(task.overrides, EvalConfig, FLAGS)
     node = reduce(merge, layers, Node.of(inherited, Place("tp eval")))
     validated = validate_node(node, EvalConfig, os.environ, on_node)
-    context = replace(context, devices=devices)
+    context = with_revisions(replace(context, devices=devices), validated.certain)
     problems += [*validated.problems, *run_checks(validated.certain, node, context)]
     if not all(problem.warning for problem in problems):
         raise refuse(problems)

@@ -16,8 +16,11 @@ from tp.launch.submission import Started, Submission, unless_submitted
 from tp.models import hub
 from tp.models.shapes import check_sampling, read_shape
 from tp.plan.inference import require_one_engine
-from tp.results.settings import settings
-from tp.results.tasks import Benchmarks, Evaluation, Export, ResultTask, Serving
+from tp.results.settings import on_own_data, settings
+from tp.results.tasks import Benchmarks, Evaluation, Export, ResultTask, Serving, Subject
+from tp.runs.checkpoints import Checkpoints
+from tp.runs.holds import hold_for_job
+from tp.runs.pins import TRAINING_DATA, VALIDATION_DATA
 from tp.runs.records import RunRecord
 from tp.runs.run import Run
 
@@ -52,11 +55,21 @@ class TaskSubmission(Submission):
                 launches=(dispatch.launch(),),
             )
             run.save(record)
+            _hold(task.subject, run)
             dispatch.queue(run, attached=attached)
         return Started([run])
 
 
+def _hold(subject: Subject, holder: Run) -> None:
+    if subject.run:
+        hold_for_job(Path(subject.run), subject.step, holder)
+        if subject.step.isdecimal():  # it may have been pruned since it was chosen
+            Checkpoints(Path(subject.run)).find(subject.step)
+
+
 def _check(task: ResultTask, profile: Profile) -> None:
+    on_the_runs_rows = isinstance(task, Evaluation) and not on_own_data(task)
+    task.subject.require_pinned(*((TRAINING_DATA, VALIDATION_DATA) if on_the_runs_rows else ()))
     if isinstance(task, Export):
         task.check()
     if isinstance(task, Evaluation | Benchmarks) and task.base and not task.subject.run:

@@ -5,9 +5,11 @@ from typing import Any, ClassVar, Self
 
 from tp.config.schema import Context
 from tp.errors import InputError
-from tp.lab.resolve import resolve_on_node
+from tp.lab.resolve import Resolved, resolve_on_node
+from tp.node.inputs import pins_of
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.files import Part, Record
+from tp.runs.pins import MODEL, TOKENIZER, Pins
 from tp.runs.run import Run
 from tp.runs.status import status
 from tp.runs.store import RunStore
@@ -20,6 +22,8 @@ class Subject(Part):
     """The run's directory."""
     step: str = "latest"
     model: str | None = None
+    accepts_changes: bool = False
+    """Whether the run's inputs may differ from those that it was trained with."""
 
     @classmethod
     def of_run(cls, run: Run, step: str | None, *, later: bool = False) -> Self:
@@ -33,7 +37,9 @@ class Subject(Part):
         if not (step.isdecimal() or step in ("latest", "best")):
             raise InputError(f"--step {step}: give a step's number, best or latest")
         if not (later and status(run).active):
-            step = str(Checkpoints(run.dir).find(step).step)
+            checkpoint = Checkpoints(run.dir).find(step)
+            checkpoint.require_sizes()
+            step = str(checkpoint.step)
         return cls(run=str(run.dir), step=step)
 
     @classmethod
@@ -51,10 +57,21 @@ class Subject(Part):
 
     def training(self) -> tuple[Any, Context]:
         """The run's config, with its references followed, and where its paths start."""
+        resolved = self._resolved()
+        return resolved.config, resolved.context
+
+    def require_pinned(self, *inputs: str) -> None:
+        """The run's model and tokenizer, and these ``inputs``, must be those that it was trained with."""
+        if self.run is None or self.accepts_changes:
+            return
+        now = pins_of(self._resolved(), (MODEL, TOKENIZER, *inputs))
+        if changes := Pins.of(Path(self.run)).changes_in_words(now):
+            raise InputError("; ".join([*changes, "restore that, or take it on purpose with --accept-changes"]))
+
+    def _resolved(self) -> Resolved:
         assert self.run is not None
         run = Run(Path(self.run))
-        resolved = resolve_on_node(run.home / "snapshot", run.launch.inputs, checks=False)
-        return resolved.config, resolved.context
+        return resolve_on_node(run.home / "snapshot", run.launch.inputs, checks=False)
 
 
 class ResultTask(Record):
@@ -94,6 +111,8 @@ class Benchmarks(ResultTask):
     limit: int | None = None
     length: int | None = None
     base: bool = False
+    run_code: bool = False
+    """Whether a task may run the code that the model writes."""
 
 
 class Serving(ResultTask):

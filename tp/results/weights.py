@@ -14,7 +14,7 @@ from tp.models.shapes import read_shape
 from tp.models.shards import weight_map
 from tp.results.tasks import Subject
 from tp.runs.checkpoints import Checkpoint, Checkpoints
-from tp.runs.init_from import initial_weights
+from tp.runs.init_from import initial_checkpoints, initial_weights
 from tp.runs.run import Run
 from tp.trainer.stored import Stored, Trained, stored_weights
 
@@ -35,7 +35,14 @@ class Weights:
             return cls(subject.model, TokenizerConfig(), Context(Path.cwd(), Path.cwd()))
         run, (config, context) = Run(Path(subject.run)), subject.training()
         checkpoint = Checkpoints(run.dir).find(subject.step)
+        checkpoint.require_sizes()
+        subject.require_pinned()
         return cls(config.policy.model_name, config.policy.tokenizer, context, checkpoint, initial_weights(run))
+
+    def require_sound(self, rank: int = 0, ranks: int = 1) -> None:
+        """It reads this rank's share of the checkpoints' files."""
+        for checkpoint in filter(None, (self.checkpoint, *initial_checkpoints(self.began_with))):
+            checkpoint.require_sound(rank, ranks)
 
     @property
     def folder(self) -> Path:

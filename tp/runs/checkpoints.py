@@ -63,8 +63,8 @@ class Checkpoints:
             raise InputError(f"{run} has no checkpoint of step {which}; choose from {', '.join(paths)}, best, latest")
         return Checkpoint.read(paths.get(which) or [*paths.values()][-1])
 
-    def newest_sound(self, faults_of: Callable[[Checkpoint], list[str]] = Checkpoint.faults) -> Checkpoint | None:
-        """What a job goes on from. It sets the damaged ones after that aside, and says so. One rank calls it."""
+    def look_back(self, faults_of: Callable[[Checkpoint], list[str]]) -> tuple[Checkpoint | None, dict[Path, str]]:
+        """The newest checkpoint without a fault, and what is wrong with each after it."""
         damaged: dict[Path, str] = {}
         for path in reversed(self.paths()):
             try:
@@ -72,17 +72,22 @@ class Checkpoints:
                 faults = faults_of(checkpoint)
             except Damaged as error:
                 faults = [error.fault]
-            if faults:
-                damaged[path] = in_words(faults)
-                continue
-            for newer, fault in damaged.items():
-                kept = self._set_aside(newer).name
-                say(f"warning: {fault}, so the run goes back to step {checkpoint.step}; that folder is now {kept}")
-            return checkpoint
+            if not faults:
+                return checkpoint, damaged
+            damaged[path] = in_words(faults)
         if damaged:
             fix = f"restore one from a backup, or move {self.folder} away to start from the beginning"
             raise InputError(f"no checkpoint is sound: {next(iter(damaged.values()))}; {fix}")
-        return None
+        return None, {}
+
+    def newest_sound(self, faults_of: Callable[[Checkpoint], list[str]] = Checkpoint.faults) -> Checkpoint | None:
+        """What a job goes on from. It sets the damaged ones after that aside, and says so. One rank calls it."""
+        sound, damaged = self.look_back(faults_of)
+        if sound:
+            for path, fault in damaged.items():
+                aside = self._set_aside(path).name
+                say(f"warning: {fault}, so the run goes back to step {sound.step}; that folder is now {aside}")
+        return sound
 
     def _set_aside(self, path: Path) -> Path:
         names = (f"damaged-{path.name}" + (f".{number}" if number > 1 else "") for number in count(1))

@@ -3,11 +3,14 @@
 import os
 import shutil
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tp.errors import InputError
-from tp.runs.checkpoints import Checkpoints
+from tp.runs.checkpoints import Checkpoint, Checkpoints, step_of
+from tp.runs.holds import holders
+from tp.runs.init_from import initial_weights
 from tp.runs.run import Run
 from tp.runs.status import statuses
 from tp.runs.store import RunStore
@@ -21,9 +24,16 @@ class Deletable:
     run: Run | None = None
 
 
+@dataclass
+class Cleanup:
+    deletable: list[Deletable] = field(default_factory=list)
+    spared: list[str] = field(default_factory=list)
+    """Why each thing stays that the user may expect to go."""
+
+
 def find_deletable(
     store: RunStore, named: Sequence[Run] | None, states: Collection[str], *, only_checkpoints: bool = False
-) -> list[Deletable]:
+) -> Cleanup:
     runs = store.runs() if named is None else named
     if outside := [run.dir for run in runs if Path(os.path.abspath(run.dir)).parent.resolve() != store.dir.resolve()]:
         raise InputError(f"{outside[0]} is not in {store.dir}, so nothing was deleted; check the path")
@@ -34,20 +44,45 @@ def find_deletable(
     if named is None:  # a folder that cannot be read may be another program's, so it goes only by name
         chosen = [run for run in chosen if not found[run].damaged]
     if only_checkpoints:
-        return [_measure(path, "checkpoint", run) for run in chosen for path in _spare_checkpoints(run)]
+        return _spare_checkpoints(chosen)
     if named is None and not states:
-        chosen = [run for run in chosen if found[run].resumable and not any(run.dir.glob("checkpoints/step_*"))]
-    doomed = {run.id for run in chosen}
-    sweeps = [sweep for sweep in store.sweeps() if (sweep.dir / "sweep.json").exists()]
-    emptied = [sweep for sweep in sweeps if (left := {run.id for run in sweep.runs()}) and left <= doomed]
-    return [
-        *(_measure(run.dir, f"{found[run].state} run", run) for run in chosen),
-        *(_measure(sweep.dir, "sweep") for sweep in emptied),
-    ]
+        chosen = [run for run in chosen if found[run].resumable and not any(run.dir.glob("checkpoints/[!.]*"))]
+    cleanup = Cleanup()
+    for run in chosen:
+        is_only_copy = not found[run].damaged and _has_only_copy(run, chosen)
+        if needing := holders(run.dir):
+            cleanup.spared.append(f"{run.id} stays, since {needing[0]} needs it")
+        elif is_only_copy and named is None:
+            cleanup.spared.append(
+                f"{run.id} stays, with the only copy of its --init-from weights; name it to delete it"
+            )
+        else:
+            what = f"{found[run].state} run" + (", with the only copy of its initial weights" if is_only_copy else "")
+            cleanup.deletable.append(_measure(run.dir, what, run))
+    doomed = {item.path.name for item in cleanup.deletable}
+    for sweep in store.sweeps():
+        with suppress(InputError):  # a damaged one stays
+            if (left := {run.id for run in sweep.runs()}) and left <= doomed:
+                cleanup.deletable.append(_measure(sweep.dir, "sweep"))
+    return cleanup
+
+
+def _has_only_copy(run: Run, going: Sequence[Run]) -> bool:
+    origin, weights = run.record.init_from, initial_weights(run)
+    if origin is None or weights is None or not weights.exists():
+        return False
+    with suppress(InputError):
+        source = Checkpoints(Path(origin.dir)).find(str(Checkpoint.read(weights).step))
+        return source != replace(Checkpoint.read(weights), path=source.path) or Run(Path(origin.dir)) in going
+    return True
 
 
 def delete(deletable: Sequence[Deletable]) -> None:
     _refuse_active([Run(item.run.dir) for item in deletable if item.run])  # one may have been resumed while we asked
+    for item in deletable:
+        step = step_of(item.path) if item.path.name.startswith("step_") and item.what == "checkpoint" else None
+        if item.run and (step is not None or item.path == item.run.dir) and (needing := holders(item.run.dir, step)):
+            raise InputError(f"{needing[0]} needs {item.path} by now, so nothing was deleted; run this again")
     for item in deletable:
         if item.path.is_symlink() or not item.path.is_dir():
             item.path.unlink()
@@ -62,11 +97,22 @@ def _refuse_active(runs: Sequence[Run]) -> None:
             raise InputError(f"{run.id} is {found.state}, so nothing was deleted; first run `tp job stop {run.id}`")
 
 
-def _spare_checkpoints(run: Run) -> list[Path]:
-    """All but the latest and the best, with whatever a killed save left."""
-    checkpoints = Checkpoints(run.dir)
-    keep = {checkpoints.find(which).path.name for which in ("latest", "best")} if checkpoints.latest() else set()
-    return sorted(path for path in (run.dir / "checkpoints").glob("*") if path.name not in keep)
+def _spare_checkpoints(runs: Sequence[Run]) -> Cleanup:
+    """All but the latest and the best, with whatever a killed save left. Those two are read first."""
+    cleanup = Cleanup()
+    for run in runs:
+        checkpoints = Checkpoints(run.dir)
+        try:
+            kept = [checkpoints.find(which) for which in ("latest", "best")] if checkpoints.paths() else []
+            held = [path for path in checkpoints.paths() if holders(run.dir, step_of(path))]
+            spare = sorted(set(checkpoints.folder.glob("*")) - {one.path for one in kept} - set(held))
+            for checkpoint in {one.step: one for one in kept}.values() if spare else ():
+                checkpoint.require_sound()
+        except InputError as error:
+            cleanup.spared.append(f"{run.id} keeps all its checkpoints: {error}")
+            continue
+        cleanup.deletable += [_measure(path, "checkpoint", run) for path in spare]
+    return cleanup
 
 
 def _measure(path: Path, what: str, run: Run | None = None) -> Deletable:

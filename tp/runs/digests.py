@@ -31,10 +31,12 @@ class Digester:
         return Digest(self._bytes, self._hash.hexdigest())
 
 
-def read_digest(path: Path, beat: Callable[[], object] = lambda: None) -> Digest:
+def read_digest(path: Path, beat: Callable[[], object] = lambda: None, *, cached: bool = False) -> Digest:
+    """Unless ``cached``, the storage answers, and not this machine's memory."""
     digester = Digester()
     with path.open("rb", buffering=0) as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # so that the storage answers, and not the cache
+        if not cached:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         while stretch := file.read(_STRETCH):
             digester.update(stretch)
             beat()

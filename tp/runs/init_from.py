@@ -3,10 +3,12 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from tp.errors import InputError
-from tp.runs.checkpoints import Checkpoints
+from tp.runs.checkpoints import Checkpoint, Checkpoints
+from tp.runs.holds import hold_for_job, holding
 from tp.runs.records import Origin
 from tp.runs.run import Run
 from tp.runs.status import status
@@ -23,12 +25,32 @@ def find_origin(store: RunStore, spec: str | None, after: str | None) -> Origin 
     if not (step.isdecimal() or step in ("latest", "best")):
         raise InputError(f"--init-from {spec}: after the @ comes a step, best or latest")
     if after is None or store.find(after) != source or not status(source).active:
-        step = str(Checkpoints(source.dir).find(step).step)
+        checkpoint = Checkpoints(source.dir).find(step)
+        checkpoint.require_sizes()
+        step = str(checkpoint.step)
     return Origin(dir=str(source.dir), step=step)
 
 
 def initial_weights(run: Run) -> Path | None:
     return run.home / "init" if run.record.init_from else None
+
+
+def initial_checkpoints(folder: Path | None) -> list[Checkpoint]:
+    """A run's copy, and then those that lie under an adapter."""
+    return [Checkpoint.read(folder), *initial_checkpoints(folder / "init")] if folder and folder.exists() else []
+
+
+def secure_weights(runs: Sequence[Run], *, waits: bool) -> None:
+    """For a run, or a sweep's. One that ``waits`` for another job takes its copy when it starts, and a hold now."""
+    origin = runs[0].record.init_from
+    if origin is None:
+        return
+    if waits:
+        for run in runs:
+            hold_for_job(Path(origin.dir), origin.step, run)
+    else:
+        with holding(Path(origin.dir), origin.step):
+            adopt_weights(runs[0])
 
 
 def adopt_weights(run: Run) -> None:

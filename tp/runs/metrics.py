@@ -5,6 +5,8 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any, SupportsFloat
 
@@ -25,6 +27,30 @@ def read_metrics(run_dir: Path) -> list[Row]:
     for evaluation in read_evaluations(run_dir):
         steps.setdefault(evaluation.step, {"step": evaluation.step}).update(evaluation.metrics)
     return [steps[step] for step in sorted(steps)]
+
+
+def metrics_faults(run_dir: Path) -> list[str]:
+    """Each stretch of lines that cannot be read. The one torn line of a writer that was killed is none."""
+    path = run_dir / "metrics.jsonl"
+    lines = path.read_bytes().split(b"\n") if path.exists() else []
+    rows = [_row(line) for line in lines]
+    faults = []
+    for is_whole, stretch in groupby(range(len(rows)), key=lambda number: rows[number] is not None):
+        numbers = list(stretch)
+        first, last = numbers[0], numbers[-1]
+        is_last_write = last + 1 == len(rows) or "rewind" in (rows[last + 1] or {})
+        is_torn = first == last and is_last_write and b"\0" not in lines[first] and len(lines[first].split(b"{")) == 2
+        if not (is_whole or is_torn):
+            place = f"line {first + 1}" if first == last else f"lines {first + 1} to {last + 1}"
+            faults.append(f"{path} is damaged in {place}, so some steps' metrics may be missing")
+    return faults
+
+
+def _row(line: bytes) -> Row | None:
+    with suppress(ValueError):
+        row = json.loads(line) if line.strip() else {}
+        return row if isinstance(row, dict) else None
+    return None
 
 
 class EvaluationRecord(Record):

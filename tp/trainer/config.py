@@ -13,6 +13,7 @@ from tp.extend.family import ModelShape
 from tp.models import hub
 from tp.models.adapters import Adapter, adaptable
 from tp.models.layout import Layout
+from tp.models.revisions import NamesModel
 from tp.models.shapes import known_shape
 from tp.plan.choice import AUTO, AutoCount, AutoFlag, pins, resolve_auto
 from tp.plan.workload import Workload
@@ -134,8 +135,7 @@ class LoraConfig(Section):
         return Adapter(self.dim, self.alpha, tuple(dict.fromkeys(self.target_modules)) or adaptable(model))
 
 
-class PolicyConfig(Section):
-    model_name: str = setting(..., "A Hugging Face model id, or a folder with safetensors.", min_length=1, often=True)
+class PolicyConfig(NamesModel):
     tokenizer: TokenizerConfig = TokenizerConfig()
     precision: Literal["auto", "bfloat16", "float32"] = setting(
         "auto", "bfloat16 keeps float32 master weights. auto is bfloat16 on a GPU and float32 on a CPU."
@@ -157,6 +157,8 @@ class PolicyConfig(Section):
                 yield Finding(f"megatron_cfg.scheduler.{key}", f"is above the learning rate {peak:g}; lower it")
         try:
             model = known_shape(self.model_name, context)
+            if self.model_revision and hub.local_folder(self.model_name, context):
+                yield Finding("model_revision", "is for a model on Hugging Face, and this one is a folder; remove it")
         except InputError as error:
             yield Finding("model_name", str(error))
             model = None

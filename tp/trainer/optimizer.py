@@ -5,7 +5,6 @@ under its Hugging Face name and without padding. So it fits every layout. Each r
 owns, where Megatron's own reshardable format would first gather a replica's whole state on one host.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,17 +22,6 @@ from tp.trainer.parameters import Parameters, Shard, region
 from tp.trainer.stored import Stored
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
-def learning_rate(policy: PolicyConfig, step: int, total: int) -> float:
-    """Steps count from 1. The warm-up's last step has the peak, and the step after the decay would have the floor."""
-    schedule, peak = policy.megatron_cfg.scheduler, policy.optimizer.kwargs.lr
-    warm = schedule.lr_warmup_iters
-    if step <= warm:
-        return schedule.lr_warmup_init + (peak - schedule.lr_warmup_init) * step / warm
-    done = min(1.0, (step - 1 - warm) / max(1, (schedule.lr_decay_iters or total) - warm))
-    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return schedule.min_lr + (peak - schedule.min_lr) * left[schedule.lr_decay_style]
 
 
 class Optimizer:

@@ -26,7 +26,8 @@ from tp.trainer.batch import Loss, Sample
 from tp.trainer.config import PolicyConfig
 from tp.trainer.loaded import LoadedModel, ModelSetup, is_reporting_rank
 from tp.trainer.lora import adapters_off, dropping
-from tp.trainer.optimizer import Optimizer, learning_rate
+from tp.trainer.optimizer import Optimizer
+from tp.trainer.schedule import learning_rate
 from tp.trainer.stored import Stored, with_new_head
 
 Groups = Sequence[Sequence[Sample]]

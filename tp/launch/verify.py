@@ -1,0 +1,69 @@
+"""`tp job verify`: a run's checkpoints, inputs and metrics, against what it recorded of them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from tp.cluster.check import Check
+from tp.errors import InputError
+from tp.lab.resolve import resolve_on_node
+from tp.node.inputs import pins_of
+from tp.runs.checkpoint import Checkpoint, Damaged, in_words
+from tp.runs.checkpoints import Checkpoints
+from tp.runs.holds import holding
+from tp.runs.init_from import initial_weights
+from tp.runs.metrics import metrics_faults
+from tp.runs.pins import Pins
+from tp.runs.run import Run
+
+
+def verify_run(run: Run) -> Iterator[Check]:
+    checkpoints = Checkpoints(run.dir)
+    for path in checkpoints.paths():
+        with holding(run.dir, path.name.removeprefix("step_")):
+            if path.exists():
+                yield _checkpoint(path.name, path)
+    for path in checkpoints.damaged():
+        yield Check(path.name, "note", "a job found it damaged, and went back to an earlier one")
+    folder = initial_weights(run)
+    while folder and folder.exists():
+        yield _checkpoint(str(folder.relative_to(run.home)), folder)
+        folder /= "init"
+    if not run.record.entry:
+        yield from _inputs(run)
+    faults = metrics_faults(run.dir)
+    yield Check("metrics", "failed", in_words(faults)) if faults else Check("metrics", "ok", "every line can be read")
+
+
+def _checkpoint(name: str, path: Path) -> Check:
+    try:
+        checkpoint = Checkpoint.read(path)
+    except Damaged as error:
+        return Check(name, "failed", error.fault)
+    if not checkpoint.files:
+        return Check(name, "note", "unchecked, since it was written without digests")
+    if faults := checkpoint.faults():
+        return Check(name, "failed", ", ".join(faults))
+    size = sum(digest.bytes for digest in checkpoint.files.values())
+    return Check(name, "ok", f"{len(checkpoint.files)} files, {size:,} bytes")
+
+
+def _inputs(run: Run) -> Iterator[Check]:
+    pins = Pins.of(run.dir)
+    if not pins.inputs:
+        yield Check("inputs", "note", "unchecked, since none was pinned")
+        return
+    try:
+        now = pins_of(resolve_on_node(run.home / "snapshot", run.launch.inputs, checks=False))
+    except InputError as error:
+        yield Check("inputs", "failed", str(error))
+        return
+    changed = pins.changed(now)
+    for what, pin in pins.inputs.items():
+        if what not in now:
+            yield Check(what, "failed", f"{pin.source} cannot be found from here")
+        elif what in changed:
+            yield Check(what, "failed", f"{pin.source} has changed since the run was submitted")
+        else:
+            yield Check(what, "ok", pin.source)
+    for change in pins.accepted:
+        yield Check(change.what, "note", f"was changed on purpose after step {change.step}")
