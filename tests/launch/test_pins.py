@@ -1,6 +1,7 @@
 """A run goes on only with the inputs that it began with."""
 
 import json
+import shlex
 import shutil
 import threading
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.fixtures.models import save_model
+from tests.lab.test_manual import blocks
 from tests.runs.test_checkpoints import flip
 from tests.support.jobs import SUMS, write_rows
 from tp.config.schema import Context
@@ -205,3 +207,11 @@ def test_a_data_set_that_was_downloaded_anew_is_taken_at_the_runs_commit(tmp_pat
     branches[None] = "b" * 40
     assert hosted.fetch(source, new).read_bytes() != content
     assert hosted.fetch(source, Context(tmp_path, tmp_path, _commits=pinned)).read_bytes() == content
+
+
+def test_the_manual(submit, tp, experiment):
+    run = submit()
+    for line in blocks("integrity.md", "sh")[0].splitlines():
+        assert tp(*shlex.split(line.replace("my-run", run.id), comments=True)[1:]).code == 0
+    experiment(*blocks("integrity.md", "yaml"), name="revised")
+    assert tp("validate", "revised") == (0, "", "")

@@ -1,0 +1,1 @@
+"""A run that is disturbed many times, against one that is not."""
