@@ -8,7 +8,7 @@ import click
 
 from tp.cli.terminal import cell, json_option, print_json, print_table
 from tp.cluster.check import Check
-from tp.cluster.detect import ask_sinfo, starter_profiles
+from tp.cluster.detect import TO_DO, ask_sinfo, starter_profiles
 from tp.cluster.profiles import find_profile, profile_names, read_site
 from tp.errors import InputError, JobError
 from tp.lab.lab import Lab
@@ -66,6 +66,9 @@ def detect(folder: Path | None, dry_run: bool) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text, encoding="utf-8")
         click.echo(f"wrote  {file}")
+        for line in text.splitlines():
+            if line.startswith(TO_DO):
+                click.echo(f"       to do: {line.removeprefix(TO_DO)}")
     if not dry_run:
         click.echo(f"Add your account if the site needs one, then try `tp doctor --profile {next(iter(found))}`.")
 

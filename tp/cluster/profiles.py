@@ -60,7 +60,7 @@ class Profile:
         return self.site.scheduler == "local"
 
     def with_flags(self, flags: dict[str, str]) -> "Profile":
-        """Applies ``--time``, ``--partition`` and ``--account``."""
+        """Applies ``--time``, ``--partition`` and ``--account``, and the clusters that were chosen elsewhere."""
         if flags and self.local:
             raise InputError(
                 f"--{next(iter(flags))} is for Slurm's queue, which the profile {self.name} skips; drop it"
@@ -97,6 +97,10 @@ def find_profile(spec: str, lab_root: Path | None) -> Profile:
         return _local(name, count, site, paths)
     if site.device == "auto":
         raise InputError(f"{paths[0]}: device: auto needs scheduler: local; write cuda or cpu")
+    if site.memory_option == "mem-per-gpu" and (site.device == "cpu" or site.gpu_option == "none"):
+        raise InputError(f"{paths[0]}: memory_option: mem-per-gpu needs a job that asks for GPUs; write mem")
+    if site.memory_option == "mem-per-cpu" and site.memory_per_device and not site.cpus_per_device:
+        raise InputError(f"{paths[0]}: memory_option: mem-per-cpu divides the memory among CPUs; set cpus_per_device")
     count = count or (site.devices_per_node if site.device == "cuda" else 1)
     nodes = _nodes(name, count, site.devices_per_node)
     return Profile(name=name, nodes=nodes, devices_per_node=count // nodes, device=site.device, site=site, paths=paths)

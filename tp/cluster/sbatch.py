@@ -5,36 +5,53 @@ import io
 import os
 import re
 import subprocess
+import sys
 import tempfile
+import time
+import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 from submitit.slurm.slurm import SlurmExecutor
 
+from tp.cluster import slurm
+from tp.cluster.patience import Patience, for_seconds, patiently, tries
+from tp.cluster.refusals import advice
+from tp.cluster.slurm import JobId, SlurmError
 from tp.errors import InputError, JobError
 
 _INHERITED = re.compile(r"(SLURM|SLURMD|SRUN|SBATCH|SUBMITIT)_.*|TP_(ATTEMPT|LOCAL_RANK|PULSE)")
 _CONNECTION = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
 _DEFAULTS = ("account", "partition", "qos", "reservation", "constraint", "wckey")
+_CLUSTERS = re.compile(r"^(?:#SBATCH\s+)?(?:--clusters?[= ]|-M\s*)([\w.,-]+)", re.MULTILINE)
+_NEVER_SENT = re.compile(r"connect failure|configuration (file|source)")
 
-_ADVICE = {
-    "invalid partition": "give --partition, or set partition in the profile; `sinfo -s` lists them",
-    "no partition specified": "give --partition, or set partition in the profile; `sinfo -s` lists them",
-    "account": "give --account, or set account in the profile",
-    "time limit": "give a shorter --time; the run requeues itself when it is up",
-    "qos": "check qos in the profile, and your limits with `sacctmgr show qos`",
-    "dependency": "the job to follow has left the queue; submit without --after",
-    "option": "check the list under sbatch in the profile",
-}
+_PATIENCE = 120
+"""Seconds for which a command on the login node waits for a busy controller."""
+_BACKLOG = 3
+"""Seconds in which a controller that answers again works off the requests that it had taken before."""
+
+
+class NoAnswer(JobError):
+    """The job may be in the queue. `slurm.find_marked` tells, once Slurm answers again."""
+
+    def __init__(self, words: str, mark: str, clusters: str | None) -> None:
+        super().__init__(f"Slurm has not said whether it queued the job ({words})")
+        self.mark = mark
+        self.clusters = clusters
 
 
 class _Executor(SlurmExecutor):
     """submitit has no public way to submit a whole script."""
 
-    def __init__(self, folder: str, script: str) -> None:
+    def __init__(self, folder: str, script: str, options: Sequence[str] = (), directory: str | None = None) -> None:
         super().__init__(folder)
         self._script = script
+        self._options = options
+        self._directory = directory
+        self._cluster: str | None = None
 
     def _make_submission_file_text(self, command: str, uid: str) -> str:
         return self._script
@@ -45,10 +62,19 @@ class _Executor(SlurmExecutor):
             f"SBATCH_{name.upper()}" for name in _DEFAULTS if f"#SBATCH --{name}=" not in self._script
         }
         unset = [f"--unset={name}" for name in os.environ if _INHERITED.fullmatch(name) and name not in kept]
-        return ["env", *unset, "sbatch", str(submission_file_path)]
+        move = [f"--chdir={self._directory}"] if self._directory else []
+        return ["env", *unset, *move, "sbatch", *self._options, str(submission_file_path)]
 
-    def send(self) -> str:
-        return self._submit_command(self._script).job_id
+    def _get_job_id_from_submission_command(self, string: bytes | str) -> str:  # type: ignore[override]
+        """submitit drops the end of "Submitted batch job 81 on cluster alps"."""
+        if match := re.search(r"job \d+ on cluster (\S+)", os.fsdecode(string)):
+            self._cluster = match[1]
+        return super()._get_job_id_from_submission_command(string)
+
+    def send(self) -> JobId:
+        with contextlib.redirect_stderr(io.StringIO()):
+            number = self._submit_command(self._script).job_id
+        return JobId(number, self._cluster)
 
 
 @dataclass(frozen=True)
@@ -65,23 +91,53 @@ def forecast(script: str) -> Forecast:
         answer = subprocess.run([*command, "--test-only", file], capture_output=True, text=True, timeout=10).stderr
         if match := re.search(r"to start at (\d{4}-\d\d-\d\d)T(\d\d:\d\d)", answer):
             return Forecast(start=f"{match[1]} {match[2]}")
-        if match := re.search(r"allocation failure: (.*)", answer):
+        if (match := re.search(r"allocation failure: (.*)", answer)) and not slurm.BUSY.search(answer):
             fix = "check the time limit and the number of nodes against `sinfo`"
             return Forecast(warnings=[f"warning: Slurm has queued it, but sees no way to start it ({match[1]}); {fix}"])
     return Forecast()
 
 
-def sbatch(script: str) -> str:
-    """The job's id."""
+def sbatch(
+    script: str, options: Sequence[str] = (), patience: Patience | None = None, directory: str | None = None
+) -> str:
+    """The job, as `JobId.parse` reads it. ``options`` beat the script's own, and ``directory`` is where it starts."""
+    patience = patience or for_seconds(_PATIENCE)
+    clusters = next(reversed(_CLUSTERS.findall("\n".join([script, *options]))), None)
+    # Slurm remembers the path of a job's script, so the folder's name tells this job from all others.
+    mark = f"tp-{uuid.uuid4().hex}"
     # submitit's folder gets nothing but a copy of the script, and it would read %j in a run's path as a pattern.
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
-        try:
-            return _Executor(folder, script).send()
-        except (FailedJobError, FailedSubmissionError) as error:
-            words = "; ".join(re.sub(r"^sbatch: (error: )?", "", line) for line in str(error).splitlines() if line)
-    words = words.replace("Batch job submission failed: ", "")
-    if re.search("Unable to contact|timed out|configuration (file|source)|Socket", words):
-        raise JobError(f"Slurm does not answer: {words}; try again when `squeue` works")
-    fallback = "`tp profiles detect` writes profiles that fit this cluster"
-    advice = next((text for sign, text in _ADVICE.items() if sign in words.lower()), fallback)
-    raise InputError(f"Slurm refused the job: {words}; {advice}")
+    with tempfile.TemporaryDirectory(prefix=mark) as folder:
+        for number in tries(patience):
+            try:
+                return str(_Executor(folder, script, options, directory).send())
+            except (FailedJobError, FailedSubmissionError) as error:
+                words = _words(error)
+            if words and not slurm.BUSY.search(words):
+                break
+            if number == 0:
+                print(f"Slurm does not answer ({words or 'sbatch was ended'}); waiting for it", file=sys.stderr)
+            if not _NEVER_SENT.search(words) and (job := _arrived(mark, clusters, patience, words)):
+                return str(job)
+    if not words or slurm.BUSY.search(words) or _NEVER_SENT.search(words):
+        raise JobError(f"Slurm does not answer: {words or 'sbatch was ended'}; try again when `squeue` works")
+    raise InputError(f"Slurm refused the job: {words}; {advice(words)}")
+
+
+def _words(error: Exception) -> str:
+    lines = (re.sub(r"^sbatch: (error: )?", "", line) for line in str(error).splitlines() if line)
+    return "; ".join(lines).replace("Batch job submission failed: ", "")
+
+
+def _arrived(mark: str, clusters: str | None, patience: Patience, words: str) -> JobId | None:
+    """A controller often queues a job whose sbatch has given up waiting for the answer."""
+
+    def look() -> JobId | None:
+        return patiently(lambda: slurm.find_marked(mark, slurm.current_user(), clusters), patience)
+
+    try:
+        if job := look():
+            return job
+        time.sleep(_BACKLOG)
+        return look()
+    except (SlurmError, KeyboardInterrupt):
+        raise NoAnswer(words, mark, clusters) from None

@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
+from tp.cluster.caches import caches_of, hub_home, setup_lines
 from tp.cluster.durations import for_slurm, parse_duration, warning_lead
 from tp.cluster.profiles import Profile
-from tp.cluster.site import mebibytes
+from tp.cluster.site import mebibytes, names_clusters
 from tp.errors import InputError
 from tp.extend.recipe import Recipe
 
 _TEMPLATE = "job.sbatch.j2"
+_SEARCH_PATHS = {"PATH", "LD_LIBRARY_PATH", "PYTHONPATH"}
+"""Where ``setup`` exports these, they are meant for the host, and would hide the image's own programs."""
 
 
 @dataclass(frozen=True)
@@ -69,21 +72,29 @@ class Script:
 
     def _variables(self) -> dict[str, object]:
         profile, site = self.profile, self.profile.site
-        # The supervisor calls Slurm's commands, so it stays outside a container.
         python = os.path.expanduser(site.python) if site.python else "python3" if site.container else sys.executable
+        # The supervisor calls Slurm's commands, so it stays outside a container.
+        supervisor = os.path.expanduser(site.supervisor_python or (sys.executable if site.container else python))
+        return {
+            "options": [_directive(option) for option in self.options()],
+            "setup": site.setup,
+            "env": self._env(),
+            "run": shlex.quote(str(self.folder)) + ('/"$SLURM_ARRAY_TASK_ID"' if self.array else ""),
+            "supervisor": [supervisor, "-P", "-m", "tp.node.supervisor"],
+            "rank": [*self._srun(), *self._apptainer(), python, "-P", "-m", "tp.node.rank"],
+            "profile": profile,
+        }
+
+    def _env(self) -> dict[str, str]:
+        profile, site = self.profile, self.profile.site
         topology = {
             "TUNEPLANE_CLUSTER_NUM_NODES": str(profile.nodes),
             "TUNEPLANE_CLUSTER_GPUS_PER_NODE": str(profile.devices_per_node),
         }
-        return {
-            "options": [_directive(option) for option in self.options()],
-            "setup": site.setup,
-            "env": site.env | topology,
-            "run": shlex.quote(str(self.folder)) + ('/"$SLURM_ARRAY_TASK_ID"' if self.array else ""),
-            "supervisor": [sys.executable if site.container else python, "-P", "-m", "tp.node.supervisor"],
-            "rank": [*self._srun(), *self._apptainer(), python, "-P", "-m", "tp.node.rank"],
-            "profile": profile,
-        }
+        if not site.container or caches_of(site).unknown:
+            return site.env | topology
+        # A container may have another home, or an HF_HOME of its own, and would not find what was downloaded.
+        return {"HF_HOME": str(hub_home())} | site.env | topology
 
     @property
     def _ranks_per_node(self) -> int:
@@ -101,17 +112,17 @@ class Script:
         if profile.local:
             return []
         limit = parse_duration(site.time) if site.time else None
-        memory = site.memory_per_device and f"{mebibytes(site.memory_per_device) * profile.devices_per_node}M"
         gpus = f"{site.gres}:{profile.devices_per_node}"
         gpus = gpus if site.gpu_option == "gres" else gpus.removeprefix("gpu:")
         values = {
             "job-name": self.name,
             "nodes": profile.nodes,
             "ntasks-per-node": self._ranks_per_node,
-            site.gpu_option: profile.device == "cuda" and gpus,
+            site.gpu_option: profile.device == "cuda" and site.gpu_option != "none" and gpus,
             "cpus-per-task": self._cpus_per_rank,
-            "mem": memory,
+            site.memory_option: self._memory(),
             "time": limit and for_slurm(limit),
+            "clusters": site.named_clusters,
             "partition": site.partition,
             "account": site.account,
             "qos": site.qos,
@@ -123,7 +134,20 @@ class Script:
             "open-mode": "append",
             "signal": f"B:USR2@{min(65535, warning_lead(parse_duration(site.warning), limit))}",
         }
-        return [*(f"--{name}={value}" for name, value in values.items() if value), "--requeue", *site.sbatch]
+        requeue = [] if "--no-requeue" in site.sbatch else ["--requeue"]
+        more = [option for option in site.sbatch if not names_clusters(option)]
+        return [*(f"--{name}={value}" for name, value in values.items() if value), *requeue, *more]
+
+    def _memory(self) -> str | None:
+        site = self.profile.site
+        if not site.memory_per_device or site.memory_option == "none":
+            return None
+        size = mebibytes(site.memory_per_device)
+        if site.memory_option == "mem":
+            size *= self.profile.devices_per_node
+        elif site.memory_option == "mem-per-cpu":
+            size = max(1, size // (site.cpus_per_device or 1))
+        return f"{size}M"
 
     @staticmethod
     def _indices(array: Array) -> str:
@@ -144,7 +168,20 @@ class Script:
         if site.container and site.container.runtime == "pyxis":
             mounts = ",".join(self._mounts())
             command += [f"--container-image={site.container.image}", f"--container-mounts={mounts}"]
+            # Of an option that is given twice, only the last reaches the nodes.
+            others = [option for option in site.srun if not option.startswith("--container-env=")]
+            return [*command, f"--container-env={','.join(self._host_variables())}", *others]
         return command + site.srun
+
+    def _host_variables(self) -> list[str]:
+        """Pyxis lets the image's value of a variable win, unless the variable is among these."""
+        site = self.profile.site
+        exports = (line for line in setup_lines(site) if line.startswith("export "))
+        exported = [name for line in exports for name in re.findall(r"\s([A-Za-z_]\w*)=", line.partition(" #")[0])]
+        inherited = [name for name in ("HF_HUB_CACHE", "HF_TOKEN_PATH") if name in os.environ]
+        asked = [option.partition("=")[2] for option in site.srun if option.startswith("--container-env=")]
+        names = [*self._env(), *(name for name in exported if name not in _SEARCH_PATHS), *inherited, "MASTER_ADDR"]
+        return list(dict.fromkeys([*names, *(name for listed in asked for name in listed.split(","))]))
 
     def _apptainer(self) -> list[str]:
         container = self.profile.site.container
@@ -155,9 +192,9 @@ class Script:
 
     def _mounts(self) -> list[str]:
         """The lab, the runs and Hugging Face's cache appear at their own paths."""
-        from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
-
-        own = [str(self.lab), str(self.runs), str(self.runs.resolve()), *filter(os.path.isdir, (HF_HOME, HF_HUB_CACHE))]
+        hub_cache = os.path.expanduser(os.environ.get("HF_HUB_CACHE") or hub_home() / "hub")
+        caches = filter(os.path.isdir, (str(hub_home()), hub_cache))
+        own = [str(self.lab), str(self.runs), str(self.runs.resolve()), *caches]
         if odd := next((path for path in own if re.search("[,:]", path)), None):
             raise InputError(f"a container cannot mount {odd}, with a comma or a colon in its path; rename it")
         extra = self.profile.site.container.mounts if self.profile.site.container else []

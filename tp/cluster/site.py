@@ -17,7 +17,7 @@ _OWN_OPTIONS = {
         ["nodes", "ntasks", "ntasks-per-node", "gpus", "gpus-per-task"], "the count in --profile NAME:COUNT"
     ),
     **dict.fromkeys(["cpus-per-task", "cpus-per-gpu"], "the key cpus_per_device"),
-    **dict.fromkeys(["mem-per-cpu", "mem-per-gpu"], "the key memory_per_device"),
+    **dict.fromkeys(["mem-per-cpu", "mem-per-gpu"], "the keys memory_per_device and memory_option"),
     "gpus-per-node": "the key gpu_option",
     "signal": "the key warning",
     "array": "`tp sweep`",
@@ -55,6 +55,10 @@ def _not_secret(name: str) -> None:
         raise ValueError(f"{name} would be written into the job's script; export it in your shell, which jobs inherit")
 
 
+def names_clusters(option: str) -> bool:
+    return option.startswith(("--clusters=", "--cluster="))
+
+
 def mebibytes(size: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(I?B)?", size.upper())
     if not match or float(match[1]) == 0:
@@ -87,10 +91,16 @@ class Site(Section):
     devices_per_node: int = setting(8, "GPUs, or CPU ranks, on one node.", ge=1, le=1024)
     device_memory_gib: float | None = setting(None, "A GPU's memory. A job fails on cards with clearly less.", gt=0)
     gres: Name = setting("gpu", "What Slurm calls the GPUs, without a count: `gpu` or `gpu:h200`.")
-    gpu_option: Literal["gres", "gpus-per-node"] = setting("gres", "The sbatch option that asks for them.")
+    gpu_option: Literal["gres", "gpus-per-node", "none"] = setting(
+        "gres", "The sbatch option that asks for them: `gres`, `gpus-per-node`, or `none` where nodes come whole."
+    )
     cpus_per_device: int | None = setting(None, "CPUs for each rank; null is the site's default.", ge=1)
     memory_per_device: Annotated[str, _passing(mebibytes)] | None = setting(None, "RAM for each rank, such as 200G.")
-    partition: Name | None = setting(None, "Slurm's partition, or several with commas between.")
+    memory_option: Literal["mem", "mem-per-cpu", "mem-per-gpu", "none"] = setting(
+        "mem", "The sbatch option that asks for it: `mem`, `mem-per-cpu`, `mem-per-gpu` or `none`."
+    )
+    clusters: Name | None = setting(None, "The cluster to submit to, or several with commas between.")
+    partition: Name | None = setting(None, "Slurm's partition, or several with commas between; null names none.")
     account: Name | None = setting(None, "The account to charge.")
     qos: Name | None = setting(None, "The quality of service.")
     constraint: Line | None = setting(None, "Features that the nodes must have.")
@@ -107,8 +117,17 @@ class Site(Section):
     )
     env: dict[Variable, str] = setting({}, "Environment variables, as plain text.")
     python: Line | None = setting(None, "The Python of the ranks; null is the one that runs `tp submit`.")
+    supervisor_python: Line | None = setting(
+        None, "The Python of the job's supervisor; null is that of the ranks or, with `container`, of `tp submit`."
+    )
     container: Container | None = setting(None, "Run the ranks in a container.")
     template: Annotated[str, _matching(r"\w[\w.-]*", "a file's name")] | None = setting(
         None, "Another template from sbatch_templates/."
     )
     config: Node | None = setting(None, "Experiment settings for this hardware, above config.yaml and below --set.")
+
+    @property
+    def named_clusters(self) -> str | None:
+        """From the key, or else from an option under ``sbatch``."""
+        listed = [option.partition("=")[2] for option in self.sbatch if names_clusters(option)]
+        return self.clusters or (listed[-1] if listed else None)

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-from tp.cluster.detect import card_memory_gib
+from tp.cluster.caches import caches_of, caches_set_by
+from tp.cluster.cards import card_memory_gib, is_mig
 from tp.cluster.durations import parse_duration
 from tp.cluster.profiles import Profile
 from tp.cluster.site import mebibytes
@@ -31,6 +32,8 @@ def profile_doubts(profile: Profile) -> Iterator[str]:
     yield from (f"its {what}, {path}, does not exist here" for what, path in _paths(profile) if not _exists(path))
     if site.python and not _nodes_find_python(profile):
         yield f"its python, {site.python}, is no program here"
+    if site.supervisor_python and not _host_finds(profile, site.supervisor_python):
+        yield f"its supervisor_python, {site.supervisor_python}, is no program here"
     if site.time and not profile.local:
         least = _TO_START_GPUS if profile.device == "cuda" else 30
         if parse_duration(site.time) < least:
@@ -44,13 +47,34 @@ def profile_doubts(profile: Profile) -> Iterator[str]:
         yield f"its device_memory_gib is {site.device_memory_gib:g}, and a {site.gres} has {card}; set it to that"
     if "CUDA_VISIBLE_DEVICES" in site.env and profile.device == "cuda" and not profile.local:
         yield "its env sets CUDA_VISIBLE_DEVICES, which Slurm sets to the job's own GPUs; remove it"
+    if is_mig(site.gres) and profile.device == "cuda" and profile.devices > 1:
+        yield f"a {site.gres} is a MIG slice, and NCCL does not join those; use {profile.name}:1, or whole GPUs"
+    for name in sorted(_hidden_caches(profile)):
+        yield (
+            f"its setup sets {name} in a way that tp cannot follow here, so downloads may go elsewhere than the "
+            f"nodes look; set {name} in its env"
+        )
+
+
+def _hidden_caches(profile: Profile) -> set[str]:
+    """A script that this shell has sourced too has set its variables here."""
+    site = profile.site
+    caches = caches_of(site)
+    scripts = [Path(os.path.expanduser(found[1])) for line in site.setup if (found := _SOURCED.fullmatch(line))]
+    sourced = {name for script in scripts for name in caches_set_by(script) if name not in os.environ}
+    return (caches.unknown | sourced) - site.env.keys()
 
 
 def _nodes_find_python(profile: Profile) -> bool:
-    """A container or a module may bring one that is not here."""
+    """A container may bring one that is not here. With a supervisor_python, srun's options may start one."""
     site = profile.site
-    python = os.path.expanduser(site.python or "")
-    return bool(site.container or (site.setup and "/" not in python) or shutil.which(python))
+    return bool(site.container or (site.supervisor_python and site.srun)) or _host_finds(profile, site.python or "")
+
+
+def _host_finds(profile: Profile, python: str) -> bool:
+    """A module may bring one that is not here."""
+    python = os.path.expanduser(python)
+    return bool((profile.site.setup and "/" not in python) or shutil.which(python))
 
 
 def _paths(profile: Profile) -> Iterator[tuple[str, str]]:

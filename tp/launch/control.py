@@ -1,11 +1,17 @@
 """Stopping runs."""
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 
 from tp.cluster import slurm
+from tp.cluster.patience import for_seconds, patiently
+from tp.runs.lookup import look_up
 from tp.runs.run import Run
 from tp.runs.status import Status, current_attempt, statuses
+
+_PATIENCE = 60
+"""Seconds for which a busy controller is waited for."""
 
 
 def stop(runs: Sequence[Run], *, now: bool = False) -> list[Run]:
@@ -13,22 +19,34 @@ def stop(runs: Sequence[Run], *, now: bool = False) -> list[Run]:
     active = [run for run, found in zip(runs, statuses(runs), strict=True) if found.active]
     for run in active:
         run.stop_request.touch()  # first, so that a job which starts or requeues meanwhile ends by itself
-    cancel = []
     for run in active:
-        attempt = current_attempt(run)
-        started = attempt is not None and attempt.outcome is None
-        if now and started and (folder := run.attempt(len(run.history().attempts) - 1)).dir.exists():
+        if now and _started(run) and (folder := run.attempt(len(run.history().attempts) - 1)).dir.exists():
             folder.raise_flag("abort")
-        if run.launch.job and (now or not started):
-            cancel.append(run.launch.job)
-    if waiting := [run for run in active if run.launch.job and run.launch.job not in cancel]:
-        # Slurm may have requeued a job behind the back of its supervisor, as after a node's failure.
-        jobs = slurm.queued({run.launch.user for run in waiting})
-        ids = (run.launch.job or "" for run in waiting)
-        cancel += [job for job in ids if job in jobs and jobs[job].state != "RUNNING" and not jobs[job].over]
-    if cancel:
-        slurm.call("scancel", "--quiet", *cancel)
+    # The records are read anew, since a run may have gone on in another job.
+    patiently(lambda: _cancel([Run(run.dir) for run in active], now), for_seconds(_PATIENCE))
     return active
+
+
+def _started(run: Run) -> bool:
+    attempt = current_attempt(run)
+    return attempt is not None and attempt.outcome is None
+
+
+def _cancel(runs: Sequence[Run], now: bool) -> None:
+    doomed = defaultdict(list)
+    errors = []
+    for run, sighting in zip(runs, look_up([run.launch for run in runs]), strict=True):
+        launch, job = sighting.launch, sighting.job
+        # Slurm may have requeued a job behind the back of its supervisor, as after a node's failure.
+        waits = job is not None and job.state != "RUNNING" and not job.over
+        if launch.job and (now or waits or not _started(run)):
+            doomed[launch.cluster].append(launch.job)
+        elif sighting.error:
+            errors.append(sighting.error)
+    for cluster, jobs in doomed.items():
+        slurm.cancel(jobs, cluster)
+    if errors:
+        raise errors[0]
 
 
 def await_ends(runs: Sequence[Run], seconds: float) -> list[Status]:

@@ -1,7 +1,8 @@
 """Starts runs whose folders are ready: as a Slurm job, as the arrays of a sweep, or on this machine."""
 
+import dataclasses
 import os
-import pwd
+import re
 import shutil
 import signal
 import socket
@@ -13,16 +14,20 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tp.cluster import slurm, toolchain
+from tp.cluster import dependents, slurm, toolchain
+from tp.cluster.caches import follow_caches
 from tp.cluster.durations import parse_duration
+from tp.cluster.patience import for_seconds, patiently
 from tp.cluster.profiles import Profile
 from tp.cluster.script import Array, Script
-from tp.errors import InputError
+from tp.cluster.slurm import JobId
+from tp.errors import InputError, JobError
 from tp.extend.recipe import Recipe
 from tp.lab.lab import Lab
 from tp.process.children import Child
 from tp.runs.files import replace
-from tp.runs.records import Launch
+from tp.runs.lookup import look_up, note_launch
+from tp.runs.records import Launch, Unconfirmed
 from tp.runs.run import Run
 from tp.runs.status import status
 from tp.runs.store import RunStore
@@ -30,12 +35,13 @@ from tp.runs.store import RunStore
 if TYPE_CHECKING:  # submitit is slow to import
     from tp.cluster.sbatch import Forecast
 
-_CACHES = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME")
+_PATIENCE = 60
+"""Seconds for which a question waits for a busy controller."""
 
 
 def use_caches(profile: Profile) -> None:
     """What is downloaded here must land where the nodes will look."""
-    os.environ.update({name: profile.env[name] for name in _CACHES if name in profile.env})
+    follow_caches(profile.site)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,18 +58,31 @@ class Queueing:
     ) -> "Dispatch":
         use_caches(profile)
         store = RunStore(lab.runs)
+        flags = self._with_clusters(profile)
+        profile = profile.with_flags(flags)
+        before = self._run_to_follow(store, profile)
+        awaited = before and _awaited_launch(before)
         return Dispatch(
-            profile=profile.with_flags(self.flags),
+            profile=_beside(profile, awaited, self.after or "") if awaited else profile,
             lab=lab.root,
             store=store,
-            flags=self.flags,
-            dependency=self._dependency(store, profile),
+            flags=flags,
+            dependency=f"afterok:{awaited.job}" if awaited else None,
+            after=before,
             max_parallel=max_parallel,
             recipe=recipe,
             trace=self.trace,
         )
 
-    def _dependency(self, store: RunStore, profile: Profile) -> str | None:
+    def _with_clusters(self, profile: Profile) -> dict[str, str]:
+        """The shell's clusters count where the profile names none. As one of the flags, they outlast a resume."""
+        flags = {name: value for name, value in self.flags.items() if name != "clusters"}
+        clusters = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS") or self.flags.get("clusters")
+        if clusters and not profile.local and not profile.site.named_clusters:
+            flags["clusters"] = clusters
+        return flags
+
+    def _run_to_follow(self, store: RunStore, profile: Profile) -> Run | None:
         if self.after is None:
             return None
         before = store.find(self.after)
@@ -72,9 +91,30 @@ class Queueing:
             return None
         if not found.active:
             raise InputError(f"--after {before.id}: that run has {found.state}; resume it first, or drop --after")
-        if profile.local or not before.launch.job:
+        if profile.local or not (before.launch.job or before.launch.unconfirmed):
             raise InputError(f"--after {before.id}: only a Slurm job can wait, and only for another; let it end first")
-        return f"afterok:{before.launch.job}"
+        return before
+
+
+def _awaited_launch(run: Run) -> Launch:
+    launch = run.launch if run.launch.job else look_up([run.launch])[0].launch
+    if not launch.job:
+        raise JobError(f"--after {run.id}: Slurm has not told that run's job yet; try again when `squeue` works")
+    return launch
+
+
+def _beside(profile: Profile, awaited: Launch, name: str) -> Profile:
+    """A job can wait only for one on its own cluster."""
+    wanted = profile.site.named_clusters
+    if not wanted and not awaited.cluster:
+        return profile
+    cluster = awaited.cluster or patiently(slurm.default_cluster, for_seconds(_PATIENCE))
+    if wanted and wanted != "all" and cluster not in wanted.split(","):
+        raise InputError(
+            f"--after {name}: that run is on the cluster {cluster}, and a job on {wanted} cannot wait for it; "
+            f"submit to {cluster}, or let it end first"
+        )
+    return profile.with_flags({"clusters": cluster})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +124,8 @@ class Dispatch:
     store: RunStore
     flags: dict[str, str]
     dependency: str | None = None
+    after: Run | None = None
+    """The run whose job ``dependency`` names."""
     max_parallel: int | None = None
     recipe: Recipe | None = None
     trace: bool = False
@@ -110,7 +152,7 @@ class Dispatch:
         profile, site = self.profile, self.profile.site
         return Launch(
             time=time.time(),
-            user=_user(),
+            user=slurm.current_user(),
             profile=profile.spec,
             device=profile.device,
             nodes=profile.nodes,
@@ -135,7 +177,7 @@ class Dispatch:
             lab=self.lab,
             runs=self.store.dir,
             array=Array(size, self.max_parallel) if size else None,
-            dependency=dependency or self.dependency,
+            dependency=dependency or self._dependency_now(),
             recipe=self.recipe,
         ).render()
 
@@ -150,25 +192,23 @@ class Dispatch:
 
     def queue(self, run: Run, *, attached: bool) -> None:
         """Renders the run's script and starts it. An ``attached`` local run stops when this process dies."""
-        from tp.cluster.sbatch import sbatch
-
         script = self.script(run.id, run.dir)
         replace(run.dir / "job.sbatch", script)
         if not self.profile.local:
-            _note(run, job=sbatch(script))
+            self._send(script, [run], array=False)
             return
         with run.log.open("ab") as log:
             command = ["bash", str(run.dir / "job.sbatch")]
             orphaned = signal.SIGTERM if attached else None
             shell = Child(command, orphaned=orphaned, stdout=log, stderr=subprocess.STDOUT)
-        _note(run, host=socket.gethostname(), pid=shell.pid, time=time.time())
+        note_launch(run, host=socket.gethostname(), pid=shell.pid, time=time.time())
 
     def queue_arrays(self, home: Path, runs: Sequence[Run]) -> None:
         """Element N of an array finds its run through the link ``arrays/K/N``, so any runs can share an array."""
-        from tp.cluster.sbatch import sbatch
-
-        size = slurm.max_array_size()
-        dependency = self.dependency
+        clusters = [name for name in (self.profile.site.named_clusters or "").split(",") if name not in ("", "all")]
+        size = patiently(lambda: slurm.max_array_size(*clusters), for_seconds(_PATIENCE))
+        dispatch = self
+        turn = None
         if size < 1:
             raise InputError("this cluster allows no job arrays (MaxArraySize=0); submit the runs one by one")
         for start in range(0, len(runs), size):
@@ -177,13 +217,43 @@ class Dispatch:
             folder.mkdir(parents=True)
             for index, run in enumerate(part):
                 (folder / str(index)).symlink_to(f"../../../../{run.id}")
-            script = self.script(home.name, folder, len(part), dependency)
-            job = sbatch(script)
-            for index, run in enumerate(part):
-                _note(run, job=f"{job}_{index}")
+            dependency = ",".join(filter(None, [self._dependency_now(), turn]))
+            script = dispatch.script(home.name, folder, len(part), dependency)
+            for run in part:
                 replace(run.dir / "job.sbatch", script)
-            if self.max_parallel:  # the limit holds within one array, so the arrays take turns
-                dependency = ",".join(filter(None, [self.dependency, f"afterany:{job}"]))
+            job = self._send(script, part, array=True)
+            if self.max_parallel:  # the limit holds within one array, so the arrays take turns, on one cluster
+                turn = f"afterany:{job.number}"
+                if job.cluster:
+                    dispatch = dataclasses.replace(self, profile=self.profile.with_flags({"clusters": job.cluster}))
+
+    def _send(self, script: str, runs: Sequence[Run], *, array: bool) -> JobId:
+        from tp.cluster.sbatch import NoAnswer, sbatch
+
+        indices: Sequence[int | None] = range(len(runs)) if array else [None]
+        try:
+            job = JobId.parse(sbatch(script))
+        except NoAnswer as error:
+            for run, index in zip(runs, indices, strict=True):
+                note_launch(run, unconfirmed=Unconfirmed(mark=error.mark, clusters=error.clusters, index=index))
+            name = (runs[0].record.sweep if array else None) or runs[0].id
+            raise JobError(f"{error}; {name} is kept, and `tp job status {name}` tells once Slurm answers") from None
+        for run, index in zip(runs, indices, strict=True):
+            note_launch(run, job=job.element(index), cluster=job.cluster)
+        self._catch_up(script, job.cluster)
+        return job
+
+    def _dependency_now(self) -> str | None:
+        """The run to follow may have gone on in a new job while this one's inputs were downloaded."""
+        job = self.after and Run(self.after.dir).launch.job
+        return f"afterok:{job}" if job else self.dependency
+
+    def _catch_up(self, script: str, cluster: str | None) -> None:
+        """Or it may have done so just before this job reached the queue, too early to take this job along."""
+        sent = re.search(r"^#SBATCH --dependency=afterok:(\w+)", script, re.MULTILINE)
+        new = self.after and Run(self.after.dir).launch.job
+        if sent and new and sent[1] != new:
+            patiently(lambda: dependents.redirect(slurm.current_user(), sent[1], new, cluster), for_seconds(_PATIENCE))
 
 
 def _next_array_folder(home: Path) -> Path:
@@ -191,17 +261,5 @@ def _next_array_folder(home: Path) -> Path:
 
 
 def submitted(run: Run) -> bool:
-    return bool(run.launch.job or run.launch.pid)
-
-
-def _note(run: Run, **handle: object) -> None:
-    *earlier, last = run.record.launches
-    run.save(run.record.but(launches=(*earlier, last.but(**handle))))
-
-
-def _user() -> str:
-    """For `squeue -u`. $USER can be another's after su."""
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return str(os.getuid())
+    """Also where it may have been."""
+    return bool(run.launch.job or run.launch.pid or run.launch.unconfirmed)

@@ -1,6 +1,5 @@
 """`tp doctor`'s checks on the login node."""
 
-import os
 import shutil
 import sys
 import tempfile
@@ -8,15 +7,13 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-import psutil
-
 from tp import __version__
 from tp.cluster import slurm, toolchain
 from tp.cluster.check import Check
+from tp.cluster.disks import Disk
 from tp.cluster.slurm import SlurmError
 
 _ENGINES = ("torch", "megatron-core", "vllm", "transformers")
-_NODE_LOCAL = {"tmpfs", "ext2", "ext3", "ext4", "xfs", "btrfs", "overlay"}
 
 
 def check_site(runs: Path | None, *, with_slurm: bool = True) -> Iterator[Check]:
@@ -48,20 +45,20 @@ def _slurm() -> Iterator[Check]:
 
 
 def _folder(runs: Path) -> Check:
-    existing = next(folder for folder in (runs, *runs.parents) if os.path.exists(folder)).resolve()
+    disk = Disk.under(runs)
     try:
-        with tempfile.TemporaryFile(dir=existing) as file:
+        with tempfile.TemporaryFile(dir=disk.folder) as file:
             file.write(b"tp")
     except OSError as error:
         return Check("runs", "failed", f"cannot write to {runs}: {error.strerror}; set TP_RUNS_DIR elsewhere")
-    free = shutil.disk_usage(existing).free / 2**30
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if existing.is_relative_to(mount.mountpoint)]
-    kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else "unknown"
-    place = f"{runs} ({kind}, {free:.0f} GiB free)"
-    if kind in _NODE_LOCAL and shutil.which("sbatch"):
+    free = disk.free_bytes / 2**30
+    place = f"{runs} ({disk.kind}, {free:.0f} GiB free)"
+    if disk.node_local and shutil.which("sbatch"):
         return Check("runs", "warning", f"{place} looks local to this machine; if nodes can't see it, set TP_RUNS_DIR")
     if free < 50:
         return Check("runs", "warning", f"{place} is small for checkpoints; set TP_RUNS_DIR to scratch storage")
+    if doubt := disk.quota_doubt():
+        return Check("runs", "note", f"{place}, but {doubt}")
     return Check("runs", "ok", place)
 
 

@@ -1,11 +1,11 @@
 """Warnings about where a job will run: the profile, its Python, and the disks."""
 
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from tp.cluster.disks import Disk
 from tp.config.node import printable
 from tp.config.schema import NotKnownYet
 from tp.config.validation import sections
@@ -19,6 +19,9 @@ from tp.loop.undeclared import as_method
 from tp.models import hub
 from tp.plan.workload import GIB
 from tp.rewards.config import RewardConfig
+
+_SMALL_QUOTA = 50 * GIB
+"""A run that needs less is not worth a word about quotas."""
 
 
 def site_warnings(runs: Sequence[CheckedRun], dispatch: Dispatch) -> list[str]:
@@ -69,9 +72,11 @@ def _inputs(run: CheckedRun) -> dict[str, Path]:
 
 def _disk_warnings(runs: Sequence[CheckedRun], folder: Path) -> list[str]:
     need = sum(run.fit.disk_bytes() for run in runs)
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    free = shutil.disk_usage(existing).free
-    if need <= free:
-        return []
+    disk = Disk.under(folder)
+    free = disk.free_bytes
     sizes = f"checkpoints may take {need / GIB:,.0f} GiB, and {printable(str(folder))} has {free / GIB:,.0f} GiB free"
-    return [f"warning: {sizes}; set TP_RUNS_DIR to a larger disk, or lower checkpointing.keep_top_k"]
+    if need > free:
+        return [f"warning: {sizes}; set TP_RUNS_DIR to a larger disk, or lower checkpointing.keep_top_k"]
+    if need > _SMALL_QUOTA and (doubt := disk.quota_doubt()):
+        return [f"note: {sizes}, but {printable(doubt)}"]
+    return []

@@ -28,7 +28,7 @@ class Ending:
 
     @property
     def timed_out(self) -> bool:
-        return self.allocation is not None and self.allocation.reason == "TimeLimit" and not self.preempted
+        return self.allocation is not None and self.allocation.timed_out
 
     @property
     def from_outside(self) -> bool:
@@ -44,10 +44,15 @@ def outcome_of(run: Run, folder: AttemptFolder, ending: Ending) -> tuple[Outcome
     if run.stop_request.exists():
         return "stopped", f"{STOPPED}, and then {error}" if error else STOPPED
     if ending.from_outside and not ending.timed_out:
-        # Never requeued from here, since it may be the user's scancel. After a pre-emption Slurm requeues the job.
+        # It may be the user's scancel, so it is requeued from here only where Slurm has logged another cause.
         if run.launch.local:
             return "stopped", "interrupted"
-        return "terminated", _ENDED_BY.get(logged_state(run) or "", "ended by Slurm")
+        state = logged_state(run)
+        if state == "PREEMPTED" and ending.allocation and not ending.allocation.requeueable:
+            return "requeued", "requeued after pre-emption"  # Slurm will not do that for this job
+        if state == "TIMEOUT" and ending.allocation is None:
+            return "requeued", "requeued at its time limit"
+        return "terminated", _ENDED_BY.get(state or "", "ended by Slurm")
     if error and not ending.preempted:
         return "failed", error
     if folder.has("pruned"):

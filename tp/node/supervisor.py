@@ -14,25 +14,26 @@ from contextlib import suppress
 from pathlib import Path
 
 from tp.cluster import slurm
-from tp.cluster.durations import warning_lead
-from tp.cluster.slurm import Allocation, SlurmError
+from tp.cluster.patience import Patience, for_seconds, patiently, tries
+from tp.cluster.slurm import Allocation, SlurmBusy, SlurmError
 from tp.errors import InputError, JobError
+from tp.node.clock import JobClock
 from tp.node.logger_process import LoggerProcesses
 from tp.node.outcome import Ending, outcome_of
+from tp.node.requeue import Requeue, own_cluster, own_job
 from tp.process.children import Child
+from tp.runs import log
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.init_from import adopt_weights
 from tp.runs.log import say
+from tp.runs.lookup import note_launch
 from tp.runs.records import Attempt, History, Outcome
 from tp.runs.run import Run
 from tp.runs.status import STOPPED
 
-_TICK = 60
-"""Slurm may send its warning this much too early."""
-_MARGIN = 3
-"""Ranks that have not saved this long before the end are killed, so that there is time to requeue."""
-_REFRESH = 120
-"""How often Slurm is asked whether the time limit has been changed."""
+_LOOPBACK = "127.0.0.1"
+_ASK_AT_END = 120
+"""How long the record of an attempt's end may wait for a busy controller."""
 _LINGER = 10
 """How long the other ranks may outlive a failed one."""
 _LOGGERS_BRIEF, _LOGGERS_LONG = 20, 100
@@ -45,7 +46,7 @@ class Supervisor:
         self._earlier = run.history().attempts
         self._folder = run.attempt(len(self._earlier))
         self._through_srun = Path(command[0]).name == "srun"
-        self._job = None if run.launch.local else _own_job()
+        self._job = None if run.launch.local else own_job()
         # A local run inside salloc is never requeued, but it ends with that allocation.
         self._timed_job = self._job or (os.environ.get("SLURM_JOB_ID") if self._through_srun else None)
         self._attempt = Attempt(
@@ -54,7 +55,8 @@ class Supervisor:
             nodes=os.environ["SLURM_JOB_NODELIST"] if self._through_srun else socket.gethostname(),
         )
         self._signals: set[int] = set()
-        self._halt_at = self._kill_at = self._limit_at = self._refresh_at = math.inf
+        self._kill_at = math.inf
+        self._clock = JobClock(self._timed_job, run.launch.warning, self._folder)
         self._loggers = LoggerProcesses(run, len(self._earlier))
         for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda number, _: self._signals.add(number))
@@ -77,6 +79,8 @@ class Supervisor:
         return 0 if outcome == "completed" else 1  # a job that waits on this one starts only after 0
 
     def _try(self) -> tuple[Outcome, str]:
+        if self._run.launch.unconfirmed:
+            note_launch(self._run, job=self._job, cluster=own_cluster(self._run.launch), unconfirmed=None)
         self._attempt = self._attempt.but(checkpoint=self._checkpoint())
         self._folder.create()
         self._record()
@@ -86,34 +90,85 @@ class Supervisor:
             return "stopped", STOPPED
         self._check_progress(self._earlier)
         adopt_weights(self._run)
-        self._schedule(self._allocation())
-        ranks = self._start()
+        self._clock.set(self._allocation(self._may_start))
         self._loggers.start()
-        try:
-            killed = self._watch(ranks)
-        finally:
-            self._end(ranks)
-        code = max(abs(rank.returncode or 0) for rank in ranks)
-        ending = Ending(code=code, killed=killed, terminated=self._terminated, allocation=self._allocation())
+        code, killed = self._run_ranks()
+        # How the job stands with Slurm matters only where the ranks have not simply finished.
+        finished = code == 0 and not killed and not self._folder.has("interrupted")
+        allocation = None if finished else self._allocation(self._while_alive(_ASK_AT_END))
+        ending = Ending(code=code, killed=killed, terminated=self._terminated, allocation=allocation)
         outcome, reason = outcome_of(self._run, self._folder, ending)
         if outcome == "requeued":
-            self._check_progress([*self._earlier, self._attempt])
-            self._record(outcome, reason)  # first, since Slurm ends a job that it requeues
-            self._await_loggers(outcome, 0 if self._terminated else _LOGGERS_BRIEF)
-            self._requeue(timed_out=ending.timed_out)
+            return self._requeue(reason)
         return outcome, reason
 
-    def _await_loggers(self, outcome: Outcome, seconds: float) -> None:
-        self._loggers.finish(outcome, min(time.monotonic() + seconds, self._limit_at))
+    def _requeue(self, reason: str) -> tuple[Outcome, str]:
+        self._check_progress([*self._earlier, self._attempt])
+        self._record("requeued", reason)  # first, since Slurm ends a job that it requeues
+        self._await_loggers("requeued", 0 if self._terminated else _LOGGERS_BRIEF)
+        # Only the controller ends a job, so there is time for as long as it is away.
+        try:
+            new_job = Requeue(self._run, self._job or "", lambda: not self._stop_requested).go()
+        except JobError:
+            if not self._stop_requested:
+                raise
+            return "stopped", STOPPED
+        return "requeued", f"{reason}, as job {new_job}" if new_job else reason
 
-    def _start(self) -> list[Child]:
+    def _await_loggers(self, outcome: Outcome, seconds: float) -> None:
+        self._loggers.finish(outcome, min(time.monotonic() + seconds, self._clock.limit_at))
+
+    def _run_ranks(self) -> tuple[int, bool]:
+        """Their worst exit status, and whether they were given up on."""
+        try:
+            env = patiently(self._environment, self._may_start)
+        except SlurmBusy:
+            return 1, True
+        for _ in tries(self._may_start):
+            logged = log.size(self._run)
+            ranks = self._start(env)
+            try:
+                killed = self._watch(ranks)
+            finally:
+                self._clock.close()
+                self._end(ranks)
+            code = max(abs(rank.returncode or 0) for rank in ranks)
+            if killed or code == 0 or not self._turned_away(logged):
+                return code, killed
+            say("srun got no answer from Slurm, and will be started again")
+        return 1, True
+
+    def _turned_away(self, logged: int) -> bool:
+        """Whether srun gave up on a busy controller before any rank began."""
+        began = self._folder.has("port") or self._folder.first_failure() is not None
+        return not began and bool(slurm.BUSY.search(log.srun_errors(self._run, logged)))
+
+    def _may_start(self) -> bool:
+        return not (self._terminated or self._stop_requested) and time.monotonic() < self._clock.halt_at
+
+    def _while_alive(self, seconds: float) -> Patience:
+        in_time = for_seconds(seconds)
+        return lambda: in_time() and not (self._terminated or self._stop_requested)
+
+    def _environment(self) -> dict[str, str]:
+        """Addresses are looked up here, since a rank's container has no Slurm commands."""
         launch = self._run.launch
-        first, last = slurm.end_addresses(self._attempt.nodes) if launch.nodes > 1 else ("127.0.0.1", "127.0.0.1")
-        env = {**os.environ, "TP_ATTEMPT": str(len(self._earlier)), "MASTER_ADDR": first, "TP_LAST_ADDR": last}
+        env = {**os.environ, "TP_ATTEMPT": str(len(self._earlier)), "MASTER_ADDR": _LOOPBACK, "TP_LAST_ADDR": _LOOPBACK}
         env["TP_RANKS_PER_NODE"] = str(launch.ranks // launch.nodes)
+        if launch.nodes > 1:
+            env["MASTER_ADDR"], env["TP_LAST_ADDR"] = slurm.end_addresses(self._attempt.nodes)
+        if self._job and self._run.record.entry:  # such as a server, which must say where it is reached
+            env["TP_FIRST_ADDR"] = slurm.address(os.environ["SLURMD_NODENAME"])
+        return env
+
+    def _start(self, env: dict[str, str]) -> list[Child]:
         if self._through_srun:
-            return [Child(self._command, env, orphaned=signal.SIGTERM)]
-        each = (env | {"TP_LOCAL_RANK": str(rank)} for rank in range(launch.ranks))
+            # A busy controller may make a step after srun has given up on it. srun then asks for another, which would
+            # wait for ever for the CPUs of the first.
+            exclusive = any(word.startswith("--exclusive") for word in self._command)  # srun refuses the two together
+            overlap = {} if exclusive else {"SLURM_OVERLAP": "1"}
+            return [Child(self._command, env | overlap, orphaned=signal.SIGTERM)]
+        each = (env | {"TP_LOCAL_RANK": str(rank)} for rank in range(self._run.launch.ranks))
         return [Child(self._command, own, orphaned=signal.SIGHUP) for own in each]
 
     def _watch(self, ranks: Sequence[Child]) -> bool:
@@ -124,14 +179,10 @@ class Supervisor:
             names = os.listdir(self._folder.dir)
             if signal.SIGUSR2 in self._signals:
                 self._signals.discard(signal.SIGUSR2)
-                self._warned()
-            elif now >= self._halt_at:
-                self._schedule(self._allocation())  # the limit may have been raised since
-                if self._halt_at < now + _MARGIN:
-                    self._halt()
-            elif now >= self._refresh_at:
-                self._schedule(self._allocation())
-            if not stopping and (self._terminated or self._run.stop_request.name in os.listdir(self._run.dir)):
+                self._clock.warn()
+            if self._clock.calls_halt():
+                self._halt()
+            if not stopping and (self._terminated or self._stop_requested):
                 stopping = True
                 self._folder.raise_flag("halt")
                 # A method that has not yet looked for the flag has not finished a step, so it has nothing to save.
@@ -142,7 +193,7 @@ class Supervisor:
                 if not self._through_srun:  # srun does this itself
                     for rank in running:
                         rank.terminate()
-            if now >= min(self._kill_at, self._limit_at) or "abort" in names:
+            if now >= min(self._kill_at, self._clock.limit_at) or "abort" in names:
                 return True
             running[0].ended(within=0.5)
         return False
@@ -161,26 +212,7 @@ class Supervisor:
             for rank in running:
                 rank.end(patience=_LINGER)
 
-    def _schedule(self, allocation: Allocation | None) -> None:
-        """tp keeps the time itself, since Slurm's warning comes on a coarse tick. The ranks are told the limit too."""
-        now = time.monotonic()
-        self._refresh_at = now + _REFRESH
-        if allocation is None:
-            return
-        end = math.inf if allocation.left is None else now + allocation.left
-        self._halt_at = end - warning_lead(self._run.launch.warning, allocation.limit)
-        self._limit_at = end - _MARGIN
-        with suppress(OSError):  # a full disk is for the checkpoint to report
-            self._folder.set_deadline(None if allocation.left is None else time.time() + allocation.left - _MARGIN)
-
-    def _warned(self) -> None:
-        allocation = self._allocation()
-        self._schedule(allocation)
-        if allocation is None or allocation.preempted or self._halt_at > time.monotonic() + _TICK:
-            self._halt()
-
     def _halt(self) -> None:
-        self._halt_at = math.inf
         if not self._folder.has("halt"):
             say("the job is about to end, so the ranks are to save and stop")
             self._folder.raise_flag("halt")
@@ -194,27 +226,18 @@ class Supervisor:
                 "resume it with a longer --time, or on a partition that is not pre-empted"
             )
 
-    def _requeue(self, *, timed_out: bool) -> None:
-        # With Incomplete, Slurm leaves a job alone that the user has cancelled in the meantime.
-        for tries_left in (2, 1, 0):
-            try:
-                slurm.call("scontrol", "requeue", *([] if timed_out else ["Incomplete"]), self._job or "")
-                return
-            except SlurmError as error:
-                allocation = self._allocation()
-                if allocation is not None and allocation.state != "RUNNING":
-                    return  # Slurm has requeued it, or the user has cancelled it
-                if not tries_left:
-                    raise JobError(f"Slurm would not requeue it ({error}); go on with `tp job resume`") from None
-                time.sleep(2)
-
     @property
     def _terminated(self) -> bool:
         return bool(self._signals - {signal.SIGUSR2})
 
-    def _allocation(self) -> Allocation | None:
-        with suppress(SlurmError):
-            return slurm.allocation(self._timed_job) if self._timed_job else None
+    @property
+    def _stop_requested(self) -> bool:
+        return self._run.stop_request.name in os.listdir(self._run.dir)
+
+    def _allocation(self, patience: Patience) -> Allocation | None:
+        if job := self._timed_job:
+            with suppress(SlurmError):
+                return patiently(lambda: slurm.allocation(job), patience)
         return None
 
     def _checkpoint(self) -> int | None:
@@ -224,13 +247,6 @@ class Supervisor:
     def _record(self, outcome: Outcome | None = None, reason: str = "") -> None:
         attempt = self._attempt.but(ended=time.time(), outcome=outcome, reason=reason) if outcome else self._attempt
         History(attempts=(*self._earlier, attempt)).write(self._run.dir / "history.json")
-
-
-def _own_job() -> str:
-    """One element of an array has the array's id as its own, and requeueing that id would requeue them all."""
-    if "SLURM_ARRAY_TASK_ID" in os.environ:
-        return "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
-    return os.environ["SLURM_JOB_ID"]
 
 
 def main() -> None:

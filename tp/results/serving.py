@@ -8,7 +8,6 @@ import time
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection
 
-from tp.cluster import slurm
 from tp.errors import Interrupted, JobError
 from tp.node.placement import reserve_port
 from tp.process.children import Child
@@ -35,7 +34,7 @@ def run(job: Job) -> None:
 def _serve(job: Job, own: Run) -> None:
     task = Serving.of(job.dir)
     weights = Weights.of(task.subject)
-    host = "127.0.0.1" if own.launch.local else slurm.address(os.environ["SLURMD_NODENAME"])
+    host = "127.0.0.1" if own.launch.local else os.environ["TP_FIRST_ADDR"]
     with ExitStack() as stack:
         folder = job.dir / "model" if weights.checkpoint else weights.folder
         if weights.checkpoint:

@@ -7,6 +7,16 @@ from pydantic import Field
 from tp.runs.files import Part, Record
 
 
+class Unconfirmed(Part):
+    """How to find a job whose sbatch got no answer."""
+
+    mark: str
+    """A part of the path of the script that was sent."""
+    clusters: str | None = None
+    index: int | None = None
+    """In its array."""
+
+
 class Launch(Part):
     """One `tp submit` or `tp job resume`: a Slurm job, or a process on some machine."""
 
@@ -30,12 +40,15 @@ class Launch(Part):
     exported: tuple[str, ...] = ()
     """The names in the profile's ``env``."""
     site: dict[str, str] = Field(default={})
-    """The ``--time``, ``--partition`` and ``--account`` that were given, which a resume keeps."""
+    """The ``--time``, ``--partition``, ``--account`` and SLURM_CLUSTERS that were given, which a resume keeps."""
     local: bool = False
     """Whether it was started without sbatch."""
     trace: bool = False
     job: str | None = None
-    """Slurm's id, such as ``81`` or ``81_3``."""
+    """Slurm's id, such as ``81`` or ``81_3``. Where the site forbids requeueing, it changes with each attempt."""
+    cluster: str | None = None
+    """The job's, where it was sent to a named one."""
+    unconfirmed: Unconfirmed | None = None
     host: str | None = None
     pid: int | None = None
 
@@ -61,7 +74,7 @@ class EarlyStop(Part):
 
 
 class RunRecord(Record):
-    """``run.json``, written by the command that submits."""
+    """``run.json``, written by the command that submits. While the job runs, only its supervisor changes it."""
 
     experiment: str
     method: str

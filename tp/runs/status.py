@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tp.cluster import slurm
-from tp.cluster.slurm import SlurmError, SlurmJob
+from tp.cluster.slurm import SlurmJob
 from tp.errors import InputError
 from tp.runs.log import last_words, logged_state
+from tp.runs.lookup import Sighting, look_up
 from tp.runs.records import Attempt, Launch
 from tp.runs.run import Run
 
@@ -76,21 +76,12 @@ def status(run: Run) -> Status:
 
 
 def statuses(runs: Sequence[Run]) -> list[Status]:
-    """Calls Slurm at most twice, and not at all where every run has recorded its end."""
+    """Asks Slurm about all runs together, and not at all where every run has recorded its end."""
     known = [recorded(run) for run in runs]
-    open_launches = [run.launch for run, found in zip(runs, known, strict=True) if found is None]
-    trouble = ""
-    try:
-        jobs = _ask_slurm([launch for launch in open_launches if launch.job])
-    except SlurmError as error:
-        jobs = {}
-        trouble = str(error)
-    jobs |= {_handle(launch): _ask_machine(launch) for launch in open_launches if launch.pid}
+    open_runs = [run for run, found in zip(runs, known, strict=True) if found is None]
+    sightings = dict(zip(open_runs, look_up([run.launch for run in open_runs]), strict=True))
     # The records are read again, since a job may have ended while we asked.
-    return [
-        found or recorded(run) or _observed(run, jobs.get(_handle(run.launch)), trouble)
-        for run, found in zip(runs, known, strict=True)
-    ]
+    return [found or recorded(run) or _sighted(run, sightings[run]) for run, found in zip(runs, known, strict=True)]
 
 
 def current_attempt(run: Run) -> Attempt | None:
@@ -111,16 +102,22 @@ def recorded(run: Run) -> Status | None:
     return None
 
 
-def _handle(launch: Launch) -> str:
-    return launch.job or f"{launch.host}:{launch.pid}:{launch.time}"
+def _sighted(run: Run, sighting: Sighting) -> Status:
+    if run.launch.pid:
+        return _observed(run, _ask_machine(run.launch), "")
+    if (sighting.job is None or sighting.job.over) and (later := _handed_over(run)):
+        return status(later)
+    return _observed(run, sighting.job, str(sighting.error or ""))
 
 
-def _ask_slurm(launches: Sequence[Launch]) -> dict[str, SlurmJob]:
-    if not launches:
-        return {}
-    jobs = slurm.queued({launch.user for launch in launches})
-    gone = {_handle(launch) for launch in launches} - jobs.keys()
-    return (slurm.accounted(gone) if gone else {}) | jobs
+def _handed_over(run: Run) -> Run | None:
+    """The run as it is now, if a new job has taken the place of the one that was asked about."""
+    now = Run(run.dir)
+    try:
+        same_launch = len(now.record.launches) == len(run.record.launches)
+    except (InputError, OSError):
+        return None
+    return now if same_launch and now.launch != run.launch else None
 
 
 def _ask_machine(launch: Launch) -> SlurmJob:
@@ -142,10 +139,12 @@ def _observed(run: Run, job: SlurmJob | None, trouble: str) -> Status:
     attempt = current_attempt(run)
     stopping = run.stop_request.exists()
     started = attempt is not None and attempt.outcome is None
-    if job is None and not run.launch.job and not run.launch.pid:
-        return _unsubmitted(run, stopping)
     if job is None and trouble:
         return Status("running" if started else "pending", f"as far as its records tell, since {trouble}")
+    if job is None and not run.launch.job and not run.launch.unconfirmed:
+        return _unsubmitted(run, stopping)
+    if job is None and not run.launch.job and not started and not stopping:
+        return Status("stopped", "sbatch got no answer, and Slurm has no such job; go on with `tp job resume`")
     if job is None or job.over:
         return Status("stopped", STOPPED) if stopping else _ended(run, attempt, job)
     if stopping:
