@@ -77,3 +77,11 @@ def test_options_are_validated_like_any_key(tp, experiment, tried):
     made.config_file.write_text(made.config_file.read_text().replace("pattern", "patern"))
     code, _, err = tp("validate", "x")
     assert code == 2 and "config.yaml:5" in err and "rewards.1.options.patern" in err and "did you mean pattern" in err
+
+
+def test_the_summary_leaves_errors_out_and_the_first_has_a_traceback(tp, lab, tried):
+    (lab.root / "common/rewards/number.py").write_text("def reward(completion): return int(completion.text)")
+    tried.write_text("completion\n4\nx\ny\n2\n")
+    _, out, err = tp("score", tried, "--reward", "common/rewards/number.py")
+    assert "4 rows: mean 3, least 2, most 4; 2 error(s)" in out
+    assert err.count("Traceback") == 1

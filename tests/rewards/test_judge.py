@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tp import Completion
+from tp.errors import JobError
 from tp.rewards.config import RewardConfig, ScoringConfig
 from tp.rewards.scorer import Scorer
 
@@ -56,3 +57,34 @@ def test_what_the_judge_is_told(judge, monkeypatch):
     assert (request["model"], request["max_tokens"], request["temperature"]) == ("parrot", 9, 0)
     assert instructions.startswith("Be {kind}.") and "0 to 5" in instructions
     assert "user: Why {x}?" in material and "Because" in material and material.count("</response>") == 1
+
+
+def test_a_reasoning_model_is_asked_in_its_own_terms(judge, capfd):
+    scores, requests = judge([Completion("reasoning. Score: 6")] * 12, max_tokens=900, reasoning_effort="low")
+    assert [score.total for score in scores] == [0.6] * 12
+    sent = {name: value for name, value in requests[-1][2].items() if name != "messages"}
+    assert sent == {"model": "parrot", "max_completion_tokens": 900, "reasoning_effort": "low"}
+    assert len(requests) <= 12 + 2 * 4  # only the four that began together were refused
+    assert capfd.readouterr().err.count("refuses temperature 0") == 1
+
+
+def test_a_temperature_that_was_chosen_is_not_dropped(judge):
+    with pytest.raises(JobError, match=r"does not support 0\.5.*set the judge's temperature to null"):
+        judge([Completion("reasoning. Score: 6")], temperature=0.5)
+
+
+def test_replies_in_parts_refusals_and_truncation(judge, endpoint):
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Score: 1"}]}
+    parts = [{"type": "text", "text": "Score: "}, {"type": "text", "text": "9"}, thought]
+    failures = {
+        "refused to grade: 'Sorry.'": {"message": {"content": None, "refusal": "Sorry."}},
+        "refused to grade: 'No.'": {"message": {"content": [{"type": "refusal", "refusal": "No."}]}},
+        "truncated; raise its max_tokens": {"message": {"content": "Score: 1"}, "finish_reason": "length"},
+        "content filter": {"message": {"content": ""}, "finish_reason": "content_filter"},
+    }
+    choices = [{"message": {"content": parts}, "finish_reason": "stop"}, *failures.values()]
+    endpoint.script = lambda request: ("choice", choices[int(parrot(request)[1])])
+    (graded, *failed), _ = judge([Completion(str(number)) for number in range(len(choices))])
+    assert (graded.total, graded.error) == (0.9, None)
+    for score, cause in zip(failed, failures, strict=True):
+        assert cause in score.error and score.left_out

@@ -5,6 +5,7 @@ import math
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import click
@@ -13,6 +14,7 @@ from pydantic import TypeAdapter
 from tp.cli.data import source_config
 from tp.cli.terminal import plain
 from tp.config.schema import Context
+from tp.config.secrets import masked
 from tp.data.config import TokenizerConfig
 from tp.data.files import find_files
 from tp.data.tokens import ChatTokenizer
@@ -72,9 +74,10 @@ def score(
         raise InputError(f"{file}: has no rows")
     groups = read_groups(files, encoding, _tokenizer(model, chat_template, context) if model else None, [])
     totals = list[float]()
+    scored = list[float]()
     errors = list[str]()
     try:
-        with Scorer([reward], ScoringConfig(timeout_seconds=timeout), context) as scorer:
+        with Scorer([reward], ScoringConfig(timeout_seconds=timeout), context, _show_traceback) as scorer:
             while batch := list(islice(groups, _GROUPS_AT_ONCE)):
                 results = scorer.score([[completion for _, completion in group] for group in batch])
                 for group, scores in zip(batch, results, strict=True):
@@ -82,7 +85,10 @@ def score(
                         if not as_json and len(totals) < shown:
                             click.echo(_line(origin, completion, result))
                         totals.append(result.total)
-                        errors += [f"{origin}: {result.error}"] if result.error else []
+                        if result.error:
+                            errors.append(f"{origin}: {result.error}")
+                        else:
+                            scored.append(result.total)
     except JobError as error:
         raise InputError(plain(f"{file}: {error}")) from None
     for note in notes + errors[:_ERRORS_SHOWN]:
@@ -90,8 +96,17 @@ def score(
     if as_json:
         click.echo(json.dumps(totals))
     if errors or not as_json:
-        summary = f"{total:,} rows: mean {sum(totals) / total:.4g}, least {min(totals):.4g}, most {max(totals):.4g}"
-        click.echo(f"{summary}; {len(errors):,} error(s), which score 0", err=as_json)
+        summary = f"{total:,} rows: mean {fmean(scored):.4g}, least {min(scored):.4g}, most {max(scored):.4g}"
+        if errors:
+            summary += f"; {len(errors):,} error(s), which these numbers leave out"
+        if as_json:
+            summary += ", and the list has as 0"
+        click.echo(summary, err=as_json)
+
+
+def _show_traceback(reward: str, text: str) -> None:
+    for line in (f"The first failure of {reward}:", *masked(text).splitlines()):
+        click.echo(plain(line), err=True)
 
 
 def _tokenizer(model: str, chat_template: str | None, context: Context) -> ChatTokenizer:

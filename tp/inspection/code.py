@@ -115,7 +115,9 @@ class RewardTrial:
         if "KeyError" in error and row.messages:
             error += f"; besides prompt and answer, that row has the columns {list(row.extra)}"
         if ever_worked:
-            message = f"{self._config.name} fails on some replies{place}, which then score 0: {error}"
+            message = f"{self._config.name} fails on some replies{place}: {error}"
+            if self._config.on_error != "zero":
+                message += "; if such a reply is wrong, return 0 for it, or give the reward on_error: zero"
             return Finding(self._key, message, warning=True)
         return failure(self._key, f"{self._config.name} fails{place}: {error}", error, nodes_differ=self._nodes_differ)
 

@@ -3,12 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from tp.config.node import printable
-from tp.config.secrets import masked
 from tp.device import world
-from tp.runs.log import say
-
-_LONGEST_REASON = 300
+from tp.rewards.failures import say_failures
 
 
 def log_failures(step: int, split: str, outcomes: Mapping[str, Sequence[str | None]]) -> None:
@@ -18,7 +14,4 @@ def log_failures(step: int, split: str, outcomes: Mapping[str, Sequence[str | No
     for kind in outcomes:
         tries = sum(theirs[kind][0] for theirs in everyones)
         errors = sum((theirs[kind][1] for theirs in everyones), Counter[str]())
-        if errors:
-            reason = printable(masked(" ".join(errors.most_common(1)[0][0].split())))[:_LONGEST_REASON]
-            when = f"step {step}" if split == "train" else f"the validation at step {step}"
-            say(f"warning: in {when}, {errors.total()} of {tries} {kind}. The commonest error: {reason}")
+        say_failures(step, split, kind, errors, tries)

@@ -10,6 +10,8 @@ from tp.process.children import Child
 
 START_SECONDS = 600
 """Time to import the code, on a file system that a thousand ranks are reading."""
+WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+"""Slurm sends these to every process, while the job still has a step to finish."""
 # A new interpreter: a fork would copy the trainer, and multiprocessing's spawn would import the main module again.
 _PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from {} import serve; serve(int(sys.argv[1]))"
 
@@ -28,7 +30,7 @@ def spawn(module: str) -> tuple[Child, Connection]:
 
 
 def connect(descriptor: int) -> Connection:
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: None)  # Slurm warns every process, and the job still has a step to finish
+    for number in WARNINGS:
+        signal.signal(number, lambda *_: None)
     os.set_inheritable(descriptor, False)
     return Connection(descriptor)

@@ -1,8 +1,9 @@
 """The job of `tp eval`: samples with vLLM, scores with the rewards, and keeps every sample."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -27,7 +28,9 @@ from tp.results.settings import EvalConfig, on_own_data, settings
 from tp.results.statistics import summary
 from tp.results.tasks import Evaluation
 from tp.results.weights import FrozenPolicy, Weights
+from tp.rewards.failures import say_failures
 from tp.rewards.scorer import Score, Scorer
+from tp.rewards.tracebacks import log_traceback
 from tp.rollout.episode import Episode, score_episodes
 from tp.rollout.runner import EnvironmentRunner, requests_for, respond
 from tp.runs.job import Job
@@ -68,7 +71,8 @@ def run(job: Job) -> None:
     metrics = dict[str, float]()
     job.rewind(-1)
     environment = EnvironmentRunner(config.environment, context) if config.environment else nullcontext()
-    with Scorer(config.rewards, config.scoring, context) as scorer, environment as runner:
+    scorer = Scorer(config.rewards, config.scoring, context, partial(log_traceback, job))
+    with scorer, environment as runner:
         sampler = LocalSampler(trained, tokenizer, generation, length, Clock(job.beat), Engine(setup, Colocation()))
         samplers = {"eval": sampler}
         if task.base:
@@ -103,13 +107,20 @@ def _score(
     mark = (full_marks if options.pass_mark is None else options.pass_mark) - 1e-9
 
     def record(p: EncodedRow[list[int]], episode: Episode, score: Score) -> tuple[dict[str, Any], dict[str, float]]:
-        """The sample as it is kept, and the numbers that are averaged. One whose environment failed is not correct."""
+        """The sample as it is kept, and the numbers that are averaged.
+
+        One without a reward is not correct. To drop it would compare two models on different rows, and flatter the
+        one whose answers cannot be read.
+        """
         texts = episode.transcript()
         numbers = episode.numbers() if runner else {}
         if not runner:
             texts = {"prompt": sampler.tokenizer.decode(p.tokens), "completion": episode.turns[0].text}
-        if scored := episode.end != "error":
-            numbers |= {"reward": score.total, "truncated": episode.truncated, "reward_errors": score.error is not None}
+        if episode.end != "error":
+            numbers |= {"truncated": episode.truncated, "reward_errors": score.error is not None}
+        scored = not score.left_out
+        if scored:
+            numbers |= {"reward": score.total}
         sample = {"split": split, "row": p.number, **texts, "answer": p.example.answer, "reward": numbers.get("reward")}
         sample |= {"correct": scored and score.total >= mark, "error": score.error, "truncated": episode.truncated}
         return sample, numbers
@@ -119,6 +130,7 @@ def _score(
     batch = max(1, _IN_FLIGHT // size) * job.world_size
     play = runner.play if runner else respond
     correct: list[int] = []
+    unscored = Counter[str]()
     values: dict[str, list[float]] = defaultdict(list)
     while len(correct) < limit and (prompts := loader.take(min(batch, limit - len(correct)))) is not None:
         tasks = [task_of(p.example, options.seed, True, p.number) for p in prompts]
@@ -137,10 +149,13 @@ def _score(
         job.log_samples(step, (sample for group in everyones for sample, _ in group))
         for group in everyones:
             correct.append(sum(sample["correct"] for sample, _ in group))
+            unscored.update(sample["error"] for sample, numbers in group if "reward" not in numbers)
             for name, value in (item for _, numbers in group for item in numbers.items()):
                 values[name].append(value)
         if any(world.gather(job.stop_requested())):
             raise Interrupted
+    if job.rank == 0:
+        say_failures(step, split, "samples could not be scored, and are not correct", unscored, len(correct) * size)
     averages = {name: fmean(some) for name, some in values.items()}
     return summary(correct, size) | averages | {"prompts": len(correct), "dropped_rows": loader.dropped}
 

@@ -1,13 +1,16 @@
 """Which rewards score a completion, and how they are run."""
 
-from typing import Any
+from typing import Any, Literal
 
+from tp.config.changes import changed_in
 from tp.config.schema import Context, Section, setting
 from tp.extend.naming import names_code, suggest_component
 from tp.extend.options import ComponentConfig
 from tp.extend.registry import components, load, missing
 from tp.extend.reward import Reward
 from tp.rewards.from_source import FOLDER, read_reward
+
+OnError = Literal["leave_out", "zero"]
 
 
 def find_reward(name: str, context: Context) -> tuple[Reward, type[Section]]:
@@ -28,6 +31,7 @@ class RewardConfig(ComponentConfig):
     options: dict[str, Any] = setting({}, "The reward's own settings.")
     label: str | None = setting(None, "The name in the metrics; null is the reward's own.", pattern=r"^[\w.-]+$")
     timeout_seconds: float | None = setting(None, "The time limit; null is scoring.timeout_seconds.", gt=0, le=1e5)
+    on_error: OnError | None = setting(None, "What a failed call of this reward means; null is scoring.on_error.")
 
     def find(self, context: Context) -> tuple[Reward, type[Section]]:
         return find_reward(self.name, context)
@@ -41,6 +45,16 @@ class ScoringConfig(Section):
         None, "A rank's processes for each reward; null is its cores, up to 8.", ge=1, also=["env.math.num_workers"]
     )
     concurrency: int = setting(32, "Calls of an async reward that a rank has in flight.", ge=1)
+    on_error: OnError = changed_in(
+        "tp/grpo",
+        "1.1",
+        setting(
+            "leave_out",
+            "When a reward fails or times out, leave_out drops the completion from its group's baseline and from the "
+            "loss. zero counts that reward as 0.",
+        ),
+        before="zero",
+    )
     max_errors_in_a_row: int = setting(
         16, "The run stops once a reward has failed on this many completions in a row, in whole batches.", ge=1
     )

@@ -58,8 +58,15 @@ class JudgeOptions(Section):
     )
     max_score: float = setting(10, "The judge grades from 0 to this, and the grade is divided by it.", gt=0)
     api_key_env: KeyVariable | None = setting(None, "The environment variable that holds the key; null sends none.")
-    temperature: float | None = setting(0.0, "The judge's temperature; null is the endpoint's own.", ge=0)
-    max_tokens: int | None = setting(None, "Most tokens in the judge's reply; null is the endpoint's own.", ge=1)
+    temperature: float | None = setting(
+        0.0, "The judge's temperature; null is the endpoint's own. So is 0, for a model that refuses it.", ge=0
+    )
+    max_tokens: int | None = setting(
+        None, "Most tokens in the judge's reply, with its reasoning; null is the endpoint's own.", ge=1
+    )
+    reasoning_effort: str | None = setting(
+        None, "How long a reasoning model thinks, such as low or high; null is the endpoint's own.", min_length=1
+    )
     retries: int = setting(3, "Further tries when the endpoint is busy or out of reach.", ge=0)
 
     def check(self, context: Context) -> Iterable[Finding]:

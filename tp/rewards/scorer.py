@@ -1,7 +1,6 @@
 """Scores groups of completions with all of a run's rewards."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
@@ -10,6 +9,7 @@ from typing import Self
 from tp.config.schema import Context
 from tp.errors import JobError
 from tp.extend.reward import Completion
+from tp.process.cores import own_cores
 from tp.rewards.config import RewardConfig, ScoringConfig
 from tp.rewards.pool import RewardPool
 from tp.rewards.worker import Spec
@@ -25,6 +25,16 @@ class Score:
     """Each reward's own value, before its weight. One that failed gives 0."""
     error: str | None = None
     """Why a reward failed. A wrong answer is not an error."""
+    left_out: bool = False
+    """The total is not known, and must not be trained on or averaged."""
+
+
+def reward_failures(scores: Sequence[Score]) -> dict[str, list[str | None]]:
+    """Each score's error or None, under the log's words for what became of its completion."""
+    return {
+        "completions made a reward fail, and are left out": [one.error if one.left_out else None for one in scores],
+        "completions made a reward fail, which counts as 0": [None if one.left_out else one.error for one in scores],
+    }
 
 
 @dataclass
@@ -32,6 +42,8 @@ class _Part:
     name: str
     weight: float
     pool: RewardPool
+    leaves_out: bool
+    traceback_shown: bool = False
     succeeded: bool = False
     errors_in_a_row: int = 0
     last_error: str = ""
@@ -59,15 +71,22 @@ class _Part:
 class Scorer:
     """A context manager that owns the worker processes. Any one thread may use it."""
 
-    def __init__(self, rewards: Sequence[RewardConfig], config: ScoringConfig, context: Context) -> None:
+    def __init__(
+        self,
+        rewards: Sequence[RewardConfig],
+        config: ScoringConfig,
+        context: Context,
+        show_traceback: Callable[[str, str], None] | None = None,
+    ) -> None:
+        """``show_traceback`` gets a reward's name and its first traceback."""
+        self._show_traceback = show_traceback
         self._rewards = rewards
         self._config = config
         self._context = context
         self._parts: list[_Part] = []
 
     def __enter__(self) -> Self:
-        cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        size = self._config.num_workers or min(max(cores, 1), _MOST_WORKERS)
+        size = self._config.num_workers or min(own_cores(), _MOST_WORKERS)
         with ExitStack() as pools:
             for entry in self._rewards:
                 reward, options = entry.load(self._context)
@@ -80,7 +99,10 @@ class Scorer:
                     name, Spec(reward.function, options, reward.group, seconds), size, self._config.concurrency
                 )
                 pools.callback(pool.close)
-                self._parts.append(_Part(name, entry.weight, pool))
+                on_error = entry.on_error or self._config.on_error
+                # A reward of weight 0 is only logged, so the total is known without it.
+                leaves_out = on_error == "leave_out" and entry.weight != 0
+                self._parts.append(_Part(name, entry.weight, pool, leaves_out))
             for part in self._parts:
                 part.pool.wait_until_loaded()
             self._pools = pools.pop_all()
@@ -100,6 +122,10 @@ class Scorer:
             raise RuntimeError("a Scorer works only inside its `with` block")
         columns = [part.score(groups) for part in self._parts]
         for part in self._parts:
+            if self._show_traceback and part.pool.first_traceback and not part.traceback_shown:
+                part.traceback_shown = True
+                self._show_traceback(part.name, part.pool.first_traceback)
+        for part in self._parts:
             if part.errors_in_a_row >= self._config.max_errors_in_a_row:
                 raise part.broken()
         scores = (self._combine(results) for results in zip(*columns, strict=True))
@@ -109,4 +135,6 @@ class Scorer:
         paired = list(zip(self._parts, results, strict=True))
         values = {part.name: 0.0 if isinstance(result, str) else result for part, result in paired}
         errors = [f"{part.name}: {result}" for part, result in paired if isinstance(result, str)]
-        return Score(sum(part.weight * values[part.name] for part in self._parts), values, "; ".join(errors) or None)
+        total = sum(part.weight * values[part.name] for part in self._parts)
+        left_out = any(part.leaves_out and isinstance(result, str) for part, result in paired)
+        return Score(total, values, "; ".join(errors) or None, left_out)

@@ -1,25 +1,34 @@
 """A process that runs one reward. The reward gets the main thread, and can be killed without harm to the job."""
 
 import asyncio
-import faulthandler
 import inspect
 import math
 import os
+import signal
 import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
+from tp.errors import InputError
 from tp.extend.loading import describe, load
 from tp.extend.reward import Completion
 from tp.process.workers import connect
+from tp.rewards.forks import Watchdog, children_end_here, detach_children
 
 GRACE = 2.0
 """Seconds that an async reward has beyond its limit to cancel itself, before its process is killed."""
 Outcome = list[float] | str
 """A number for each completion of a task, or why there is none."""
+
+
+class Answer(NamedTuple):
+    task: int
+    outcome: Outcome
+    traceback: str | None = None
 
 
 @dataclass(frozen=True)
@@ -43,52 +52,64 @@ class Spec:
 def serve(descriptor: int) -> None:
     """Says whether the reward is async, or why it cannot be loaded. Then answers each task under its number."""
     connection = connect(descriptor)
+    detach_children(connection)
+    watchdog = Watchdog()
     try:
         spec: Spec = connection.recv()
         try:
-            function = partial(load(spec.function), **spec.options)
+            with children_end_here():
+                function = partial(load(spec.function), **spec.options)
         except (Exception, SystemExit) as error:
             return connection.send(describe(error))
         concurrent = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function.func).__call__)
         connection.send(concurrent)
         if concurrent:
-            asyncio.run(_serve_concurrently(connection, spec, function))
+            asyncio.run(_serve_concurrently(connection, spec, function, watchdog))
         else:
-            _serve_in_turn(connection, spec, function)
+            _serve_in_turn(connection, spec, function, watchdog)
     except (EOFError, ConnectionError):
-        pass  # the job has ended
+        _end_with_children()
 
 
-def _arm(limit: float) -> None:
-    """Should the job be killed while the reward hangs, nobody else would end this process."""
-    faulthandler.dump_traceback_later(2 * limit + 10, exit=True)
+def _end_with_children() -> NoReturn:
+    """The job has gone. This process leads the group of all that the reward has started."""
+    os.killpg(os.getpid(), signal.SIGKILL)
+    os._exit(0)
 
 
-def _serve_in_turn(connection: Connection, spec: Spec, function: Callable[..., Any]) -> None:
+def _serve_in_turn(connection: Connection, spec: Spec, function: Callable[..., Any], watchdog: Watchdog) -> None:
     while True:
         task, completions = connection.recv()
-        _arm(spec.limit(completions))
+        watchdog.arm(spec.limit(completions))
         try:
-            result = function(spec.argument(completions))
-            outcome = _numbers(asyncio.run(result) if inspect.iscoroutine(result) else result, spec, completions)
+            with children_end_here():
+                result = function(spec.argument(completions))
+                if inspect.iscoroutine(result):
+                    result = asyncio.run(result)
+            reply = Answer(task, _numbers(result, spec, completions))
         except (Exception, SystemExit) as error:
-            outcome = describe(error)
-        faulthandler.cancel_dump_traceback_later()
-        connection.send((task, outcome))
+            reply = _failed(task, error)
+        watchdog.disarm()
+        connection.send(reply)
 
 
-async def _serve_concurrently(connection: Connection, spec: Spec, function: Callable[..., Any]) -> None:
+async def _serve_concurrently(
+    connection: Connection, spec: Spec, function: Callable[..., Any], watchdog: Watchdog
+) -> None:
     longest = spec.timeout_seconds
 
     async def answer(task: int, completions: list[Completion]) -> None:
         nonlocal longest
-        _arm(longest := max(longest, spec.limit(completions)))
+        longest = max(longest, spec.limit(completions))
+        watchdog.arm(longest)
         try:
             async with asyncio.timeout(spec.limit(completions)) as limit:
-                outcome = _numbers(await function(spec.argument(completions)), spec, completions)
+                with children_end_here():
+                    result = await function(spec.argument(completions))
+            reply = Answer(task, _numbers(result, spec, completions))
         except (Exception, SystemExit) as error:
-            outcome = spec.too_slow(completions) if limit.expired() else describe(error)
-        connection.send((task, outcome))
+            reply = Answer(task, spec.too_slow(completions)) if limit.expired() else _failed(task, error)
+        connection.send(reply)
 
     def receive() -> None:
         """In a thread, so that a reward that blocks the loop never blocks the sender."""
@@ -96,13 +117,22 @@ async def _serve_concurrently(connection: Connection, spec: Spec, function: Call
             while True:
                 asyncio.run_coroutine_threadsafe(answer(*connection.recv()), loop)
         finally:
-            os._exit(0)
+            _end_with_children()
 
     loop = asyncio.get_running_loop()
     threading.Thread(target=receive, daemon=True).start()
     while True:
-        _arm(longest)
+        watchdog.arm(longest)
         await asyncio.sleep(1)
+
+
+def _failed(task: int, error: BaseException) -> Answer:
+    if isinstance(error, InputError):  # its message says all, and has been cleared of keys
+        return Answer(task, describe(error))
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    return Answer(task, describe(error), "".join(traceback.format_exception(type(error), error, frames)).rstrip())
 
 
 def _numbers(result: Any, spec: Spec, completions: list[Completion]) -> Outcome:

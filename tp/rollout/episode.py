@@ -102,7 +102,7 @@ def score_episodes(
 
     def total(episode: Episode) -> Score:
         if episode.end == "error":
-            return Score(0.0, {}, episode.reason)
+            return Score(0.0, {}, episode.reason, left_out=True)
         score = next(scores) if scorer and episode.end == "outcome" else Score(0.0, {})
         return replace(score, total=score.total + episode.rewards[0])
 

@@ -12,6 +12,7 @@ from tp.methods.grpo.config import GRPOConfig
 from tp.methods.grpo.loss import advantages, policy_loss
 from tp.methods.grpo.rollouts import Group, Prompt, Rollouts, places
 from tp.rewards.scorer import Scorer
+from tp.rewards.tracebacks import log_traceback
 from tp.rollout.runner import EnvironmentRunner
 from tp.runs.job import Job
 from tp.trainer.batch import Loss, Sample, with_extra
@@ -27,7 +28,8 @@ def run_grpo(job: Job[GRPOConfig], estimator: Estimator) -> None:
     """``estimator`` turns the rewards of one group into an advantage for each."""
     config = job.config
     environment = EnvironmentRunner(config.environment, job.context) if config.environment else nullcontext()
-    with Scorer(config.rewards, config.scoring, job.context) as scorer, environment as runner:
+    scorer = Scorer(config.rewards, config.scoring, job.context, partial(log_traceback, job))
+    with scorer, environment as runner:
         training = Training(job)
         rollouts = Rollouts(job, training, scorer, runner)
         ahead = config.grpo.async_grpo.ahead

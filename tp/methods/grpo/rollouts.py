@@ -19,7 +19,7 @@ from tp.loop.failures import log_failures
 from tp.loop.training import Training
 from tp.methods.grpo.config import GRPOConfig
 from tp.methods.grpo.loss import overlong_penalty
-from tp.rewards.scorer import Score, Scorer
+from tp.rewards.scorer import Score, Scorer, reward_failures
 from tp.rollout.episode import Episode, score_episodes
 from tp.rollout.runner import EnvironmentRunner, requests_for, respond
 from tp.runs.job import Job
@@ -33,7 +33,7 @@ class Group:
     episodes: list[Episode]
     scores: list[Score]
     rewards: dict[int, float]
-    """The scores' totals after shaping, by episode. One in which the environment failed has none."""
+    """The scores' totals after shaping, by episode. One that is left out, since something failed, has none."""
 
     @property
     def all_equal(self) -> bool:
@@ -98,7 +98,7 @@ class Rollouts:
         rewards = {
             i: score.total + min(overlong_penalty(turn.tokens, turn.room, shaping) for turn in episode.turns)
             for i, (episode, score) in enumerate(zip(episodes, scores, strict=True))
-            if episode.end != "error"
+            if not score.left_out
         }
         if self.job.rehearsal:  # a random model earns the same each time, which would leave no gradient
             rewards = {i: reward + i / 1000 for i, reward in rewards.items()}
@@ -141,16 +141,17 @@ class Rollouts:
         ended = [score for episode, score in played if episode.end != "error"]
         episodes = [episode.reason if episode.end == "error" else None for episode, _ in played]
         outcomes = {"episodes failed, and are left out": episodes}
-        outcomes["completions made a reward fail, which counts as 0"] = [score.error for score in ended]
-        log_failures(self.training.step, split, outcomes)
+        log_failures(self.training.step, split, outcomes | reward_failures(ended))
 
     def _metrics(self, group: Group, i: int, split: str) -> dict[str, float]:
         episode = group.episodes[i]
         score = group.scores[i]
         numbers = episode.numbers() if self.runner else {}
-        if i in group.rewards:
-            numbers |= {"reward": group.rewards[i], "response_length": episode.tokens, "truncated": episode.truncated}
+        if episode.end != "error":
+            numbers |= {"response_length": episode.tokens, "truncated": episode.truncated}
             numbers |= {"reward_errors": score.error is not None}
+        if i in group.rewards:
+            numbers |= {"reward": group.rewards[i]}
             numbers |= {f"reward/{name}": part for name, part in score.parts.items()}
             numbers |= {"accuracy": score.total} if split == "validation" else {}
         return numbers
