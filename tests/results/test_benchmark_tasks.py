@@ -41,7 +41,8 @@ from huggingface_hub import constants
 from tp.results.offline import use_cache_if_offline
 said = use_cache_if_offline()
 import evaluate.config
-print(json.dumps([said, constants.is_offline_mode(), datasets.config.HF_HUB_OFFLINE, evaluate.config.HF_EVALUATE_OFFLINE]))
+flags = constants.is_offline_mode(), datasets.config.HF_HUB_OFFLINE, evaluate.config.HF_EVALUATE_OFFLINE
+print(json.dumps([said, *flags]))
 """
 
 

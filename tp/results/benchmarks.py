@@ -9,19 +9,24 @@ from typing import Any
 from tp.device import vllm as platform
 from tp.device import world
 from tp.errors import InputError
+from tp.results.code_tasks import runs_code
 from tp.results.evaluation import report
 from tp.results.export import write_model
+from tp.results.offline import use_cache_if_offline
 from tp.results.tasks import Benchmarks
 from tp.results.weights import FrozenPolicy, Weights
 from tp.runs.job import Job
+from tp.runs.log import say
 
 _LENGTH = 4096
 
 
-def fetch_tasks(names: tuple[str, ...]) -> Any:
+def fetch_tasks(names: tuple[str, ...], run_code: bool = False) -> Any:
     """Downloads the tasks' data, and returns their index. A name is one of lm-eval's own, or a task's YAML file."""
     from lm_eval.tasks import TaskManager
 
+    if run_code:
+        os.environ["HF_ALLOW_CODE_EVAL"] = "1"  # the metric code_eval asks for the same consent again
     # Indexing lm-eval's thousands of tasks takes a while.
     manager = TaskManager(include_defaults=not all(Path(name).is_file() for name in names))
     for name in names:
@@ -31,16 +36,24 @@ def fetch_tasks(names: tuple[str, ...]) -> Any:
                 f"lm-eval has no task {name}; " + (f"try {close[0]}" if close else "see `lm-eval ls tasks`")
             )
         try:
-            manager.load(name)
+            needs_consent = not run_code and runs_code(name, manager.task_index)
+            tasks = {} if needs_consent else manager.load(name)["tasks"]
         except Exception as error:  # a task is a program, and downloads its data
             raise InputError(f"lm-eval cannot load the task {name}: {' '.join(str(error).split())}") from None
+        # A task that is written as a class says so only once it is loaded.
+        needs_consent |= not run_code and any(getattr(task, "UNSAFE_CODE", False) for task in tasks.values())
+        if needs_consent:
+            risk = "runs code that the model writes, with your files and network and no sandbox"
+            raise InputError(f"the task {name} {risk}; add --run-code to allow that")
     return manager
 
 
 def run(job: Job) -> None:
     task = Benchmarks.of(job.dir)
     device = world.start(job.device)
-    manager = fetch_tasks(task.tasks)
+    if use_cache_if_offline() and job.rank == 0:
+        say("this node is offline, so the tasks' data is read from the cache")
+    manager = fetch_tasks(task.tasks, task.run_code)
     names = list(task.tasks)
     weights = Weights.of(task.subject)
     folder = job.dir / "model" if weights.checkpoint else weights.folder
@@ -69,7 +82,14 @@ def run(job: Job) -> None:
             base = FrozenPolicy(weights.base(), weights.shape, 0).weights()
             model.model.collective_rpc("reload_weights", kwargs={"weights_iterator": base})
             model.model.reset_prefix_cache()
-        results = simple_evaluate(model, tasks=names, task_manager=manager, limit=task.limit, log_samples=True)
+        results = simple_evaluate(
+            model,
+            tasks=names,
+            task_manager=manager,
+            limit=task.limit,
+            log_samples=True,
+            confirm_run_unsafe_code=task.run_code,
+        )
         if results is None:  # lm-eval answers on the first rank only
             continue
         for name, scores in results["results"].items():
