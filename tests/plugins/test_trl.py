@@ -1,12 +1,14 @@
 """Real TRL, through the launcher."""
 
 import json
+import shutil
 
 import pytest
 
 from tests.fixtures.python import Python, finished
 from tests.fixtures.toy import until
-from tests.support.jobs import SUMS, VOWELS, write_rows
+from tests.methods.test_failed_rewards import FLAKY
+from tests.support.jobs import SUMS, VOWELS, with_its_log, write_rows
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.metrics import read_metrics, read_samples
 from tp.runs.run import Run
@@ -128,3 +130,47 @@ def test_grpo_scores_whole_groups_that_span_ranks(lab, tp, tiny_model):
     assert second["val/reward/whole"] == 4 and second["val/reward"] >= 2
     assert {sample["split"] for sample in read_samples(folder, 2)} == {"train", "validation"}
     assert (Checkpoints(folder).find("2").path / "adapter_model.safetensors").exists()
+
+
+def _grpo_with_its_masks(folder, config):
+    """Also, for each completion that reaches the loss, whether any of its tokens counts."""
+    import trl
+
+    counted, compute = [], trl.GRPOTrainer._compute_loss
+
+    def spy(trainer, model, batch):
+        counted.extend(batch["completion_mask"].any(dim=1).tolist())
+        return compute(trainer, model, batch)
+
+    trl.GRPOTrainer._compute_loss = spy
+    return *with_its_log("trl/grpo", folder, config), counted
+
+
+@pytest.mark.slow
+def test_grpo_with_failing_rewards_another_end_token_and_a_damaged_checkpoint(ranks, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    file = model / "tokenizer_config.json"
+    file.write_text(
+        json.dumps(json.loads(file.read_text()) | dict.fromkeys(["eos_token", "pad_token"], "<|endoftext|>"))
+    )
+    (tmp_path / "flaky.py").write_text(FLAKY.replace("return 1", "return 1 + completion.truncated"))
+    config = {
+        "model_name_or_path": str(model),
+        "data": {"train": write_rows(tmp_path / "rows.jsonl", SUMS)},
+        "rewards": [{"name": "flaky.py"}],
+        "scoring": {"num_workers": 1},
+        "extra": {"generation_kwargs": {"forced_eos_token_id": 2}},  # each reply ends with <|im_end|>
+    }
+    config |= {"max_steps": 2, "save_steps": 1, "num_generations": 4, "max_completion_length": 4}
+    folder = tmp_path / "run"
+    (logged, log, first), (_, _, second) = ranks(2, _grpo_with_its_masks, folder, config)
+    failed = sum(step["train/reward_errors"] for step in logged.values())
+    assert 0 < failed == (first + second).count(False)
+    assert [(step["train/reward"], step["train/grad_norm"]) for step in logged.values()] == [(1, 0)] * 2
+    assert "completions made a reward fail, and are left out" in log
+    assert not any("<|im_end|>" in sample["completion"] for sample in read_samples(folder, 1))
+
+    weights = Checkpoints(folder).find("2").path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + b"flip")
+    (again, log, _), _ = ranks(2, _grpo_with_its_masks, folder, config)
+    assert list(again) == [2] and "goes back to step 1" in log

@@ -70,6 +70,7 @@ def test_real_ray_on_two_nodes_and_verls_real_config(lab, tp, slurm, flags, tiny
     odd = "it's \\'a, ${b} = [c] \\"
     flags += ["--model", tiny_model, "-s", "entrypoint=verl_stand_in", "-s", f"project={odd}"]
     flags += ["-s", "actor_rollout_ref.actor.optim.lr=2e-5", "-s", "overrides=[algorithm.gamma=0.5]"]
+    flags += ["-s", "trainer.total_training_steps=2"]  # an epoch has one
     folder = finished(tp("submit", "x", "--profile", "ray:2", *flags, "--wait", "--json"))
 
     seen = json.loads((folder / "verl/seen.json").read_text())
@@ -83,4 +84,6 @@ def test_real_ray_on_two_nodes_and_verls_real_config(lab, tp, slurm, flags, tiny
     assert (trainer["nnodes"], trainer["n_gpus_per_node"], trainer["project_name"]) == (2, 1, odd)
     first, second = tp("job", "metrics", "x", "--json").json()
     assert (first["train/loss"], first["train/reward"], second["val/accuracy"]) == (0.5, 1, 0.75)
-    assert (Checkpoints(folder).find("2").path / "verl").resolve() == folder.resolve() / "verl/global_step_2"
+    saved = Checkpoints(folder).find("2")
+    assert (saved.path / "verl").resolve() == (folder / "verl/global_step_2").resolve()
+    assert (trainer["total_epochs"], trainer["max_actor_ckpt_to_keep"]) == (2, None)

@@ -44,30 +44,33 @@ class Session:
         folder = hub.fetch_tokenizer(config.tokenizer.name or config.model_name_or_path, job.context)
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         self.tokenizer.chat_template = config.tokenizer.template_text(job.context) or self.tokenizer.chat_template
+        self._reporter = _Reporter(job)
         disable_progress_bars()
 
-    def train(self, trainer_class: type, train: Dataset, validation: Dataset | None, **more: Any) -> None:
-        job, config = self.job, self.job.config
+    def trainer(self, trainer_class: type, train: Dataset, validation: Dataset | None, **more: Any) -> Any:
+        config = self.job.config
         if config.use_peft:
             from peft import LoraConfig
 
             adapter = {"r": config.lora_r, "lora_alpha": config.lora_alpha, "target_modules": "all-linear"}
             more["peft_config"] = LoraConfig(task_type="CAUSAL_LM", **adapter)
-        reporter = _Reporter(job)
-        trainer = trainer_class(
+        return trainer_class(
             model=str(self._model),
             args=self.arguments,
             train_dataset=train,
             eval_dataset=validation,
             processing_class=self.tokenizer,
-            callbacks=[reporter],
+            callbacks=[self._reporter],
             **more,
         )
-        latest = Checkpoints(job.dir).latest()
+
+    def train(self, trainer: Any) -> None:
+        job = self.job
+        latest = gather_object([Checkpoints(job.dir).newest_sound() if job.rank == 0 else None])[0]
         job.rewind(latest.step if latest else -1)
         trainer.train(resume_from_checkpoint=str(latest.path) if latest else None)
         PartialState().wait_for_everyone()
-        if reporter.stopped:
+        if self._reporter.stopped:
             raise Interrupted
 
 

@@ -23,17 +23,21 @@ _TRIES = 4
 _OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 """verl sets these for its own workers."""
 _PATIENT = {"RAY_health_check_timeout_ms": "60000", "RAY_worker_register_timeout_seconds": "600"}
+_ON_DEMAND = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+"""Ray would start an idle process for each CPU that it counts."""
 
 
 class RayNode:
     """It never calls `ray stop`, which would end the Ray of the user's other jobs on this node too."""
 
-    def __init__(self, job: Job, shared: Path, more: dict[str, str]) -> None:
+    def __init__(self, job: Job, shared: Path, more: dict[str, str], least_cpus: int) -> None:
         """The nodes tell each other that they have joined through files in ``shared``."""
         self._job, self._shared = job, shared
+        self._least_cpus = least_cpus
         self._head = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         self._ray: subprocess.Popen[bytes] | None = None
-        self.env = _PATIENT | {name: value for name, value in os.environ.items() if name not in _OF_A_RANK} | more
+        inherited = {name: value for name, value in os.environ.items() if name not in _OF_A_RANK}
+        self.env = _PATIENT | _ON_DEMAND | inherited | more
         """What a program needs to find the cluster."""
         self.env |= {"RAY_USAGE_STATS_ENABLED": "0", "PYTHONUNBUFFERED": "1"}
         if self._head[0].startswith("127."):
@@ -74,11 +78,12 @@ class RayNode:
 
     def _start(self) -> ExitStack:
         rank = self._job.rank
+        cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or len(os.sched_getaffinity(0)))
         given = {
             "MASTER_ADDR": self._head[0],
             "MASTER_PORT": self._head[1],
             "TP_NODE_ADDR": _own_address(self._head),
-            "TP_NODE_CPUS": os.environ.get("SLURM_CPUS_PER_TASK") or len(os.sched_getaffinity(0)),
+            "TP_NODE_CPUS": max(cpus, self._least_cpus),
         }
         variables = "".join(f"{name}={shlex.quote(str(value))}; " for name, value in given.items())
         command = os.environ["TP_RAY_WORKER" if rank else "TP_RAY_HEAD"]

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Literal
 
 from tp import Context, Finding, InputError, Section, setting
+from tp.config.changes import changed_in
 from tp.models import hub
-from tp_verl.data import check_rows
+from tp_verl.data import check_rows, known_rows
 
 _SET_BY_TP = ("trainer.nnodes", "trainer.n_gpus_per_node", "trainer.default_local_dir", "trainer.resume_mode")
 
@@ -33,7 +34,7 @@ class Data(Section):
 class Model(Section):
     path: str = setting(..., "A Hugging Face model id, or a model's folder.", min_length=1)
     enable_gradient_checkpointing: bool = setting(True, "Recompute activations, to save memory.")
-    use_remove_padding: bool = setting(True, "Pack sequences. It needs flash-attn.")
+    use_remove_padding: bool = setting(True, "Pack sequences.")
     lora_rank: int = setting(0, "The rank of a LoRA adapter; 0 trains the whole model.", ge=0, le=512)
     lora_alpha: int = setting(16, "Its output is scaled by lora_alpha / lora_rank.", ge=1)
 
@@ -122,11 +123,16 @@ class Rewards(Section):
 
 
 class Trainer(Section):
-    total_epochs: int = setting(1, "The run ends after this many passes over the data.", ge=1, often=True)
+    total_epochs: int | None = changed_in(
+        "verl/grpo",
+        "1.1",
+        setting(None, "Passes over the data; null is 1, or as many as total_training_steps takes.", ge=1, often=True),
+        before=1,
+    )
     total_training_steps: int | None = setting(None, "The run ends after this many steps.", ge=1, often=True)
     test_freq: int = setting(10, "Steps between validations; -1 is never.", ge=-1)
     val_before_train: bool = setting(False, "Validate before the first step.")
-    save_freq: int = setting(20, "Steps between checkpoints; -1 is never. The last step is saved too.", ge=-1)
+    save_freq: int = setting(20, "Steps between checkpoints, with one at the last step; -1 saves none.", ge=-1)
     max_actor_ckpt_to_keep: int | None = setting(3, "How many of the latest to keep; null keeps all.", ge=1)
 
 
@@ -142,7 +148,39 @@ class VerlConfig(Section):
     entrypoint: str = setting("verl.trainer.main_ppo", "The module that gets the overrides.", pattern=r"^\w+(\.\w+)*$")
     overrides: list[str] = setting([], "Any other key of verl's, as Hydra takes it. Only the node checks these.")
 
+    def overridden(self, key: str, otherwise: int | None) -> int | None:
+        """A count that tp must know too, also where ``overrides`` sets it."""
+        for override in reversed(self.overrides):
+            if found := re.fullmatch(rf"\+{{0,2}}{re.escape(key)}=(\d+|null)", override):
+                return None if found[1] == "null" else int(found[1])
+        return otherwise
+
+    @property
+    def steps(self) -> int | None:
+        return self.overridden("trainer.total_training_steps", self.trainer.total_training_steps)
+
+    @property
+    def epochs(self) -> int:
+        """verl ends at whichever limit comes first, and an epoch has at least one step."""
+        return self.overridden("trainer.total_epochs", self.trainer.total_epochs) or self.steps or 1
+
+    def _check_length(self, context: Context) -> Iterable[Finding]:
+        """Where the epochs run out before the steps, verl ends without saving."""
+        if not self.steps or self.epochs >= self.steps:
+            return
+        try:
+            rows, are_all = known_rows(self.data.train_files, context)
+        except InputError:
+            return  # the check of the data says why
+        batch = self.overridden("data.train_batch_size", None) or self.data.train_batch_size
+        reached = self.epochs * (rows // batch)
+        if reached < self.steps:
+            ends = f"ends the run at step {reached}," if are_all else "may end the run"
+            problem = f"{self.epochs} {ends} before total_training_steps ({self.steps}), and verl then does not save"
+            yield Finding("trainer.total_epochs", f"{problem}; set it to null", warning=not are_all)
+
     def check(self, context: Context) -> Iterable[Finding]:
+        yield from self._check_length(context)
         for index, override in enumerate(self.overrides):
             if not (form := re.match(r"~([\w.@/]+)|\+{0,2}([\w.@/]+)=", override)):
                 yield Finding(f"overrides.{index}", "is not of the form key=value, or +key=value for a new key")

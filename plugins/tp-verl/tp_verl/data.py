@@ -20,6 +20,12 @@ def check_rows(path: str, context: Context, least: int) -> None:
         raise InputError(f"{path} has {count} rows, and one step takes {least}; lower data.train_batch_size")
 
 
+def known_rows(path: str, context: Context) -> tuple[int, bool]:
+    """How many rows the login node has seen, and whether those are all."""
+    count = _count(path, context, _source(path, context).identity())
+    return count, count < _FIRST_ROWS
+
+
 @lru_cache(16)
 def _count(path: str, context: Context, identity: str) -> int:
     """A sweep asks about the same files for each of its runs."""

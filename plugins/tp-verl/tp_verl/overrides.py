@@ -28,6 +28,7 @@ def overrides(job: Job, folder: Path) -> list[str]:
         values["reward.custom_reward_function.path"] = str(job.context.locate(reward))
     values |= {
         "actor_rollout_ref.model.path": str(hub.fetch_model(config.actor_rollout_ref.model.path, job.context)),
+        "trainer.total_epochs": config.epochs,
         "trainer.nnodes": job.config.cluster.num_nodes,
         "trainer.n_gpus_per_node": job.config.cluster.gpus_per_node,
         "trainer.project_name": job.config.project or "tp",
@@ -38,7 +39,8 @@ def overrides(job: Job, folder: Path) -> list[str]:
         "hydra.run.dir": str(folder / "hydra"),
         "hydra.output_subdir": None,  # it would store the overrides, which may hold a secret from the environment
     }
-    return [*(f"{key}={_literal(value)}" for key, value in values.items()), *config.overrides]
+    ours = [f"{key}={_literal(value)}" for key, value in values.items()]
+    return [*ours, *config.overrides, "trainer.max_actor_ckpt_to_keep=null"]  # tp prunes, and the last override wins
 
 
 def _literal(value: Any) -> str:

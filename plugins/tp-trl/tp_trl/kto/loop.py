@@ -26,4 +26,6 @@ def run(job: Job) -> None:
     train = dataset(session.data.train)
     validation = session.data.validation and dataset(session.data.validation)
     # KTO pairs each row with its neighbours, so TRL itself never shuffles.
-    session.train(trl.KTOTrainer, train.shuffle(job.config.seed) if job.config.data.shuffle else train, validation)
+    if job.config.data.shuffle:
+        train = train.shuffle(job.config.seed)
+    session.train(session.trainer(trl.KTOTrainer, train, validation))

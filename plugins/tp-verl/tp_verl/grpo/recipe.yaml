@@ -1,5 +1,5 @@
 name: verl/grpo
-version: "1.0"
+version: "1.1"
 summary: verl's GRPO, with FSDP and vLLM on Ray
 runs_on: verl
 framework: verl
