@@ -7,7 +7,7 @@ The public Python API is the names in ``__all__`` here, in `tp.selfplay` and in 
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 
 # Loaded on first use, so that `import tp` costs nothing and needs neither pydantic nor torch.
 _PUBLIC = {

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from tp.cluster import sbatch
+from tp.config.schema import Context
 from tp.inspection.inspector import Inspector
 from tp.models import hub
 from tp.node import worker
@@ -187,7 +188,7 @@ def test_a_full_cache_needs_no_network(tmp_path):
     (folder.parents[1] / "refs/main").write_text("abc")
     for file in ("config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors"):
         (folder / file).write_text("{}")
-    context = SimpleNamespace(locate=lambda name: tmp_path / name)
+    context = Context(tmp_path, tmp_path)
     assert hub.fetch_tokenizer("a/b", context) == hub.fetch_config("a/b", context) == folder
 
 
@@ -201,6 +202,7 @@ def test_the_ranks_get_the_stored_choice_and_status_shows_the_memory(tp, queued,
     monkeypatch.setenv("TP_PULSE", "unused")
     monkeypatch.setattr(worker, "load", lambda entry: None)
     monkeypatch.setenv("WORLD_SIZE", "16")  # the worker sets it, and later tests would inherit that
+    run.attempt(0).create()
     policy = worker._prepare(run, run.attempt(0), Placement(0, 0, 16, 8, "node", "node"))[1].config.policy
     assert (policy.megatron_cfg.layout(16).pp, policy.sequence_packing.train_mb_tokens) == (8, 777)
 
