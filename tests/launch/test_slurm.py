@@ -2,8 +2,10 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -90,6 +92,14 @@ def test_a_refused_job_leaves_nothing(lab):
     assert done.returncode == 2 and done.stderr.count("\n") == 1 and "give --partition" in done.stderr
     assert "tp profiles detect" in lab.call("sweep", "toy", "--profile", "h100", "-g", "rate=1,2").stderr
     assert lab.store.runs() == before and not lab.store.sweeps()
+
+
+@pytest.mark.parametrize(("profile", "cause"), [("pair:4", "rank 3 on node2: killed"), ("local:4", "rank 3: killed")])
+def test_a_rank_that_is_killed_with_its_worker_is_the_reason(lab, profile, cause):
+    found = lab.ended(run := lab.submit(profile, fault="kill_rank", steps=5))
+    with suppress(ProcessLookupError):
+        os.kill(lab.seen(run, 3)["pids"][1], signal.SIGKILL)  # nobody was left to end the worker's helper
+    assert found.reason.startswith(cause)
 
 
 def test_a_dead_rank_ends_both_nodes_and_a_refused_resume_changes_nothing(lab):

@@ -137,6 +137,7 @@ def test_serving_on_a_port_in_use_says_so(tp, lab, tiny_model):
 def test_lm_eval_scores_a_run_as_transformers_does(adapter_run, queued, ranks, tp, lab, tiny_model, monkeypatch):
     from transformers import AutoTokenizer
 
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_DATASETS_CACHE", str(lab.root / "cache"))
     task = {
         "task": "sums",

@@ -33,6 +33,7 @@ def summary(run: Run, found: Status) -> dict[str, Any]:
     progress = run.progress()
     return head | {
         "job": run.launch.job,
+        "cluster": run.launch.cluster,
         "experiment": record.experiment,
         "method": record.method,
         "project": record.project,
@@ -90,7 +91,8 @@ def print_run(run: Run, as_json: bool) -> None:
         record = run.record
         launch = run.launch
         attempts = run.history().attempts
-        place = f"Slurm job {launch.job}" if launch.job else f"process {launch.pid} on {launch.host}"
+        cluster = f" on {launch.cluster}" if launch.cluster else ""
+        place = f"Slurm job {launch.job}{cluster}" if launch.job else f"process {launch.pid} on {launch.host}"
         spent = sum((attempt.ended or _last_seen(run, attempt.started)) - attempt.started for attempt in attempts)
         earlier = [f"{_moment(attempt.started)}  {attempt.reason or attempt.outcome or 'lost'}" for attempt in attempts]
         steps = details["checkpoints"]

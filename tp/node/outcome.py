@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tp.cluster.slurm import Allocation
 from tp.runs.log import last_words, logged_state
-from tp.runs.records import Outcome
-from tp.runs.run import AttemptFolder, Run
+from tp.runs.records import Failure, Outcome
+from tp.runs.run import AttemptFolder, Run, is_echo
 from tp.runs.status import STOPPED
 
 _ENDED_BY = {"NODE_FAIL": "a node failed", "PREEMPTED": "pre-empted", "CANCELLED": "cancelled"}
@@ -21,6 +21,8 @@ class Ending:
     """The supervisor itself was told to end."""
     allocation: Allocation | None
     """None outside Slurm, and where Slurm does not answer."""
+    death: str | None = None
+    """The first of its processes that was killed, and by what."""
 
     @property
     def preempted(self) -> bool:
@@ -40,7 +42,7 @@ def outcome_of(run: Run, folder: AttemptFolder, ending: Ending) -> tuple[Outcome
     failure = folder.first_failure()
     if ending.code == 0 and not (failure or ending.killed or folder.has("interrupted")):
         return "completed", ""
-    error = failure and not ending.from_outside and f"rank {failure.rank} on {failure.node}: {failure.message}"
+    error = None if ending.from_outside else _cause(failure, ending)
     if run.stop_request.exists():
         return "stopped", f"{STOPPED}, and then {error}" if error else STOPPED
     if ending.from_outside and not ending.timed_out:
@@ -66,3 +68,9 @@ def outcome_of(run: Run, folder: AttemptFolder, ending: Ending) -> tuple[Outcome
     if ending.preempted:
         return "requeued", "requeued after pre-emption"
     return "requeued", "requeued at its time limit" if late else "requeued on a signal"
+
+
+def _cause(failure: Failure | None, ending: Ending) -> str | None:
+    if ending.death and (failure is None or is_echo(failure)):
+        return ending.death
+    return f"rank {failure.rank} on {failure.node}: {failure.message}" if failure else None

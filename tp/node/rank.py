@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tp.cluster.gpus import visible_gpus
 from tp.errors import JobError
+from tp.node.deaths import alive, killed_by
 from tp.node.monitor import Monitor, check_gpus
 from tp.node.network import allow_open_files
 from tp.node.placement import Placement, reserve_port
@@ -36,7 +37,7 @@ class Rank:
 
     def main(self) -> int:
         place, launch = self._place, self._run.launch
-        with ExitStack() as stack:
+        with alive(self._attempt, place.rank, place.node), ExitStack() as stack:
             try:
                 allow_open_files(place.world_size)
                 gpus = visible_gpus() if launch.device == "cuda" else []
@@ -115,10 +116,7 @@ class Rank:
         if code > 0:
             self._fail(f"exited with status {code}; see the log", time.time())
         elif code != -signal.SIGTERM or not (self._attempt.has("halt") or self._terminated):
-            name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-            hint = "most often the node or the job ran out of memory" if code == -signal.SIGKILL else "see the log"
-            # Its peers notice such a death before we do. Dated earlier, it is reported and their echoes are not.
-            self._fail(f"killed by {name}; {hint}", time.time() - 2)
+            self._fail(killed_by(-code), time.time())
         return 1
 
     def _fail(self, message: str, moment: float, *, hung: bool = False) -> None:

@@ -18,12 +18,14 @@ from tp.cluster.patience import Patience, for_seconds, patiently, tries
 from tp.cluster.slurm import Allocation, SlurmBusy, SlurmError
 from tp.errors import InputError, JobError
 from tp.node.clock import JobClock
+from tp.node.deaths import death_among, death_by_marks, death_in
 from tp.node.logger_process import LoggerProcesses
 from tp.node.outcome import Ending, outcome_of
 from tp.node.requeue import Requeue, own_cluster, own_job
 from tp.process.children import Child
 from tp.runs import log
 from tp.runs.checkpoints import Checkpoints
+from tp.runs.disks import full_disk
 from tp.runs.init_from import adopt_weights
 from tp.runs.log import say
 from tp.runs.lookup import note_launch
@@ -56,6 +58,7 @@ class Supervisor:
         )
         self._signals: set[int] = set()
         self._kill_at = math.inf
+        self._death: str | None = None
         self._clock = JobClock(self._timed_job, run.launch.warning, self._folder)
         self._loggers = LoggerProcesses(run, len(self._earlier))
         for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -69,7 +72,7 @@ class Supervisor:
             outcome, reason = self._try()
         except (InputError, JobError, OSError) as error:
             outcome = "failed"
-            reason = str(error)
+            reason = full_disk(error, self._run.dir) or str(error)
         self._folder.free_reserve()
         self._await_loggers(outcome, 0 if self._terminated else _LOGGERS_BRIEF)
         self._record(outcome, reason)
@@ -96,7 +99,7 @@ class Supervisor:
         # How the job stands with Slurm matters only where the ranks have not simply finished.
         finished = code == 0 and not killed and not self._folder.has("interrupted")
         allocation = None if finished else self._allocation(self._while_alive(_ASK_AT_END))
-        ending = Ending(code=code, killed=killed, terminated=self._terminated, allocation=allocation)
+        ending = Ending(code=code, killed=killed, terminated=self._terminated, allocation=allocation, death=self._death)
         outcome, reason = outcome_of(self._run, self._folder, ending)
         if outcome == "requeued":
             return self._requeue(reason)
@@ -129,9 +132,14 @@ class Supervisor:
             ranks = self._start(env)
             try:
                 killed = self._watch(ranks)
+                self._death = death_among(ranks, through_srun=self._through_srun)
             finally:
                 self._clock.close()
                 self._end(ranks)
+            if not killed:
+                self._death = self._death or death_in(log.srun_errors(self._run, logged))
+            if not killed or self._folder.first_failure():
+                self._death = self._death or death_by_marks(self._folder)
             code = max(abs(rank.returncode or 0) for rank in ranks)
             if killed or code == 0 or not self._turned_away(logged):
                 return code, killed

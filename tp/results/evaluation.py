@@ -47,8 +47,9 @@ def run(job: Job) -> None:
     policy = config.policy
     options = config.eval
     weights = Weights.of(task.subject)
+    weights.require_sound(job.rank, job.world_size)
     tokenizer = ChatTokenizer(policy.tokenizer, policy.model_name, context)
-    splits = open_data(config.data, context, seed=_training_seed(task)) if config.data else blank_data(options.limit)
+    splits = open_data(config.data, context, seed=_training_seed(weights)) if config.data else blank_data(options.limit)
     rows = splits.train if on_own_data(task) else splits.validation
     if rows is None:
         raise InputError("the run has too few rows to hold any out; give some with --data FILE")
@@ -160,7 +161,6 @@ def _score(
     return summary(correct, size) | averages | {"prompts": len(correct), "dropped_rows": loader.dropped}
 
 
-def _training_seed(task: Evaluation) -> int:
+def _training_seed(weights: Weights) -> int:
     """It chose the rows that the run held out."""
-    checkpoint = Weights.of(task.subject).checkpoint
-    return int(checkpoint.state["seed"]) if checkpoint else 0
+    return int(weights.checkpoint.state["seed"]) if weights.checkpoint else 0

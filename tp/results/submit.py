@@ -112,4 +112,4 @@ def _fetch_engine_inputs(task: ResultTask, devices: int) -> None:
     if isinstance(task, Benchmarks):
         from tp.results.benchmarks import fetch_tasks
 
-        fetch_tasks(task.tasks)
+        fetch_tasks(task.tasks, task.run_code)

@@ -1,6 +1,7 @@
 """Where things lie in a run directory."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,9 @@ from tp.runs.files import replace
 from tp.runs.records import ConfigRecord, Failure, History, Launch, Progress, RunRecord
 
 SWEEPS = "sweeps"
+_LOST_PEER = re.compile(
+    r"[Cc]onnection (closed|reset) by (remote )?peer|ncclRemoteError|remote process exited|gloo/transport"
+)
 
 Flag = Literal["halt", "listening", "interrupted", "pruned", "late", "abort"]
 """``halt``: save and stop. ``listening``: the method looks out for that. ``interrupted``: it has done so.
@@ -53,9 +57,18 @@ class AttemptFolder:
         return self.dir / f"failure.{rank}.json"
 
     def first_failure(self) -> Failure | None:
-        """The cause. Later failures are its echoes, such as a peer's closed connection."""
+        """The cause. A lost connection only echoes another rank's end, which may be recorded later."""
         failures = filter(None, map(Failure.read, self.dir.glob("failure.*.json")))
-        return min(failures, key=lambda failure: failure.time, default=None)
+        return min(failures, key=lambda failure: (is_echo(failure), not _is_death(failure), failure.time), default=None)
+
+
+def is_echo(failure: Failure) -> bool:
+    return bool(_LOST_PEER.search(failure.message))
+
+
+def _is_death(failure: Failure) -> bool:
+    """Its peers notice it first, and may fail of it in any way."""
+    return failure.message.startswith("killed by ")
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,9 @@ class ToyConfig(Section):
     note: str = setting("", "Any text.")
     save_period: int = setting(2, "Steps between checkpoints; 0 is never, not even when asked to stop.")
     hold: int | None = setting(None, "From this step on it crawls, until a file named `go` is in the run directory.")
-    fault: Literal["none", "raise", "kill", "hang", "nan"] = setting("none", "What befalls the last rank at step 3.")
+    fault: Literal["none", "raise", "kill", "kill_rank", "hang", "nan"] = setting(
+        "none", "What befalls the last rank at step 3."
+    )
 
 
 @hookimpl
@@ -45,11 +47,17 @@ class Ring:
     def any(self, flag):
         if not self.first:
             self.peers[0].sendall(bytes([flag]))
-            return self.peers[0].recv(1)[0]
-        flag = any([flag, *(peer.recv(1)[0] for peer in self.peers)])
+            return _received(self.peers[0])
+        flag = any([flag, *map(_received, self.peers)])
         for peer in self.peers:
             peer.sendall(bytes([flag]))
         return flag
+
+
+def _received(peer):
+    if not (flag := peer.recv(1)):
+        raise RuntimeError("Connection closed by peer")  # as gloo says
+    return flag[0]
 
 
 def run(job):
@@ -96,6 +104,8 @@ def _misbehave(fault):
         raise ValueError(f"no good, said the server to {os.environ.get('JUDGE_API_KEY')}")
     if fault == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
-    if fault == "hang":
+    if fault == "kill_rank":
+        os.kill(os.getppid(), signal.SIGKILL)
+    if fault in ("hang", "kill_rank"):
         time.sleep(600)
     return float("nan") if fault == "nan" else 1 / 3
