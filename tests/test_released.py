@@ -11,6 +11,8 @@ from tests.support.games import run_selfplay
 from tests.support.jobs import run_method
 
 LABS = sorted(Path(__file__).with_name("released").iterdir())
+only_the_first = pytest.mark.parametrize("old_lab", LABS[:1], ids=lambda lab: lab.name, indirect=True)
+after_the_first = pytest.mark.parametrize("old_lab", LABS[1:], ids=lambda lab: lab.name, indirect=True)
 
 
 @pytest.fixture(params=LABS, ids=lambda lab: lab.name)
@@ -36,6 +38,22 @@ def test_the_lab_and_its_run_open(run_dir, tp):
     assert tp("job", "resume", "sums", "-s", "sft.max_num_steps=6", "--dry-run").code == 0
 
 
+@only_the_first
+def test_what_has_no_digests_is_called_unchecked(run_dir, tp):
+    code, out, _ = tp("job", "verify", "sums")
+    assert (code, out.count("unchecked")) == (0, 2)
+
+
+@after_the_first
+@pytest.mark.parametrize("name", ["sums", "vowels"])
+def test_its_digests_and_pins_still_match(old_lab, tp, name):
+    checks = tp("job", "verify", name, "--json").json()["checks"]
+    assert {"step_2", "the model", "the tokenizer", "the training data"} <= {check["name"] for check in checks}
+    assert {check["result"] for check in checks} == {"ok"}
+    assert tp("job", "status", name, "--json").json()["versions"]["tp"] == "0.1.1"
+    assert tp("job", "resume", name, "-s", "checkpointing.save_period=1", "--dry-run").code == 0
+
+
 @pytest.mark.slow
 def test_the_checkpoint_exports_and_goes_on_as_it_did(run_dir, tp, ranks):
     assert tp("export", "sums", "--to", "out").code == 0
@@ -52,6 +70,7 @@ def test_the_checkpoint_exports_and_goes_on_as_it_did(run_dir, tp, ranks):
 
 
 @pytest.mark.slow
+@only_the_first
 def test_self_play_goes_on_as_it_did_on_twice_the_ranks(old_lab, tp, ranks):
     (run,) = old_lab.glob("runs/duel-*")
     assert tp("job", "resume", "duel", "-s", "training_iterations=6", "--dry-run").code == 0
@@ -67,6 +86,7 @@ def test_self_play_goes_on_as_it_did_on_twice_the_ranks(old_lab, tp, ranks):
 
 
 @pytest.mark.slow
+@only_the_first
 def test_a_grpo_run_goes_on_with_its_old_objective(old_lab, tp):
     """Its KL term is k1 with no score gradient. Renewing the experiment's lock does not reach the run."""
     then = {row["step"]: row for row in tp("job", "metrics", "vowels", "--json").json()}
@@ -97,6 +117,7 @@ def test_a_resume_that_cannot_go_on_is_refused(run_dir, tp, setting, message):
     assert result.code == 2 and message in result.err
 
 
+@only_the_first
 def test_a_resume_with_more_steps_and_no_more_data_is_refused(run_dir, tp):
     record = run_dir / "checkpoints/step_2/checkpoint.json"
     saved = json.loads(record.read_text())

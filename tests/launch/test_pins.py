@@ -90,6 +90,11 @@ def test_other_validation_rows_by_a_setting_are_a_change(submit, tp):
         assert "the validation data has changed" in tp("job", "resume", run.id, "-s", setting).err
 
 
+def test_a_run_without_validation_may_gain_some(submit, tp, tmp_path):
+    run = submit("-s", "data.validation=null")
+    assert tp("job", "resume", run.id, "-s", f"data.validation={{data_path: {tmp_path}/val.jsonl}}").code == 0
+
+
 @pytest.mark.parametrize("path", ["data/train.jsonl", "data", "data/*.jsonl"])
 @pytest.mark.parametrize("flag", [("-s", "data.train.data_path={}"), ("--train-data", "{}")])
 def test_small_data_goes_into_the_snapshot(submit, tp, lab, path, flag):
@@ -97,6 +102,47 @@ def test_small_data_goes_into_the_snapshot(submit, tp, lab, path, flag):
     shutil.rmtree(lab.root / "data")
     assert tp("job", "verify", run.id).code == 0
     assert tp("job", "resume", run.id).code == 0
+
+
+def test_so_does_data_that_is_named_from_the_experiments_folder(submit, tp, lab):
+    config = lab.root / "experiments/x/config.yaml"
+    config.write_text(config.read_text().replace("data/train", "../../data/train"))
+    run = submit()
+    shutil.rmtree(lab.root / "data")
+    assert tp("job", "verify", run.id).code == 0
+
+
+def test_a_copied_lab_reads_its_own_model(submit, tp, lab, tmp_path, monkeypatch):
+    shutil.move(tmp_path / "model", lab.root / "model")
+    config = lab.root / "experiments/x/config.yaml"
+    config.write_text(config.read_text().replace(str(tmp_path / "model"), "model"))
+    run = submit()
+    monkeypatch.chdir(shutil.copytree(lab.root, tmp_path / "copy"))
+    CHANGES["the model"](lab.root)
+    assert tp("job", "verify", run.id).code == 0
+
+
+def test_an_adapter_is_started_from_only_on_its_own_base(submit, tp, tmp_path):
+    checkpoints = Checkpoints(submit().dir)
+    checkpoints.draft(2).mkdir()
+    checkpoints.publish(2, {}, {"trainer": {"adapter": {"rank": 8}}})
+    parent = checkpoints.folder.parent.name
+    child = submit("--init-from", parent)
+    provenance.require_pinned_inputs(child, on_node(child))
+    shutil.rmtree(child.dir / "init")
+    assert "init cannot be found" in tp("job", "verify", child.id).out
+    shutil.copytree(checkpoints.folder / "step_1", child.dir / "init")
+    with pytest.raises(JobError, match="--init-from weights has changed"):
+        provenance.require_pinned_inputs(child, on_node(child))
+    CHANGES["the model"](tmp_path)
+    assert "was trained on other weights" in tp("submit", "x", "--profile", "local", "--init-from", parent).err
+
+
+@pytest.mark.parametrize("name", ["snapshot/snapshot.json", "inputs.json", "config.json"])
+def test_a_damaged_record_is_named(submit, tp, name):
+    (submit().dir / name).write_text("{")
+    code, out, _ = tp("job", "verify", "x", "--json")
+    assert code == 1 and name in out and "step_1" in out
 
 
 @pytest.mark.parametrize("runs_apart", [False, True])

@@ -104,3 +104,10 @@ def test_other_training_rows_are_taken_only_on_purpose(run_dir, tp, ranks, confi
     assert tp("job", "resume", "x", "-s", "sft.max_num_steps=4", "--accept-changes").code == 0
     assert [change.what for change in Pins.of(run_dir).accepted] == ["the training data"]
     assert list(ranks(1, run_method, "sft", run_dir, longer)[0]) == [4]
+
+
+def test_a_completed_run_resumes_to_replace_its_damaged_checkpoint(run_dir, tp):
+    assert "has completed" in tp("job", "resume", "x", "--dry-run").err
+    flip(run_dir / "checkpoints/step_3/tensors/__0_0.distcp", 5000)
+    code, _, err = tp("job", "resume", "x", "--dry-run")
+    assert code == 0 and "the run will go back to step 2" in err

@@ -69,6 +69,15 @@ def test_no_flipped_bit_changes_what_a_record_says(make_run):
             flip(record, place, bit)
 
 
+def test_a_checkpoint_under_another_steps_name_is_damaged(make_run, tp):
+    checkpoints = save(make_run("a"), 3, 2, 1)
+    (checkpoints.folder / "step_1").rename(checkpoints.folder / "step_4")
+    assert checkpoints.newest_sound().step == 3
+    (own := checkpoints.folder / "step_3.bak").mkdir()
+    tp("job", "clean", "--checkpoints", "--yes")
+    assert sorted(checkpoints.folder.iterdir()) == [checkpoints.folder / "step_3", own]
+
+
 def test_with_no_sound_checkpoint_nothing_is_moved(make_run):
     checkpoints = save(make_run("a"), 1)
     flip(checkpoints.folder / "step_1/tensors/a")

@@ -22,6 +22,7 @@ from tp.results.settings import FLAGS
 from tp.results.submit import prepare_task
 from tp.results.tasks import Address, Benchmarks, Evaluation, Export, ResultTask, Serving, Subject
 from tp.runs.follow import watch
+from tp.runs.holds import holding
 from tp.runs.run import Run
 from tp.runs.store import RunStore
 
@@ -81,11 +82,12 @@ def export(
     if queueing != Queueing() or launch["dry_run"]:
         raise InputError("--time, --partition, --account, --after and --dry-run are for a job; add --profile")
     task.check()
-    try:
-        from tp.results.export import export as write
-    except ModuleNotFoundError as error:
-        raise InputError(f"exporting needs {error.name}; run `pip install 'tp-slurm[train]'`") from None
-    write(task)
+    with holding(found.dir, subject.step):  # at once, since importing torch takes a while
+        try:
+            from tp.results.export import export as write
+        except ModuleNotFoundError as error:
+            raise InputError(f"exporting needs {error.name}; run `pip install 'tp-slurm[train]'`") from None
+        write(task)
     if launch["as_json"]:
         print_json({"run": found.id, "step": int(subject.step), "dir": task.to})
     else:

@@ -133,7 +133,7 @@ def _details(run: Run, found: Status) -> dict[str, Any]:
         "layout": plan.get("layout"),
         "memory_gib": {"peak": latest.get("perf/peak_memory_gib"), "predicted": predicted},
         "error": found.reason if failed else None,
-        "traceback": failure.traceback if failure else None,
+        "traceback": failure.traceback if failure and failure.message in found.reason else None,
         "restarts": max(0, len(attempts) - 1),
         "attempts": [attempt.model_dump() for attempt in attempts],
         "checkpoints": [checkpoint.step for checkpoint in readable],

@@ -45,7 +45,10 @@ class Snapshot:
 
     @classmethod
     def read(cls, root: Path) -> Snapshot:
-        record = json.loads((root / SNAPSHOT_FILE).read_text())
+        try:
+            record = json.loads((root / SNAPSHOT_FILE).read_text())
+        except ValueError:
+            raise InputError(f"{Place(root / SNAPSHOT_FILE)} is damaged; restore it from a backup") from None
         if record.pop("format") != _FORMAT:
             raise InputError(f"{Place(root / SNAPSHOT_FILE)}: written by a newer tp; upgrade tp")
         return cls(root, Path(record.pop("lab")), **{"reader": 1} | record)
@@ -67,17 +70,23 @@ class Snapshot:
         """Paths start in the snapshot and, for what it left out, in the lab."""
         now = Experiment(Lab(self._lab_now()), self.name)
         moves = [(path, str(self.copy_of(Path(path)))) for path in self.named]
+        if not self.lab.is_dir():
+            moves.append((str(self.lab), str(now.lab.root)))
         return Context(
             Experiment(Lab(self.root), self.name).folder,
             self.root,
-            elsewhere=(now.folder, now.lab.root),
+            elsewhere=tuple(dict.fromkeys((now.folder, now.lab.root, self.original().folder, self.lab))),
             _reader=self.reader,
             _commits=tuple(self.commits.items()),
-            _moves=(*moves, (str(self.lab), str(now.lab.root))),
+            _moves=tuple(moves),
         )
 
     def _lab_now(self) -> Path:
         """A lab that was moved lies around its runs or, where they are kept apart, around the working directory."""
+        with suppress(InputError):
+            around = Lab.find(self.root)
+            if Experiment(around, self.name).folder.is_dir() and self.root.is_relative_to(around.root / "runs"):
+                return around.root  # also where it is a copy, and the original is still there
         for start in () if self.lab.is_dir() else (self.root, None):
             with suppress(InputError):
                 return Lab.find(start).root
@@ -95,7 +104,9 @@ class Snapshot:
         size = self.size
         for path, found in named.items():
             files = [Path(os.path.abspath(file)) for file in found]
-            if not all(file.is_relative_to(self.lab) for file in files) or ".." in Path(path).parts:
+            # After a link, .. leads elsewhere than its name says.
+            is_as_named = all(file.exists() and file.samefile(real) for file, real in zip(files, found, strict=True))
+            if not (is_as_named and all(file.is_relative_to(self.lab) for file in files)):
                 continue
             absent = [file for file in files if not self.copy_of(file).exists()]
             more = sum(file.stat().st_size for file in absent)
@@ -105,7 +116,7 @@ class Snapshot:
                 _copy(file, self.copy_of(file))
                 left_out.pop(str(file.relative_to(self.lab)), None)
             size += more
-            if (typed := Path(path).expanduser()).is_relative_to(self.lab):
+            if (typed := Path(path).expanduser()).is_relative_to(self.lab) and ".." not in typed.parts:
                 whole.append(str(typed))
         return replace(self, named=whole, left_out=left_out, size=size)
 

@@ -8,7 +8,9 @@ from tp.lab.resolve import Resolved
 from tp.lab.snapshot import Snapshot
 from tp.node.inputs import Input, inputs_of
 from tp.runs.checkpoints import Checkpoints
+from tp.runs.init_from import initial_pin, require_same_base
 from tp.runs.pins import Accepted, Pin, Pins
+from tp.runs.records import Origin
 from tp.runs.run import Run
 
 
@@ -37,16 +39,22 @@ class Pinning:
         return snapshot
 
 
-def pin_new_runs(runs: Sequence[Run], variants: Sequence[Resolved], snapshot: Snapshot) -> Snapshot:
+def pin_new_runs(
+    runs: Sequence[Run], variants: Sequence[Resolved], snapshot: Snapshot, origin: Origin | None
+) -> Snapshot:
     pinning = Pinning()
     for run, resolved in zip(runs, variants, strict=True):
-        Pins(inputs=pinning.pins(resolved)).save(run.dir)
+        pins = pinning.pins(resolved)
+        if origin:
+            require_same_base(origin, pins)
+        Pins(inputs=pins).save(run.dir)
     return pinning.completed(snapshot, copies=True)
 
 
 def pins_to_resume(run: Run, now: dict[str, Pin], accepts: bool) -> tuple[Pins, list[str]]:
     """With a warning for each change. One that would reach a checkpoint is refused, unless the user ``accepts`` it."""
     pins = Pins.of(run.dir)
+    now = now | initial_pin(run)
     changes = [f"{run.id}: {line}" for line in pins.changes_in_words(now)]
     saved = Checkpoints(run.dir).latest()
     if changes and saved and not accepts:

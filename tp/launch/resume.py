@@ -134,7 +134,10 @@ def _sole_resumer(runs: Sequence[Run]) -> Iterator[None]:
 
 def _checkpoint_warnings(run: Run, checked: CheckedRun, inspector: Inspector, accepts: bool) -> list[str]:
     """It raises `InputError` where the run could not go on from its checkpoint."""
-    saved, damaged = Checkpoints(run.dir).look_back(Checkpoint.size_faults)
+    # A completed run with its old settings is resumed only to replace a damaged checkpoint. Reading all takes long.
+    is_unchanged = list(checked.resolved.overrides) == run.launch.inputs["overrides"]
+    is_repair = is_unchanged and status(run).state == "completed"
+    saved, damaged = Checkpoints(run.dir).look_back(Checkpoint.faults if is_repair else Checkpoint.size_faults)
     if saved is None:
         return []
     warnings = [f"warning: {fault}, so the run will go back to step {saved.step}" for fault in damaged.values()]
@@ -152,7 +155,7 @@ def _resumable(run: Run, changed: bool) -> Run:
         raise InputError(f"{run.id} has no steps to go on from; run its command again")
     if found.active:
         raise InputError(f"{run.id} is still {found.state}; to change it, first run `tp job stop {run.id}`")
-    if found.state == "completed" and not changed:
+    if found.state == "completed" and not changed and not Checkpoints(run.dir).look_back(Checkpoint.faults)[1]:
         raise InputError(f"{run.id} has completed; to train it further, raise its number of steps or epochs with -s")
     return run
 

@@ -84,7 +84,7 @@ class RunSubmission(Submission):
         run = Run(dispatch.store.create(experiment.name))
         with unless_submitted([run], run.dir):
             taken = snapshot.take(experiment, run.dir / "snapshot")
-            taken = pin_new_runs([run], [checked.resolved], taken)
+            taken = pin_new_runs([run], [checked.resolved], taken, self.origin)
             write_run(run, checked, dispatch, self.origin, taken.commit)
             secure_weights([run], waits=dispatch.dependency is not None)
             dispatch.queue(run, attached=attached)

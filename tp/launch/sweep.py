@@ -83,7 +83,7 @@ class SweepSubmission(Submission):
             for run, variant, varied in zip(runs, checked, self.variants, strict=True):
                 run.dir.mkdir()
                 write_run(run, variant, dispatch, self.origin, taken.commit, sweep=home.name, varied=varied)
-            taken = pin_new_runs(runs, [variant.resolved for variant in checked], taken)
+            taken = pin_new_runs(runs, [variant.resolved for variant in checked], taken, self.origin)
             secure_weights(runs, waits=dispatch.dependency is not None)
             dispatch.queue_arrays(home, runs)
         new_warnings = [line for line in config_warnings(checked) if line not in self.warnings]

@@ -7,11 +7,11 @@ from tp.cluster.check import Check
 from tp.errors import InputError
 from tp.lab.resolve import resolve_on_node
 from tp.node.inputs import pins_of
-from tp.runs.checkpoint import Checkpoint, Damaged, in_words
-from tp.runs.checkpoints import Checkpoints
+from tp.runs.checkpoint import Damaged, in_words
+from tp.runs.checkpoints import Checkpoints, read_checkpoint
 from tp.runs.holds import holding
-from tp.runs.init_from import initial_weights
-from tp.runs.metrics import metrics_faults
+from tp.runs.init_from import initial_pin, initial_weights
+from tp.runs.metrics import metrics_faults, read_metrics
 from tp.runs.pins import Pins
 from tp.runs.run import Run
 
@@ -28,15 +28,25 @@ def verify_run(run: Run) -> Iterator[Check]:
     while folder and folder.exists():
         yield _checkpoint(str(folder.relative_to(run.home)), folder)
         folder /= "init"
-    if not run.record.entry:
-        yield from _inputs(run)
+    try:
+        yield from () if run.record.entry else _inputs(run)
+    except InputError as error:
+        yield Check("inputs", "failed", str(error))
+    yield _metrics(run)
+
+
+def _metrics(run: Run) -> Check:
     faults = metrics_faults(run.dir)
-    yield Check("metrics", "failed", in_words(faults)) if faults else Check("metrics", "ok", "every line can be read")
+    reached = run.progress().step or 0  # first, since a running job goes on
+    last = max((row["step"] for row in read_metrics(run.dir)), default=0)
+    if last < reached:
+        faults.append(f"they end at step {last}, and the run reached step {reached}")
+    return Check("metrics", "failed", in_words(faults)) if faults else Check("metrics", "ok", "every line can be read")
 
 
 def _checkpoint(name: str, path: Path) -> Check:
     try:
-        checkpoint = Checkpoint.read(path)
+        checkpoint = read_checkpoint(path)
     except Damaged as error:
         return Check(name, "failed", error.fault)
     if not checkpoint.files:
@@ -48,15 +58,12 @@ def _checkpoint(name: str, path: Path) -> Check:
 
 
 def _inputs(run: Run) -> Iterator[Check]:
+    run.config()  # a damaged record raises
     pins = Pins.of(run.dir)
     if not pins.inputs:
         yield Check("inputs", "note", "unchecked, since none was pinned")
         return
-    try:
-        now = pins_of(resolve_on_node(run.home / "snapshot", run.launch.inputs, checks=False))
-    except InputError as error:
-        yield Check("inputs", "failed", str(error))
-        return
+    now = pins_of(resolve_on_node(run.home / "snapshot", run.launch.inputs, checks=False)) | initial_pin(run)
     changed = pins.changed(now)
     for what, pin in pins.inputs.items():
         if what not in now:

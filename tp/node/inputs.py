@@ -34,8 +34,8 @@ _TOKENIZER_FILES = (
 )
 _RECORDS = (".yaml", ".yml", ".json", ".uuid")
 """Those of Energon, which list the shards and their samples."""
-_PLACES = {"data_path", "dataset_name", "revision", "prompt_file", "system_prompt_file"}
-"""Settings that say where something lies. What lies there counts instead."""
+_PLACES = {"data_path", "dataset_name", "revision", "prompt_file", "system_prompt_file", "skip_bad_rows"}
+"""Settings that change no row, or that say where something lies. What lies there counts instead."""
 
 
 @dataclass
@@ -142,7 +142,7 @@ class _Finder:
                 found.add_path(shards.path, [file for file in records if file.suffix in _RECORDS], copied=False)
         for path in () if configs else self._flagged(f"{part}-data"):
             found.add_path(path, find_files(path, self._context))
-        if part == "validation" and self._method and self._method.data:
+        if part == "validation" and self._method and (found.files or any(map(_holds_out, configs))):
             most = self._method.requirements().loop.max_val_samples
             found.names.append(f"max_val_samples {most}")
             found.settings.append(most)
@@ -162,3 +162,8 @@ class _Finder:
             found.add_path(path, [self._context.locate(path)])
         if part == "validation":  # a checkpoint has a fingerprint of the training rows themselves
             found.settings.append(source.model_dump(exclude=_PLACES, exclude_defaults=True))
+
+
+def _holds_out(config: DataConfig | EnergonData) -> bool:
+    sources = config.sources("train").values() if isinstance(config, DataConfig) else ()
+    return any(config.holdout or source.split_validation_size for source in sources)

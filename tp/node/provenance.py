@@ -9,6 +9,7 @@ from tp.errors import JobError
 from tp.extend.registry import OWN, plugins
 from tp.lab.resolve import Resolved
 from tp.node.inputs import pins_of
+from tp.runs.init_from import initial_pin
 from tp.runs.log import say
 from tp.runs.pins import Pins
 from tp.runs.run import AttemptFolder, Run
@@ -23,7 +24,7 @@ _ENGINES = (
 def require_pinned_inputs(run: Run, resolved: Resolved) -> None:
     """What the login node could not see is pinned now."""
     pins = Pins.of(run.dir)
-    now = pins_of(resolved)
+    now = pins_of(resolved) | initial_pin(run)
     if changes := pins.changes_in_words(now):
         fix = f"restore that, or go on with it on purpose with `tp job resume {run.id} --accept-changes`"
         raise JobError("; ".join([*changes, fix]))

@@ -1,6 +1,7 @@
 """Writes a checkpoint as a Hugging Face folder, one shard in memory at a time."""
 
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,12 +16,11 @@ from torch import Tensor
 from tp import __version__
 from tp.data.tokens import ChatTokenizer
 from tp.errors import InputError, JobError
-from tp.models.hub import WEIGHT_INDEX
+from tp.models.hub import WEIGHT_INDEX, local_folder
 from tp.results.export_tokenizer import name_end_tokens, write_tokenizer
 from tp.results.tasks import Export
 from tp.results.weights import Weights
 from tp.runs.disks import is_full_disk
-from tp.runs.holds import holding
 from tp.runs.job import Job
 from tp.runs.run import Run
 from tp.trainer.stored import Safetensors, Stored, Trained, write_adapter
@@ -39,12 +39,10 @@ def export(task: Export) -> None:
     task.check()
     assert task.subject.run is not None
     try:
-        with holding(Path(task.subject.run), task.subject.step):
-            _write_folder(task, Run(Path(task.subject.run)))
+        _write_folder(task, Run(Path(task.subject.run)))
     except (OSError, SafetensorError) as error:
-        if is_full_disk(error):
-            raise JobError(f"no space or quota is left for {task.to}; free some, or choose another --to") from None
-        raise
+        fix = "free some space or quota, or choose another --to" if is_full_disk(error) else "nothing was written"
+        raise JobError(f"cannot export to {task.to}: {error}; {fix}") from None
 
 
 def _write_folder(task: Export, source: Run) -> None:
@@ -73,7 +71,8 @@ def write_model(weights: Weights, folder: Path, *, merge: bool = True, dtype: st
         if weights.began_with:
             raise InputError("this adapter sits on another run's weights, which peft cannot find; add --merge")
         tensors = {name: stored.own(name).to(chosen or torch.float32) for name in stored.names}
-        write_adapter(folder, stored.adapter, tensors, weights.model_name)
+        base = local_folder(weights.model_name, weights.context)
+        write_adapter(folder, stored.adapter, tensors, os.path.abspath(base) if base else weights.model_name)
         return True
     # Some tied models store their embedding twice.
     copies = {"lm_head.weight": f"{weights.shape.prefix}embed_tokens.weight"} if weights.shape.tied else {}

@@ -9,6 +9,7 @@ from tp.lab.resolve import Resolved, resolve_on_node
 from tp.node.inputs import pins_of
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.files import Part, Record
+from tp.runs.init_from import initial_pin
 from tp.runs.pins import MODEL, TOKENIZER, Pins
 from tp.runs.run import Run
 from tp.runs.status import status
@@ -64,7 +65,7 @@ class Subject(Part):
         """The run's model and tokenizer, and these ``inputs``, must be those that it was trained with."""
         if self.run is None or self.accepts_changes:
             return
-        now = pins_of(self._resolved(), (MODEL, TOKENIZER, *inputs))
+        now = pins_of(self._resolved(), (MODEL, TOKENIZER, *inputs)) | initial_pin(Run(Path(self.run)))
         if changes := Pins.of(Path(self.run)).changes_in_words(now):
             raise InputError("; ".join([*changes, "restore that, or take it on purpose with --accept-changes"]))
 

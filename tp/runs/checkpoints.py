@@ -34,7 +34,7 @@ class Checkpoints:
         found = []
         for path in self.paths():
             try:
-                found.append(Checkpoint.read(path))
+                found.append(read_checkpoint(path))
             except Damaged:
                 if path.exists():  # or else a running job has just pruned it
                     raise
@@ -44,7 +44,7 @@ class Checkpoints:
         found = []
         for path in self.paths():
             with suppress(Damaged):
-                found.append(Checkpoint.read(path))
+                found.append(read_checkpoint(path))
         return found
 
     def latest(self) -> Checkpoint | None:
@@ -61,14 +61,14 @@ class Checkpoints:
             return _ranked(self.all())[0]
         if which != "latest" and which not in paths:
             raise InputError(f"{run} has no checkpoint of step {which}; choose from {', '.join(paths)}, best, latest")
-        return Checkpoint.read(paths.get(which) or [*paths.values()][-1])
+        return read_checkpoint(paths.get(which) or [*paths.values()][-1])
 
     def look_back(self, faults_of: Callable[[Checkpoint], list[str]]) -> tuple[Checkpoint | None, dict[Path, str]]:
         """The newest checkpoint without a fault, and what is wrong with each after it."""
         damaged: dict[Path, str] = {}
         for path in reversed(self.paths()):
             try:
-                checkpoint = Checkpoint.read(path)
+                checkpoint = read_checkpoint(path)
                 faults = faults_of(checkpoint)
             except Damaged as error:
                 faults = [error.fault]
@@ -145,6 +145,14 @@ class Checkpoints:
             if holders(self.folder.parent, checkpoint.step):
                 hidden.rename(checkpoint.path)
         self.clear_drafts()
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """One that lies under another step's name, as after a wrong restore, counts as damaged."""
+    checkpoint = Checkpoint.read(path)
+    if path.name.startswith("step_") and step_of(path) != checkpoint.step:
+        raise Damaged(f"{path} holds the checkpoint of step {checkpoint.step}")
+    return checkpoint
 
 
 def step_of(path: Path) -> int:

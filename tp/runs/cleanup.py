@@ -41,13 +41,14 @@ def find_deletable(
     if named and not states:
         _refuse_active(named)
     chosen = [run for run in runs if not found[run].active and (not states or found[run].state in states)]
+    cleanup = Cleanup()
     if named is None:  # a folder that cannot be read may be another program's, so it goes only by name
+        cleanup.spared += [f"{run.id} stays as it is: {found[run].reason}" for run in chosen if found[run].damaged]
         chosen = [run for run in chosen if not found[run].damaged]
     if only_checkpoints:
-        return _spare_checkpoints(chosen)
+        return _spare_checkpoints(chosen, cleanup)
     if named is None and not states:
         chosen = [run for run in chosen if found[run].resumable and not any(run.dir.glob("checkpoints/[!.]*"))]
-    cleanup = Cleanup()
     for run in chosen:
         is_only_copy = not found[run].damaged and _has_only_copy(run, chosen)
         if needing := holders(run.dir):
@@ -97,15 +98,14 @@ def _refuse_active(runs: Sequence[Run]) -> None:
             raise InputError(f"{run.id} is {found.state}, so nothing was deleted; first run `tp job stop {run.id}`")
 
 
-def _spare_checkpoints(runs: Sequence[Run]) -> Cleanup:
+def _spare_checkpoints(runs: Sequence[Run], cleanup: Cleanup) -> Cleanup:
     """All but the latest and the best, with whatever a killed save left. Those two are read first."""
-    cleanup = Cleanup()
     for run in runs:
         checkpoints = Checkpoints(run.dir)
         try:
             kept = [checkpoints.find(which) for which in ("latest", "best")] if checkpoints.paths() else []
-            held = [path for path in checkpoints.paths() if holders(run.dir, step_of(path))]
-            spare = sorted(set(checkpoints.folder.glob("*")) - {one.path for one in kept} - set(held))
+            leftovers = [*checkpoints.folder.glob(".*step_*"), *checkpoints.damaged()]
+            spare = [*(one.path for one in checkpoints.spare(1)), *sorted(leftovers)]
             for checkpoint in {one.step: one for one in kept}.values() if spare else ():
                 checkpoint.require_sound()
         except InputError as error:

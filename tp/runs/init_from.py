@@ -3,12 +3,14 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tp.errors import InputError
-from tp.runs.checkpoints import Checkpoint, Checkpoints
+from tp.runs.checkpoint import RECORD, Checkpoint
+from tp.runs.checkpoints import Checkpoints
 from tp.runs.holds import hold_for_job, holding
+from tp.runs.pins import INITIAL_WEIGHTS, MODEL, Pin, Pins, fingerprint
 from tp.runs.records import Origin
 from tp.runs.run import Run
 from tp.runs.status import status
@@ -40,6 +42,26 @@ def initial_checkpoints(folder: Path | None) -> list[Checkpoint]:
     return [Checkpoint.read(folder), *initial_checkpoints(folder / "init")] if folder and folder.exists() else []
 
 
+def initial_pin(run: Run) -> dict[str, Pin]:
+    """Empty where the run has no copy. A record holds the digests of its checkpoint's files."""
+    weights = initial_weights(run)
+    if weights is None or not (weights / RECORD).exists():
+        return {}
+    return {INITIAL_WEIGHTS: Pin(source=weights.name, fingerprint=fingerprint([weights / RECORD]))}
+
+
+def require_same_base(origin: Origin, now: Mapping[str, Pin]) -> None:
+    """An adapter on other weights would be another model."""
+    source = Path(origin.dir)
+    latest = Checkpoints(source).latest()
+    is_adapter = latest is not None and latest.state.get("trainer", {}).get("adapter")
+    if is_adapter and MODEL in Pins.of(source).changed(now):
+        raise InputError(
+            f"--init-from {source.name}: its adapter was trained on other weights than those of {now[MODEL].source}; "
+            "name that model, or use `tp export --merge --accept-changes` and train from the result"
+        )
+
+
 def secure_weights(runs: Sequence[Run], *, waits: bool) -> None:
     """For a run, or a sweep's. One that ``waits`` for another job takes its copy when it starts, and a hold now."""
     origin = runs[0].record.init_from
@@ -59,7 +81,10 @@ def adopt_weights(run: Run) -> None:
     target = initial_weights(run)
     if origin is None or target is None or target.exists():
         return
-    source = Checkpoints(Path(origin.dir)).find(origin.step)
+    try:
+        source = Checkpoints(Path(origin.dir)).find(origin.step)
+    except InputError as error:
+        raise InputError(f"{target} is missing, and cannot be copied from the run of --init-from: {error}") from None
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".init-") as scratch:
         draft = shutil.copytree(source.path, Path(scratch, "init"), copy_function=link)
         # An adapter means nothing without the weights under it.

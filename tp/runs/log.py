@@ -14,7 +14,7 @@ _ECHOES = re.compile(r"^srun: .*(tasks? \d|Terminat|launch/)|\*\*\* STEP")
 
 def say(text: str) -> None:
     with suppress(OSError):  # the log may be on a full disk
-        print(f"tp: {time.strftime('%Y-%m-%d %H:%M:%S')} {text}", flush=True)
+        print(f"tp: {time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n", end="", flush=True)  # one write
 
 
 def last_words(run: Run) -> str:
@@ -47,6 +47,6 @@ def _tail(run: Run, start: int = 0) -> str:
     try:
         with run.log.open("rb") as file:
             file.seek(max(start, run.log.stat().st_size - (1 << 16)))
-            return file.read().decode(errors="replace")
+            return file.read(1 << 17).decode(errors="replace")
     except OSError:
         return ""

@@ -11,6 +11,7 @@ from tp.runs.files import Part, Record
 
 MODEL = "the model"
 TOKENIZER = "the tokenizer"
+INITIAL_WEIGHTS = "the copy of the --init-from weights"
 TRAINING_DATA = "the training data"
 VALIDATION_DATA = "the validation data"
 _WHOLE_BYTES = 512 << 20

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from tp.errors import InputError
-from tp.runs.files import replace
+from tp.runs.files import naming, replace
 from tp.runs.records import ConfigRecord, Failure, History, Launch, Progress, RunRecord
 
 SWEEPS = "sweeps"
@@ -31,7 +31,8 @@ class AttemptFolder:
 
     def create(self) -> None:
         self.dir.mkdir(parents=True, exist_ok=True)
-        (self.dir / "reserve").write_bytes(os.urandom(1 << 16))  # random, since a file system may compress
+        with naming(self.dir / "reserve"):
+            (self.dir / "reserve").write_bytes(os.urandom(1 << 16))  # random, since a file system may compress
 
     def free_reserve(self) -> None:
         """Makes room on a full disk for the record that says so."""
