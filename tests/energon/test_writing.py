@@ -148,7 +148,7 @@ def test_a_bad_row_is_named_and_nothing_is_left(tp, folder, row, message):
         ("--to-energon .", "exists already"),
         ("--to-energon cat.png", "exists already"),
         ("--to-energon cat.png/out", "cannot write"),
-        ("--to-energon out --holdout 0.5", "no row to train on"),
+        ("--to-energon out --holdout 0.5", "no prompt to train on"),
         ("--to-energon out --holdout nan", "a share from 0"),
         ("--holdout 0.5", "needs --to-energon"),
         ("--to-energon out --as pairs", "leave out"),
