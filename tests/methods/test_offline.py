@@ -138,7 +138,7 @@ def written_late(method, folder, config):
         if current_thread() is not main_thread():
             wanted = next(steps)
             until(lambda: read_metrics(folder)[-1]["step"] == wanted, seconds=60)
-        write(self)
+        return write(self)
 
     _SavedInPlace.write = late
     run_method(method, folder, config)
