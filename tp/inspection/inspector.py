@@ -8,9 +8,7 @@ from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from tp.cluster.profiles import Profile
-from tp.config.node import dotted
 from tp.config.schema import READER, Finding, NotKnownYet, Section
-from tp.config.validation import sections
 from tp.data import hosted
 from tp.data.arrow import NoReader
 from tp.data.config import DataConfig
@@ -80,6 +78,7 @@ class _Inspection:
         self._environments = self._sections(EnvironmentConfig)
         self._started: dict[str, code.RewardTrial] = {}
         self._report = TokenReport([])
+        self._data: _Data | None = None
 
     def findings(self) -> list[Finding]:
         with suppress(NotKnownYet):
@@ -102,7 +101,7 @@ class _Inspection:
         return self._once(what, lambda: mark) is mark
 
     def _sections(self, kind: type[_S]) -> dict[str, _S]:
-        return {dotted(key): one for key, one in sections(self._resolved.config) if isinstance(one, kind)}
+        return {key: one for key, one in self._resolved.sections.items() if isinstance(one, kind)}
 
     def _start_children(self) -> None:
         """They import while this process reads the data."""
@@ -120,6 +119,10 @@ class _Inspection:
 
     def data(self) -> _Data | None:
         """None also where it is yet to be downloaded, or cannot be read on this machine."""
+        self._data = self._data or self._find_data()
+        return self._data
+
+    def _find_data(self) -> _Data | None:
         for key, config in self._sections(DataConfig).items():
             sources = (config.sources("train") | config.sources("validation")).values()
             if all(source.data_path or hosted.saved_path(source, self._context).exists() for source in sources):

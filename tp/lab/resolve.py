@@ -87,6 +87,11 @@ class Resolved:
         return self._validated.config
 
     @cached_property
+    def sections(self) -> dict[str, Section]:
+        """All of the config's, by their dotted keys."""
+        return {dotted(key): section for key, section in sections(self.config)}
+
+    @cached_property
     def stored(self) -> dict[str, Any]:
         """Every key's value, defaults included, with references as they were written."""
         stored: dict[str, Any] = with_defaults(self._validated.data, self.recipe.load_schema())
@@ -121,7 +126,7 @@ class Resolved:
 
     def fetch(self, without: Section | None = None) -> None:
         """Downloads what the job will read, but for what one section would."""
-        for _, section in sections(self.config):
+        for section in self.sections.values():
             with suppress(NotKnownYet):
                 if section is not without:
                     section.fetch(self.context)

@@ -10,7 +10,6 @@ from typing import Literal
 
 from tp.config.keys import value_at
 from tp.config.schema import NotKnownYet
-from tp.config.validation import sections
 from tp.data import hosted
 from tp.data.config import DataConfig, TokenizerConfig
 from tp.data.energon.config import EnergonData
@@ -80,7 +79,7 @@ class _Finder:
         self._resolved = resolved
         self._context = resolved.context
         self._method = as_method(resolved.config)
-        self._sections = [section for _, section in sections(resolved.config)]
+        self._sections = list(resolved.sections.values())
 
     def finders(self) -> Iterator[tuple[str, Callable[[], Input]]]:
         yield MODEL, lambda: self._model(self._policy_name())
