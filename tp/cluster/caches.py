@@ -30,6 +30,11 @@ def hub_home() -> Path:
     return Path(home).expanduser()
 
 
+def hub_cache() -> Path:
+    """Where the models lie."""
+    return Path(os.environ.get("HF_HUB_CACHE") or hub_home() / "hub").expanduser()
+
+
 def follow_caches(site: Site) -> None:
     """Sets this process's variables, which the job inherits."""
     token = hub_home() / "token"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
-from tp.cluster.caches import caches_of, hub_home, setup_lines
+from tp.cluster.caches import caches_of, hub_cache, hub_home, setup_lines
 from tp.cluster.durations import for_slurm, parse_duration, warning_lead
 from tp.cluster.profiles import Profile
 from tp.cluster.site import mebibytes, names_clusters
@@ -192,8 +192,7 @@ class Script:
 
     def _mounts(self) -> list[str]:
         """The lab, the runs and Hugging Face's cache appear at their own paths."""
-        hub_cache = os.path.expanduser(os.environ.get("HF_HUB_CACHE") or hub_home() / "hub")
-        caches = filter(os.path.isdir, (str(hub_home()), hub_cache))
+        caches = [str(folder) for folder in (hub_home(), hub_cache()) if os.path.isdir(folder)]
         own = [str(self.lab), str(self.runs), str(self.runs.resolve()), *caches]
         if odd := next((path for path in own if re.search("[,:]", path)), None):
             raise InputError(f"a container cannot mount {odd}, with a comma or a colon in its path; rename it")

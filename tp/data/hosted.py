@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import quote
 
+from tp.cluster.caches import hub_home
 from tp.config.schema import Context
 from tp.data.source_config import SourceConfig
 from tp.errors import InputError
@@ -74,7 +75,6 @@ def _revision(config: SourceConfig, context: Context) -> str | None:
 
 
 def _path(config: SourceConfig, revision: str | None) -> Path:
-    home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/huggingface"
     parts = (config.dataset_name, config.subset, config.split, *([revision] if revision else []))
     name = ",".join(quote(part or "", safe="") for part in parts)
-    return Path(home).expanduser() / "tp-datasets" / f"{name}.parquet"
+    return hub_home() / "tp-datasets" / f"{name}.parquet"

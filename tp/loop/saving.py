@@ -68,7 +68,7 @@ class Saver:
             return self._faults(checkpoint)
 
         found = self.checkpoints.newest_sound(faults_of)
-        world.gather(None)
+        world.gather(None)  # tells the others that no more checkpoints will be asked about
         return world.gather(found)[0]
 
     def _faults(self, checkpoint: Checkpoint, group: Any = None) -> list[str]:

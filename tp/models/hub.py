@@ -1,16 +1,16 @@
 """Finds a model's files, in a folder or in the Hugging Face cache, and downloads those that are missing."""
 
 import json
-import os
 import re
 from pathlib import Path
 
+from tp.cluster.caches import hub_cache
 from tp.config.schema import Context
 from tp.errors import InputError
 from tp.models.revisions import model_revision
 
 _MODEL_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-COMMIT = re.compile(r"[0-9a-f]{40}")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _TOKENIZER_FILES = ("chat_template.jinja", "special_tokens_map.json", "generation_config.json", "tokenizer.json")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 WEIGHT_INDEX = "model.safetensors.index.json"
@@ -30,13 +30,10 @@ def cached_folder(name: str, context: Context) -> Path | None:
     """The model's folder if it is on disk already. It reads the cache itself: the client takes 0.2 s to import."""
     if folder := local_folder(name, context):
         return folder
-    home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/huggingface"
-    repository = Path(os.environ.get("HF_HUB_CACHE") or f"{home}/hub").expanduser() / f"models/{name}".replace(
-        "/", "--"
-    )
+    repository = hub_cache() / f"models/{name}".replace("/", "--")
     revision = model_revision(name, context)
     try:
-        commit = revision if COMMIT.fullmatch(revision) else (repository / "refs" / revision).read_text().strip()
+        commit = revision if _COMMIT.fullmatch(revision) else (repository / "refs" / revision).read_text().strip()
     except OSError:
         return None
     folder = repository / "snapshots" / commit

@@ -33,7 +33,7 @@ _TOKENIZER_FILES = (
 )
 _RECORDS = (".yaml", ".yml", ".json", ".uuid")
 """Those of Energon, which list the shards and their samples."""
-_PLACES = {"data_path", "dataset_name", "revision", "prompt_file", "system_prompt_file", "skip_bad_rows"}
+_UNPINNED_KEYS = {"data_path", "dataset_name", "revision", "prompt_file", "system_prompt_file", "skip_bad_rows"}
 """Settings that change no row, or that say where something lies. What lies there counts instead."""
 
 
@@ -160,7 +160,7 @@ class _Finder:
         for path in filter(None, (source.prompt_file, source.system_prompt_file)):
             found.add_path(path, [self._context.locate(path)])
         if part == "validation":  # a checkpoint has a fingerprint of the training rows themselves
-            found.settings.append(source.model_dump(exclude=_PLACES, exclude_defaults=True))
+            found.settings.append(source.model_dump(exclude=_UNPINNED_KEYS, exclude_defaults=True))
 
 
 def _holds_out(config: DataConfig | EnergonData) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tp.node.network import interface_towards
+from tp.process.cores import bound_by_srun
 
 _CACHES = {
     "TRITON_CACHE_DIR": "triton",
@@ -57,8 +58,7 @@ class Placement:
 
     def threads(self, cores: int, env: Mapping[str, str]) -> int:
         """This rank's share of the ``cores`` in its affinity mask, which is its own only where srun bound it."""
-        bound = "TP_LOCAL_RANK" not in env and len(set(env.get("SLURM_CPU_BIND_LIST", "").split(","))) > 1
-        sharers = 1 if bound else self.world_size if self.one_machine else self.local_world_size
+        sharers = 1 if bound_by_srun(env) else self.world_size if self.one_machine else self.local_world_size
         # A rank that has several devices will start a process for each, and these inherit the count.
         devices = int(env.get("TUNEPLANE_CLUSTER_GPUS_PER_NODE", 0)) // self.local_world_size or 1
         return max(1, min(cores // sharers, int(env.get("SLURM_CPUS_PER_TASK") or cores)) // devices)

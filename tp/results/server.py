@@ -12,7 +12,7 @@ from typing import Any
 from tp.device import vllm as platform
 from tp.models.shapes import read_shape
 from tp.process import gc_tuning
-from tp.results.tasks import Serving
+from tp.results.tasks import Serving, Subject
 from tp.runs.run import Run
 
 _DIGEST = "TP_SERVE_DIGEST"
@@ -39,6 +39,14 @@ class RequireKey:
             await send({"type": "http.response.body", "body": b'{"error": "send the key that tp serve printed"}'})
 
 
+def _template_arguments(subject: Subject) -> Any:
+    """Those that the run was trained with."""
+    if subject.run is None:
+        return None
+    config, _ = subject.training()
+    return config.policy.tokenizer.chat_template_kwargs
+
+
 def main(run_dir: str, model: str, host: str, port: str) -> None:
     gc_tuning.spare_imports()
     task = Serving.of(Path(run_dir))
@@ -52,8 +60,6 @@ def main(run_dir: str, model: str, host: str, port: str) -> None:
     from vllm.entrypoints.launchers.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    from tp.results.weights import Weights
-
     arguments = make_arg_parser(FlexibleArgumentParser()).parse_args([])
     vars(arguments).update(
         options,
@@ -62,7 +68,7 @@ def main(run_dir: str, model: str, host: str, port: str) -> None:
         host=host,
         port=int(port),
         dtype="auto" if launch.device == "cuda" else "float32",
-        default_chat_template_kwargs=Weights.of(task.subject).tokenizer.chat_template_kwargs,
+        default_chat_template_kwargs=_template_arguments(task.subject),
         middleware=["tp.results.server.RequireKey"],
     )
     asyncio.run(run_server(arguments))

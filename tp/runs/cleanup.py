@@ -73,16 +73,17 @@ def _has_only_copy(run: Run, going: Sequence[Run]) -> bool:
     if origin is None or weights is None or not weights.exists():
         return False
     with suppress(InputError):
-        source = Checkpoints(Path(origin.dir)).find(str(Checkpoint.read(weights).step))
-        return source != replace(Checkpoint.read(weights), path=source.path) or Run(Path(origin.dir)) in going
+        copy = Checkpoint.read(weights)
+        original = Checkpoints(Path(origin.dir)).find(str(copy.step))
+        was_rewritten = original != replace(copy, path=original.path)
+        return was_rewritten or Run(Path(origin.dir)) in going
     return True
 
 
 def delete(deletable: Sequence[Deletable]) -> None:
     _refuse_active([Run(item.run.dir) for item in deletable if item.run])  # one may have been resumed while we asked
     for item in deletable:
-        step = step_of(item.path) if item.path.name.startswith("step_") and item.what == "checkpoint" else None
-        if item.run and (step is not None or item.path == item.run.dir) and (needing := holders(item.run.dir, step)):
+        if needing := _holders_of(item):
             raise InputError(f"{needing[0]} needs {item.path} by now, so nothing was deleted; run this again")
     for item in deletable:
         if item.path.is_symlink() or not item.path.is_dir():
@@ -90,6 +91,15 @@ def delete(deletable: Sequence[Deletable]) -> None:
         else:
             # Hidden first, so that a deletion which is cut short leaves nothing that looks whole.
             shutil.rmtree(item.path.rename(item.path.with_name(f".deleted-{item.path.name}")))
+
+
+def _holders_of(item: Deletable) -> list[str]:
+    """Only a whole run or a finished checkpoint can be held."""
+    if item.run is None:
+        return []
+    if item.path == item.run.dir:
+        return holders(item.run.dir)
+    return holders(item.run.dir, step_of(item.path)) if item.path.name.startswith("step_") else []
 
 
 def _refuse_active(runs: Sequence[Run]) -> None:

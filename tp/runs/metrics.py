@@ -39,7 +39,8 @@ def metrics_faults(run_dir: Path) -> list[str]:
         numbers = list(stretch)
         first, last = numbers[0], numbers[-1]
         is_last_write = last + 1 == len(rows) or "rewind" in (rows[last + 1] or {})
-        is_torn = first == last and is_last_write and b"\0" not in lines[first] and len(lines[first].split(b"{")) == 2
+        is_part_of_one_row = first == last and lines[first].count(b"{") == 1 and b"\0" not in lines[first]
+        is_torn = is_last_write and is_part_of_one_row
         if not (is_whole or is_torn):
             place = f"line {first + 1}" if first == last else f"lines {first + 1} to {last + 1}"
             faults.append(f"{path} is damaged in {place}, so some steps' metrics may be missing")

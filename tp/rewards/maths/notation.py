@@ -27,15 +27,25 @@ def _mixed(match: re.Match[str]) -> str:
 _RULES: dict[str, str | Callable[[re.Match[str]], str]] = {
     # Pandoc's rule for what is a formula, by which "$4 + $2" is not one. Any other dollar sign is money.
     r"(\$\$|\$ [^$\n]+ \$(?!\d)|\$[^\s$](?:[^$\n]*[^\s$])?\$(?![\d<]))|\\?\$|[€£¥]": lambda match: match[1] or "",
+    # LaTeX's thousands separators, as in 10{,}000
     r"(?<=\d)(?:,\\! ?|\{,\}|\\,)(?=\d{3}(?!\d))": "",
+    # LaTeX's spacing
     r"(?<!\\)\\[ ,;:!]|\\q?quad\b|~|\\displaystyle|\\(?:left|right)(?![a-z.])": " ",
+    # 1 1/2
     r"(?<![\d.,/])(\d{1,9}) +(\d{1,3})/(\d{1,4})(?!\d|\.\d)": _mixed,
+    # 10 000
     r"(?<![\d.,])\d{1,3}(?: \d{3})+(?!\d)": lambda match: "".join(match[0].split()),
+    # 3e8
     r"\b(\d+(?:\.\d+)?)[eE]([+-]?\d{1,3})\b": _scientific,
+    # 0.1\overline{6}
     r"(?<!\d)(\d{0,9})\.(\d{0,9})\\overline\s*\{(\d{1,20})\}": _repeating,
+    # x²
     f"[{_SUPERSCRIPTS}]+": lambda match: f"^{{{match[0].translate(_LOWERED)}}}",
+    # 3 x 10^8
     r"(?<![\d.,/^_])(\d+(?:\.\d+)?)(?: x |\s*×\s*)10\^(?:(-?\d{1,3})\b|\{(-?\d{1,3})\})": _scientific,
+    # √2
     r"√\s*(\d+(?:\.\d+)?|[a-zA-Z]|\([^()]*\))": r"\\sqrt{\1}",
+    # 12th
     r"(?<=\d)\^\{?\\(?:text|mathrm)\{(?:st|nd|rd|th)\}\}?|(?<=1)st\b|(?<=2)nd\b|(?<=3)rd\b|(?<=\d)th\b": "",
     r"\\varnothing|∅": r"\\emptyset",
 }
