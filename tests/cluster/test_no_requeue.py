@@ -44,9 +44,8 @@ def test_a_run_goes_on_in_new_jobs_and_what_follows_it_keeps_waiting(toy, strict
     swept = toy.json("sweep", "toy", "--profile", strict, "-g", "rate=1,2", "--max-parallel", "1", "--after", first.id)
     lab = Lab(toy.root)
     prepared = Queueing(after=first.id).dispatch(lab, find_profile(strict, lab.root))
-    assert (
-        first.launch.job
-    )  # from here on it has the old id, like a command that has read the record a moment too early
+    # From here on it has the old id, like a command that has read the record a moment too early.
+    assert first.launch.job
     states = set()
     jobs = []
     for attempt in range(2):

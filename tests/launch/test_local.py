@@ -5,10 +5,10 @@ import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from tests.fixtures.toy import until
+from tests.support.processes import has_ended
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.files import read_lines
 
@@ -16,13 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 def gone(toy, run, ranks):
-    def dead(pid):
-        try:
-            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return until(lambda: all(dead(pid) for rank in range(ranks) for pid in toy.seen(run, rank)["pids"]), 60)
+    return until(lambda: all(has_ended(pid) for rank in range(ranks) for pid in toy.seen(run, rank)["pids"]), 60)
 
 
 def test_a_run_from_submit_to_reading_it(toy, tp):

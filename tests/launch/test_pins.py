@@ -180,9 +180,8 @@ def test_versions_are_recorded_and_a_change_is_said(submit, tp, monkeypatch, cap
         provenance.record_versions(run, run.attempt(number), None)
         monkeypatch.setattr(provenance, "__version__", "9.9")
     assert "to 9.9" in capfd.readouterr().out
-    assert {"tp", "torch", "megatron-core", "vllm", "tp-gemma"} <= tp("job", "status", "x", "--json").json()[
-        "versions"
-    ].keys()
+    versions = tp("job", "status", "x", "--json").json()["versions"]
+    assert {"tp", "torch", "megatron-core", "vllm", "tp-gemma"} <= versions.keys()
 
 
 def files_of(folder):

@@ -222,9 +222,10 @@ def test_submit_warns_of_a_small_disk(tp, monkeypatch):
     submit = ("submit", "x", "--profile", "h200:32", *LLAMA, "--dry-run")
     # 12 bytes a parameter, for the best three, the latest, and the one that is being written.
     assert f"checkpoints may take {5 * 12 * 70_553_706_496 / 2**30:,.0f} GiB" in tp(*submit).err
+    no_warm_up = ("-s", "policy.megatron_cfg.scheduler.lr_warmup_iters=0")  # it would last all of the 10 steps
     for setting in ("checkpointing.enabled=false", "grpo.max_num_steps=10", "policy.lora_cfg.enabled=true"):
-        code, _, err = tp(*submit, "-s", setting)
-        assert code == 0 and "checkpoints may take" not in err
+        code, _, err = tp(*submit, *no_warm_up, "-s", setting)
+        assert (code, err) == (0, "")
 
 
 def test_the_manual(tp, experiment):

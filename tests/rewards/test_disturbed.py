@@ -4,10 +4,10 @@ import os
 import signal
 from functools import partial
 
-import psutil
 import pytest
 
 from tests.fixtures.toy import until
+from tests.support.processes import has_ended
 from tp import Completion, Job
 from tp.errors import InputError
 from tp.process.cores import own_cores
@@ -88,13 +88,6 @@ def results(running, *texts):
 
 def tries(folder):
     return (folder / "common/rewards/tries").read_text().split()
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @BOTH
