@@ -1,12 +1,21 @@
 """Small operations that each device does in its own way."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tp.device import stand_ins
+
+
+def to_device(values: Any, device: torch.device) -> Tensor:
+    """Copies an array or a tensor from the host. A plain copy would first wait for all that the GPU has queued."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def float32_linear(inputs: Tensor, weight: Tensor) -> Tensor:

@@ -115,15 +115,21 @@ def gather(value: _T, group: Any = None) -> list[_T]:
 
 
 def exchange(outgoing: Mapping[int, _T]) -> dict[int, _T]:
-    """Sends a value to each of some ranks, and returns what came, by sender. No rank sees more than its own."""
+    """Sends a value to each of some ranks, and returns what came, by sender. No rank sees more than its own.
+
+    An object that goes to several ranks is pickled once.
+    """
     own = {rank(): outgoing[rank()]} if rank() in outgoing else {}
     if size() == 1 or simulated():
         return own
-    messages = [pickle.dumps(outgoing[to]) if to in outgoing and to != rank() else b"" for to in range(size())]
+    leaving = {to: value for to, value in outgoing.items() if to != rank()}
+    distinct = {id(value): value for value in leaving.values()}
+    pickled = {key: pickle.dumps(value) for key, value in distinct.items()}
+    messages = [pickled[id(leaving[to])] if to in leaving else b"" for to in range(size())]
     sent = [len(message) for message in messages]
     lengths = [row[rank()] for row in gather(sent)]
     received = torch.empty(sum(lengths), dtype=torch.uint8)
-    buffer = torch.frombuffer(bytearray(b"\0".join([b"".join(messages), b""])), dtype=torch.uint8)
+    buffer = torch.frombuffer(bytearray().join([*messages, b"\0"]), dtype=torch.uint8)
     dist.all_to_all_single(received, buffer[:-1], lengths, sent, everyone())  # frombuffer refuses to be empty
     incoming = {
         sender: pickle.loads(part.numpy().data) for sender, part in enumerate(received.split(lengths)) if len(part)

@@ -4,10 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
+
+import numpy as np
 
 from tp.device import world
-from tp.trainer.batch import Sample
+from tp.trainer.batch import Sample, as_arrays
 from tp.trainer.packing import PrefixGroup, assign, cut_group
 
 
@@ -28,11 +30,12 @@ class ReplicaBatch:
         """
         outgoing = defaultdict(list)
         if numbers is not None:
-            remaining = iter(numbers)
+            remaining = np.asarray(numbers, np.float32)
             for prefix_group, sender in zip(chain(*self.micro_batches), chain(*self.senders), strict=True):
                 for place, sample in zip(prefix_group.places, prefix_group.samples, strict=True):
-                    outgoing[sender].append((place, list(islice(remaining, sample.targets))))
-        return dict(chain(*world.exchange(outgoing).values()))
+                    own, remaining = np.split(remaining, [sample.targets])
+                    outgoing[sender].append((place, own))
+        return {place: own.tolist() for place, own in chain(*world.exchange(outgoing).values())}
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class BatchBalancer:
     share: bool
 
     def balance(self, groups: Sequence[Sequence[Sample]], whole_groups: bool) -> ReplicaBatch:
+        groups = [[as_arrays(sample) for sample in group] for group in groups]
         mine = self._prefix_groups(groups, math.inf)
         if not whole_groups:
             # A group is cut to fit a micro-batch, and also where a replica would otherwise be left idle.

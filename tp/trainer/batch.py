@@ -4,8 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from tp.device.kernels import to_device
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,12 +25,15 @@ class Media:
 
 @dataclass(frozen=True)
 class Sample:
-    """One token sequence. Samples that begin alike go in one group, and that beginning is computed once."""
+    """One token sequence. Samples that begin alike go in one group, and that beginning is computed once.
 
-    ids: list[int]
-    trained: list[bool]
-    """Which tokens carry loss. The first token has nothing before it, so it never does."""
-    extras: Mapping[str, float | list[float]] = field(default_factory=dict)
+    Each sequence may be a list, an ``array.array`` or a numpy array. The trainer does least work on the last two.
+    """
+
+    ids: Sequence[int]
+    trained: Sequence[int]
+    """Which tokens carry loss, as bools or as 0 and 1. The first token has nothing before it, so it never does."""
+    extras: Mapping[str, float | Sequence[float]] = field(default_factory=dict)
     """Values for the loss: one for the sample, or one for each trained token."""
     skip: bool = False
     """Its loss is known to be 0, so it counts in the loss normaliser and is not computed."""
@@ -35,11 +41,28 @@ class Sample:
 
     @property
     def targets(self) -> int:
-        return sum(self.trained[1:])
+        if isinstance(self.trained, list):  # which numpy would take longer to convert than this takes to add
+            return int(sum(self.trained[1:]))
+        return int(np.count_nonzero(np.asarray(self.trained)[1:]))
+
+
+def as_arrays(sample: Sample) -> Sample:
+    """A copy whose sequences are numpy arrays, which are sliced and pickled with no work for each token."""
+    ids: Any = np.array(sample.ids, np.int32)
+    trained: Any = np.array(sample.trained, np.bool_)
+    extras = {name: _compact(value) for name, value in sample.extras.items()}
+    return replace(sample, ids=ids, trained=trained, extras=extras)
+
+
+def _compact(extra: Any) -> Any:
+    """One number for the whole sample stays as it is."""
+    if isinstance(extra, list) or np.ndim(extra):
+        return np.array(extra, np.float32)
+    return extra
 
 
 def with_extra(
-    groups: Sequence[Sequence[Sample]], name: str, values: Sequence[Sequence[float | list[float]]]
+    groups: Sequence[Sequence[Sample]], name: str, values: Sequence[Sequence[float | Sequence[float]]]
 ) -> list[list[Sample]]:
     """The groups with one more extra in each sample, such as what `Trainer.logprobs` returned for them."""
     return [
@@ -56,11 +79,17 @@ class _TrainedTokens:
 
     def __getitem__(self, name: str) -> Tensor:
         """[tokens]: one of the samples' extras."""
-        values: list[float] = []
+        parts = []
         for sample in self._samples:
-            value = sample.extras[name]
-            values += value if isinstance(value, list) else [value] * sample.targets
-        return torch.tensor(values, dtype=torch.float32, device=self.lengths.device)
+            values = np.asarray(sample.extras[name], np.float32)
+            targets = sample.targets
+            if values.ndim and len(values) != targets:
+                raise ValueError(
+                    f"the extra {name!r} has {len(values)} values in a sample with {targets} trained tokens; "
+                    "give one for each trained token, or one number for the sample"
+                )
+            parts.append(values if values.ndim else np.full(targets, values))
+        return to_device(np.concatenate(parts), self.lengths.device)
 
     def __contains__(self, name: str) -> bool:
         return all(name in sample.extras for sample in self._samples)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tp.device import attention, megatron, world
 from tp.device.clock import Clock
+from tp.device.kernels import to_device
 from tp.extend.family import ModelShape
 from tp.models.layout import Layout
 from tp.models.shards import weight_map
@@ -79,7 +80,7 @@ class LoadedModel:
             output = module(row, setup.temperature, setup.config.logprob_chunk_size)
 
             def finish(output: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, None]:
-                lengths = torch.tensor([sample.targets for sample in row.samples], device=self._device)
+                lengths = to_device([sample.targets for sample in row.samples], self._device)
                 # An empty micro-batch still goes backward, because the other ranks wait for it.
                 total = reduce(batch_type(*output, lengths, row.samples)) if row.samples else output[0].sum()
                 return total, torch.zeros((), dtype=torch.int), None

@@ -4,12 +4,15 @@ import heapq
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import takewhile
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tp.device.attention import Attend, Tree, attention_over, causal_pairs
+from tp.device.kernels import to_device
 from tp.trainer.batch import Media, Sample
 
 _LEAST_ROOT = 8  # a shorter one would save less than its masks cost on a CPU
@@ -99,47 +102,68 @@ def assign(sizes: Sequence[int], budget: int, replicas: int, least: int) -> list
     return shares
 
 
+class _Row:
+    """The tokens of a pack, while it is laid out."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self.ids: list[NDArray[Any]] = []
+        self.positions: list[NDArray[Any]] = []
+
+    def add(self, ids: Sequence[int], start: int, end: int) -> int:
+        """Appends a sample's tokens from start to end. Returns what turns their positions into places in the row."""
+        offset = self.length - start
+        self.ids.append(np.asarray(ids[start:end], np.int32))
+        self.positions.append(np.arange(start, end))
+        self.length += end - start
+        return offset
+
+
 def pack(contents: Sequence[PrefixGroup], multiple: int, device: torch.device) -> Pack:
     """Filler at the end rounds the length up to a multiple, and gives an empty micro-batch something to compute."""
     root = _root_length(contents)
-    ids = contents[0].samples[0].ids[:root] if root else []
-    positions = list(range(root))
-    predictors: list[int] = []
-    targets: list[int] = []
+    row = _Row()
+    if root:
+        row.add(contents[0].samples[0].ids, 0, root)
+    predictors: list[NDArray[Any]] = []
+    targets: list[NDArray[Any]] = []
     trees = []
     pictured: list[tuple[int, int, Media]] = []
     for prefix_group in contents:
         shared = prefix_group.shared if len(prefix_group.samples) > 1 else root
-        trunk = len(ids) - root
-        ids += prefix_group.samples[0].ids[root:shared]
-        positions += range(root, shared)
+        trunk = row.add(prefix_group.samples[0].ids, root, shared)
         for sample in prefix_group.samples:
-            branch = len(ids) - shared
             inputs = _inputs(sample)
+            branch = row.add(sample.ids, shared, inputs)
             if sample.media:
                 pictured.append((branch, inputs, sample.media))
-            ids += sample.ids[shared:inputs]
-            positions += range(shared, inputs)
-            for at in range(inputs):
-                if sample.trained[at + 1]:
-                    predictors.append(at + (0 if at < root else trunk if at < shared else branch))
-                    targets.append(sample.ids[at + 1])
+            before_trained = np.flatnonzero(np.asarray(sample.trained)[1:])
+            offsets = np.repeat([0, trunk, branch], [root, shared - root, inputs - shared])
+            predictors.append(before_trained + offsets[before_trained])
+            targets.append(np.asarray(sample.ids)[before_trained + 1])
         branches = tuple(length for sample in prefix_group.samples if (length := _inputs(sample) - shared))
         trees += [Tree(shared - root, branches)] if shared > root else [Tree(length) for length in branches]
-    filler = -len(ids) % multiple if ids else multiple
+    filler = -row.length % multiple if row.length else multiple
     if filler:
-        ids += [0] * filler
-        positions += range(filler)
+        row.add([0] * filler, 0, filler)
         trees.append(Tree(filler))
+    positions = _concatenated(row.positions)
+    return Pack(
+        samples=[sample for prefix_group in contents for sample in prefix_group.samples],
+        ids=to_device(_concatenated(row.ids), device),
+        positions=to_device(positions, device),
+        root=root,
+        trees=trees,
+        filler=filler,
+        attention=cache(partial(attention_over, trees, device, root)),
+        predictors=to_device(_concatenated(predictors), device),
+        targets=to_device(_concatenated(targets), device),
+        media=_joined(pictured, positions, device) if pictured else None,
+    )
 
-    def moved(values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long).to(device, non_blocking=True)
 
-    samples = [sample for prefix_group in contents for sample in prefix_group.samples]
-    attention = cache(partial(attention_over, trees, device, root))
-    media = _joined(pictured, positions, device) if pictured else None
-    layout = (root, trees, filler, attention)
-    return Pack(samples, moved(ids), moved(positions), *layout, moved(predictors), moved(targets), media)
+def _concatenated(parts: Sequence[NDArray[Any]]) -> NDArray[np.int64]:
+    return np.concatenate(parts, dtype=np.int64) if parts else np.empty(0, np.int64)
 
 
 def _root_length(contents: Sequence[PrefixGroup]) -> int:
@@ -150,11 +174,11 @@ def _root_length(contents: Sequence[PrefixGroup]) -> int:
     return length if length >= _LEAST_ROOT else 0
 
 
-def _joined(pictured: list[tuple[int, int, Media]], positions: list[int], device: torch.device) -> Media:
+def _joined(pictured: list[tuple[int, int, Media]], positions: NDArray[np.int64], device: torch.device) -> Media:
     """``pictured`` has the start in the row, and the length there, of each sample with images."""
     places = []
     features = []
-    coordinates = torch.tensor(positions)[:, None].repeat(1, 3)
+    coordinates = torch.from_numpy(positions)[:, None].repeat(1, 3)
     for start, length, media in pictured:
         read = media.places < length
         places.append(start + media.places[read])
@@ -166,9 +190,17 @@ def _joined(pictured: list[tuple[int, int, Media]], positions: list[int], device
 
 def common_length(rows: Sequence[Sequence[int]]) -> int:
     """How many ids they all begin with."""
-    return sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, zip(*rows, strict=False)))
+    if not rows:
+        return 0
+    length = min(map(len, rows))
+    first = np.asarray(rows[0][:length])
+    for row in rows[1:]:
+        differs = first[:length] != np.asarray(row[:length])
+        if differs.any():
+            length = int(differs.argmax())
+    return length
 
 
 def _inputs(sample: Sample) -> int:
     """Tokens that the model reads: all before the last trained one."""
-    return len(sample.trained) - 1 - sample.trained[::-1].index(True)
+    return np.asarray(sample.trained, np.bool_).tobytes().rindex(1)
