@@ -44,7 +44,8 @@ def as_on_a_gpu(folder, steps, **settings):
 
 
 @pytest.mark.parametrize(
-    ("family", "count", "settings", "functions"), [("qwen3", 1, {}, 6), ("qwen3_moe", 2, {"ep": 2}, 7)]
+    ("family", "count", "settings", "functions"),
+    [("qwen3", 1, {}, 6), ("qwen3_moe", 2, {"ep": 2}, 7), ("qwen3_5", 1, {}, 11)],
 )
 def test_training_through_the_block_mask_and_the_compiled_functions(
     ranks, tiny_models, family, count, settings, functions
@@ -55,16 +56,24 @@ def test_training_through_the_block_mask_and_the_compiled_functions(
 
 
 def generated_and_plain():
-    from tp.trainer import experts, layers, logprobs
+    from tp.trainer import convolution, experts, layers, logprobs, norms
 
     compile_with("inductor")
     row, wide = torch.rand(6), torch.randn(6, 16).bfloat16()
+    taps, places = torch.randn(16, 4).bfloat16(), torch.randint(-1, 6, (4, 6))
     calls = [
         (layers._gated, wide),
         (layers._gated_gradient, wide, wide[..., :8]),
         (layers._rotated, wide, wide[..., :4], wide[..., 4:8]),
         (logprobs._moments, wide.float(), row, 0.7),
         (logprobs._gradient, wide.float(), row, row, 0.7, torch.bfloat16),
+        (convolution._activated, wide, taps, places),
+        (convolution._activated_gradients, wide, taps, places, wide),
+        (convolution._transposed, wide, taps, places),
+        (norms._normalised, wide, wide[0], None, True, 1e-6),
+        (norms._normalised, wide, wide[0], wide.flip(0), False, 1e-6),
+        (norms._normalised_gradients, wide, wide[0], None, True, 1e-6, wide.flip(1)),
+        (norms._normalised_gradients, wide, wide[0], wide.flip(0), False, 1e-6, wide.flip(1)),
         (experts._added, wide, torch.randperm(6).view(3, 2)),
         (experts._weighted_swiglu, wide, row),
         (experts._weighted_swiglu_gradients, wide, row, wide[..., :8]),
@@ -93,11 +102,16 @@ def test_the_backward_passs_thread_may_compile_more_than_eight_variants(ranks):
 
 
 @pytest.fixture(scope="module")
-def interpreted():
+def interpreted_rows():
     command, environment = [sys.executable, "-m", "tests.support.interpreter"], os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.fixture(params=["plain", "shared"])
+def interpreted(request, interpreted_rows):
+    return interpreted_rows[request.param]
 
 
 def test_flas_kernels_give_transformers_output_and_gradients(interpreted):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -63,6 +64,24 @@ def test_an_adapter_with_dropout_stays_under_the_plan(ranks):
     findings = verified(
         ranks, planned("Qwen/Qwen3-8B", 2, 2, 8192, {"tp": 2}, lora_cfg={"enabled": True, "dropout": 0.1})
     )
+    assert findings.failures() == findings.warnings() == []
+
+
+def branch_off_one_prompt(own, rank):
+    from tp.rehearse.full_size import rank as verifier
+    from tp.trainer.batch import Sample
+
+    def micro_batch(spec, first_id):
+        trained = [False] * 64 + [True] * (own + 1)
+        return [Sample([first_id] * 64 + [i] * (own + 1), trained) for i in range((spec.tokens - 64) // own)]
+
+    verifier._micro_batch = micro_batch
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("own", [8, 1000])
+def test_the_states_of_linear_attentions_branches_stay_under_the_plan(ranks, own):
+    findings = verified(ranks, planned("Qwen/Qwen3.5-9B", 4, 1, 16384, {}), partial(branch_off_one_prompt, own))
     assert findings.failures() == findings.warnings() == []
 
 

@@ -7,15 +7,18 @@ import builtins
 import contextlib
 import json
 import sys
+from functools import partial
 
 import torch
 import triton.language as tl
 from triton.runtime.autotuner import Autotuner
 
-from tp.device import stand_ins
-from tp.device.delta_rule import by_fla, by_transformers
+from tp.device.attention import Tree
+from tp.device.delta_rule import by_fla, by_transformers, delta_rule
+from tp.device.levels import levels_of
 
-LENGTHS = [70, 1, 9]
+ROWS = {"plain": ([Tree(70), Tree(1), Tree(9)], 0), "shared": ([Tree(3), Tree(2, (66, 1))], 5)}
+"""Trees and the root's length."""
 
 
 class Index(int):
@@ -52,20 +55,27 @@ def with_kept_bytes(function, *inputs):
         return function(*inputs), sum(kept.values())
 
 
+def compare(trees, root):
+    tokens = root + sum(tree.size for tree in trees)
+    # A slow decay, so that a run's first state still counts at its end.
+    inputs = [*(torch.randn(tokens, 1, 32) for _ in "qkv"), -torch.rand(tokens, 1) / 10, torch.rand(tokens, 1)]
+    inputs, upstream = [tensor.requires_grad_() for tensor in inputs], torch.randn(tokens, 1, 32)
+    levels = levels_of(trees, root, torch.device("cpu")).levels
+    output, kept = with_kept_bytes(partial(delta_rule, levels, kernel=by_fla), *inputs)
+    found, expected = (
+        [one.detach(), *torch.autograd.grad(one, inputs, upstream)]
+        for one in (output, delta_rule(levels, *inputs, kernel=by_transformers))
+    )
+    errors = [float((ours - theirs).norm() / theirs.norm()) for ours, theirs in zip(found, expected, strict=True)]
+    on_meta = levels_of(trees, root, torch.device("meta")).levels
+    _, pretended = with_kept_bytes(partial(delta_rule, on_meta), *(tensor.to("meta") for tensor in inputs))
+    return {"errors": errors, "kept_by_fla": kept, "kept_by_stand_in": pretended}
+
+
 def main():
     without_a_driver()
     torch.manual_seed(0)
-    tokens = sum(LENGTHS)
-    inputs = [*(torch.randn(tokens, 1, 32) for _ in "qkv"), -torch.rand(tokens, 1), torch.rand(tokens, 1)]
-    inputs, upstream = [tensor.requires_grad_() for tensor in inputs], torch.randn(tokens, 1, 32)
-    output, kept = with_kept_bytes(by_fla, LENGTHS, *inputs)
-    found, expected = (
-        [one.detach(), *torch.autograd.grad(one, inputs, upstream)]
-        for one in (output, by_transformers(LENGTHS, *inputs))
-    )
-    errors = [float((ours - theirs).norm() / theirs.norm()) for ours, theirs in zip(found, expected, strict=True)]
-    _, pretended = with_kept_bytes(stand_ins.delta_rule, *(tensor.to("meta") for tensor in inputs))
-    print(json.dumps({"errors": errors, "kept_by_fla": kept, "kept_by_stand_in": pretended}))
+    print(json.dumps({name: compare(*row) for name, row in ROWS.items()}))
 
 
 if __name__ == "__main__":

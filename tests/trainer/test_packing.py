@@ -60,9 +60,22 @@ def test_a_group_is_cut_at_the_budget_and_a_longer_sample_is_alone():
     assert [(prefix_group.size, len(prefix_group.samples)) for prefix_group in cut] == [(20, 2), (59, 1), (15, 1)]
 
 
-def test_linear_attention_gets_no_branches():
+def test_a_model_that_cannot_share_gets_no_branches():
     row = pack(list(cut_group(group(4, 3, 2), 0, 100, share=False)), 1, CPU)
     assert row.trees == [Tree(6), Tree(5)]
+
+
+def test_a_branch_that_keeps_a_state_counts_towards_the_budget():
+    cut = list(cut_group(group(10, 2, 2, 2, 2), 0, 27, share=True, branch_tokens=4))
+    assert [(prefix_group.size, len(prefix_group.samples)) for prefix_group in cut] == [(25, 3), (11, 1)]
+
+
+def test_nothing_is_shared_where_the_states_would_take_more_than_it_saves():
+    (prefix_group,) = cut_group(group(7, 2, 2), 0, 100, share=True, branch_tokens=4)
+    assert (prefix_group.shared, prefix_group.size) == (0, 16)
+    alike = [Sample([7] * 9 + [other] * 30, [True] * 39) for other in (1, 2)]
+    contents = [next(cut_group([sample], 0, 100, share=True, branch_tokens=10)) for sample in alike]
+    assert pack(contents, 1, CPU).root == 0
 
 
 @pytest.mark.parametrize("seed", range(20))

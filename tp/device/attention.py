@@ -7,7 +7,7 @@ many of its own sample's tokens, itself included.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
@@ -18,6 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tp.device import stand_ins
 from tp.device.fusion import compiled
+from tp.device.kernels import to_device
 from tp.plan.memory import ROW_MULTIPLE
 
 _Keys = tuple[Tensor, Tensor]
@@ -75,7 +76,7 @@ def block_sparse(
             at += length
             ends.append(end or at)
             lengths.append(length)
-    until = torch.tensor(ends, dtype=torch.int32).repeat_interleave(torch.tensor(lengths)).to(device)
+    until = to_device(torch.tensor(ends, dtype=torch.int32).repeat_interleave(torch.tensor(lengths)), device)
     earliest, latest = until.view(-1, _BLOCK).aminmax(dim=1)
     keys = torch.arange(0, at, _BLOCK, device=device)
     queries = keys[:, None]
@@ -89,7 +90,7 @@ def block_sparse(
         return (k <= q) & (q < until[k]) & (positions[q] < leaves_window[k])
 
     if window:
-        positions = _positions(trees, root).to(device)
+        positions = to_device(_positions(trees, root), device)
         leaves_window = positions + window
         first, last = positions.view(-1, _BLOCK).aminmax(dim=1)
         full &= last[:, None] - first < window
@@ -108,9 +109,10 @@ def block_sparse(
 def tree_by_tree(trees: Sequence[Tree], root: int = 0, window: int | None = None) -> Attend:
     """One call for each trunk, and one for each tree's branches as a batch."""
     lengths = [root, *(length for tree in trees for length in (tree.trunk, *tree.branches))]
+    masks = cache(partial(_mask, window))  # every layer asks for the same ones
 
     def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
-        after = partial(_after, window=window, scale=scale)
+        after = partial(_after, masks=masks, scale=scale)
         parts = zip(*(tensor.split(lengths) for tensor in (query, key, value)), strict=True)
         outputs, seen = after(None, [next(parts)]) if root else ([next(parts)[0]], None)
         for tree in trees:
@@ -122,25 +124,32 @@ def tree_by_tree(trees: Sequence[Tree], root: int = 0, window: int | None = None
 
 
 def _after(
-    earlier: _Keys | None, runs: list[tuple[Tensor, ...]], window: int | None, scale: float | None
+    earlier: _Keys | None, runs: list[tuple[Tensor, ...]], masks: Callable[..., Tensor | None], scale: float | None
 ) -> tuple[list[Tensor], _Keys]:
     """Each run of tokens sees the earlier keys and itself. Padding comes last, so the causal mask hides it too."""
     query, key, value = (
         (pad_sequence(list(part), True) if len(runs) > 1 else part[0][None]).transpose(1, 2)
         for part in zip(*runs, strict=True)
     )
-    mask = None
     if earlier:
         key, value = (
             torch.cat([old.expand(len(runs), -1, -1, -1), new], 2)
             for old, new in zip(earlier, (key, value), strict=True)
         )
-    if earlier or window:
-        before = key.shape[2] - query.shape[2]
-        mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(before)
-        mask = mask.triu(before - window + 1) if window else mask
+    mask = masks(query.shape[2], key.shape[2], query.dtype)
     rows = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
     return [row[: len(run[0])] for row, run in zip(rows.transpose(1, 2).unbind(), runs, strict=True)], (key, value)
+
+
+def _mask(window: int | None, queries: int, keys: int, dtype: torch.dtype) -> Tensor | None:
+    """What is added to the scores, or None for the plain causal mask. torch would convert booleans in each call."""
+    before = keys - queries
+    if not (before or window):
+        return None
+    seen = torch.ones(queries, keys, dtype=torch.bool).tril(before)
+    if window:
+        seen = seen.triu(before - window + 1)
+    return torch.zeros(queries, keys, dtype=dtype).masked_fill_(~seen, -torch.inf)
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -38,6 +38,23 @@ def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(inputs, weight.shape, weight, eps)
 
 
+def permute(rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    """The rows in that order. With the inverse at hand, the backward pass need not add with atomics."""
+    permuted: Tensor = _Permute.apply(rows, order, inverse)
+    return permuted
+
+
+class _Permute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return rows.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return upstream.index_select(0, *ctx.saved_tensors), None, None
+
+
 def counts_on_host(counts: Tensor, total: int) -> Sequence[list[int]]:
     """The rows of a matrix of counts, for which a GPU must catch up. With no data, each row shares ``total`` evenly."""
     if not counts.is_meta:

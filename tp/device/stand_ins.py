@@ -1,17 +1,16 @@
 """The GPU's kernels, for meta tensors. Each computes nothing, and allocates and keeps what the real one does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tp.extend.blocks import DELTA_CHUNK
+
 inside_kernel = ContextVar("inside_kernel", default=False)
 """While this is set, a tensor that does not outlive the call would never reach a GPU's memory."""
-
-_CHUNK = 64
-"""Tokens that fla's delta rule takes at a time."""
 
 
 class _Kernel(torch.autograd.Function):
@@ -57,20 +56,41 @@ def flex_attention(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tenso
     return _run(key, value, query, kept=normalisers, scratch=(0, normalisers), keeps_output=True)
 
 
-def delta_rule(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+def delta_rule(inputs: Sequence[Tensor], first_states: Tensor | None, chunks: int) -> Tensor:
     """fla keeps normalised copies of queries and keys, their norms, and a triangular matrix for each chunk.
 
     A pass also takes a state for each chunk, and transformed keys and values. The backward pass takes those and their
     gradients.
     """
+    query, key, value, decay, beta = inputs
     tokens, heads, value_dim = value.shape
     width = value.element_size()
     key_dim = key.shape[-1]
-    states = -(-tokens // _CHUNK) * heads * key_dim * value_dim * width
+    states = chunks * heads * key_dim * value_dim * width
     forward = states + key.nbytes + 2 * value.nbytes
     backward = 2 * states + 4 * key.nbytes + 3 * value.nbytes
-    kept = tokens * heads * (_CHUNK * width + 8)
-    return _run(query.clone(), key.clone(), decay, beta, value.contiguous(), kept=kept, scratch=(forward, backward))
+    kept = tokens * heads * (DELTA_CHUNK * width + 8)
+    saved = [query.clone(), key.clone(), decay, beta, value.contiguous()]
+    if first_states is not None:
+        saved.insert(0, first_states)
+    return _run(*saved, kept=kept, scratch=(forward, backward))
+
+
+def last_states(output: Tensor, runs: int, key_dim: int) -> Tensor:
+    """The delta rule's second result."""
+    states: Tensor = _LastStates.apply(output, runs, key_dim)
+    return states
+
+
+class _LastStates(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, runs: int, key_dim: int) -> Tensor:
+        _, heads, value_dim = output.shape
+        return output.new_empty(runs, heads, key_dim, value_dim, dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, None, None]:
+        return None, None, None
 
 
 def as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:

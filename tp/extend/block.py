@@ -43,7 +43,7 @@ class Block(ABC):
     The module is called with activations [tokens, 1, hidden] and a `LayerContext`, and gives activations.
     """
     is_recurrent: ClassVar[bool] = False
-    """Whether a state runs along the row. Samples then cannot share a prompt."""
+    """Whether a state runs along the row."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -64,6 +64,11 @@ class Block(ABC):
 
     def allows_tp(self, size: int) -> bool:
         return True
+
+    @property
+    def branch_tokens(self) -> int | None:
+        """What it keeps for a sample that branches off a shared prompt, in tokens. None where no sample can."""
+        return None if self.is_recurrent else 0
 
     @property
     def active_parameters(self) -> float:

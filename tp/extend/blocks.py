@@ -9,7 +9,8 @@ from tp.extend.block import Block, StepSettings, require_size
 from tp.extend.weights import Weight
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-_DELTA_CHUNK = 64
+DELTA_CHUNK = 64
+"""Tokens that the delta rule takes at a time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +30,9 @@ class Norm(Block):
         return self.bytes_for(self.hidden / step.token_sharers, step)
 
     def bytes_for(self, numbers: float, step: StepSettings) -> float:
-        """A GPU's fused kernel keeps its input. A CPU does in float32, and the normalised values to train it."""
-        if step.gpu:
-            return numbers * (4 if self.zero_centred else step.width)
+        """A fused norm keeps its input. torch's on a CPU does in float32, and the normalised values to train it."""
+        if step.gpu or self.zero_centred:
+            return numbers * step.width
         return numbers * (4 if step.frozen else 8)
 
 
@@ -124,8 +125,15 @@ class LinearAttention(Block):
     kernel: int
     output_norm: Norm
 
-    module = "tp.trainer.layers:LinearAttentionModule"
+    module = "tp.trainer.linear_attention:LinearAttentionModule"
     is_recurrent = True
+
+    @property
+    def branch_tokens(self) -> int | None:
+        """A branch keeps its first state, 4 * key_dim bytes for each value. A token keeps 16 for each, or more."""
+        if self.module != LinearAttention.module:  # a subclass's own module may know nothing of branches
+            return None
+        return -(-self.key_dim // 4)
 
     def weights(self) -> Iterator[Weight]:
         keys = self.key_heads * self.key_dim
@@ -148,14 +156,14 @@ class LinearAttention(Block):
         values = self.value_heads * self.value_dim / step.tp
         repeated_keys = self.value_heads * self.key_dim / step.tp
         mixed = 2 * self.key_heads * self.key_dim / step.tp + values
-        convolution = (values + self.kernel * mixed) * step.width + 4 * mixed
-        chunks = _DELTA_CHUNK * self.value_heads / step.tp
+        projected = (mixed + values) * step.width
+        chunks = DELTA_CHUNK * self.value_heads / step.tp
         if step.gpu:
-            rule = (mixed + 2 * repeated_keys + chunks) * step.width
+            rule = (values + 2 * repeated_keys + chunks) * step.width
         else:  # transformers' reference, in float32, with a state for each chunk
-            rule = 4 * (8 * repeated_keys + 4 * values + 6 * chunks + values * self.key_dim / _DELTA_CHUNK)
-        normalised = values * (4 if step.gpu or step.frozen else 8)
-        return convolution + rule + values * (8 + 2 * step.width) + normalised
+            rule = 4 * (8 * repeated_keys + 4 * values + 6 * chunks + values * self.key_dim / DELTA_CHUNK)
+        around_the_norm = 2 * values * step.width
+        return projected + rule + around_the_norm
 
     def allows_tp(self, size: int) -> bool:
         return self.key_heads % size == 0 and self.value_heads % size == 0

@@ -133,6 +133,12 @@ class ModelShape:
     def is_recurrent(self) -> bool:
         return any(block.is_recurrent for block in self.block_counts)
 
+    @property
+    def branch_tokens(self) -> int | None:
+        """What a branch off a shared prompt adds to a micro-batch. None where samples cannot share a prompt."""
+        costs = [block.branch_tokens for block in self.block_counts]
+        return None if None in costs else max(cost or 0 for cost in costs)
+
     @cached_property
     def tensor_parallel_sizes(self) -> list[int]:
         sizes = range(1, _LARGEST_TP + 1)

@@ -20,8 +20,6 @@ class ReplicaBatch:
     micro_batches: list[list[PrefixGroup]]
     senders: list[list[int]]
     """The rank that each of those prefix groups came from."""
-    tokens: int
-    """What all replicas compute together."""
 
     def send_back(self, numbers: Sequence[float] | None) -> dict[tuple[int, int], list[float]]:
         """Brings a number for each trained token to the rank that has the sample. One rank of a replica gives them.
@@ -45,6 +43,8 @@ class BatchBalancer:
     budget: int
     stages: int
     share: bool
+    branch_tokens: int = 0
+    """See `PrefixGroup`."""
 
     def balance(self, groups: Sequence[Sequence[Sample]], whole_groups: bool) -> ReplicaBatch:
         groups = [[as_arrays(sample) for sample in group] for group in groups]
@@ -68,10 +68,8 @@ class BatchBalancer:
         return ReplicaBatch(
             [[incoming[rank][i] for rank, i in batch] for batch in own],
             [[rank for rank, _ in batch] for batch in own],
-            sum(map(sum, sizes)),
         )
 
     def _prefix_groups(self, groups: Sequence[Sequence[Sample]], budget: float) -> list[PrefixGroup]:
-        return [
-            prefix_group for i, group in enumerate(groups) for prefix_group in cut_group(group, i, budget, self.share)
-        ]
+        cuts = (cut_group(group, i, budget, self.share, self.branch_tokens) for i, group in enumerate(groups))
+        return list(chain(*cuts))

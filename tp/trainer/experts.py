@@ -14,7 +14,7 @@ from megatron.core.tensor_parallel.mappings import all_to_all
 from torch import Tensor, nn
 
 from tp.device.fusion import fused
-from tp.device.kernels import counts_on_host, float32_linear, grouped_linear
+from tp.device.kernels import counts_on_host, float32_linear, grouped_linear, permute
 from tp.extend.blocks import Experts
 from tp.trainer.layers import LayerContext, empty, summed_over_ranks
 
@@ -38,9 +38,7 @@ class MixtureOfExperts(nn.Module):
         sources = order // chosen.shape[1]
         places = inverse.view_as(chosen)
         compute = self.experts if self.ranks.size() == 1 else self._on_their_ranks
-        outputs = compute(
-            _Copy.apply(tokens, sources, places), _Permute.apply(shares.flatten(), order, inverse), counts
-        )
+        outputs = compute(_Copy.apply(tokens, sources, places), permute(shares.flatten(), order, inverse), counts)
         added: Tensor = _Add.apply(outputs, sources, places)
         return added[:, None]
 
@@ -53,9 +51,9 @@ class MixtureOfExperts(nn.Module):
         # They arrive sorted by sender, and within that by expert.
         local = torch.arange(arriving.shape[1], device=counts.device).repeat(len(arriving))
         order, inverse = _sorting(local.repeat_interleave(arriving.flatten(), output_size=sum(received)))
-        copies = _Permute.apply(all_to_all(self.ranks, copies, received, sent), order, inverse)
-        shares = _Permute.apply(all_to_all(self.ranks, shares, received, sent), order, inverse)
-        outputs = _Permute.apply(self.experts(copies, shares, arriving.sum(0)), inverse, order)
+        copies = permute(all_to_all(self.ranks, copies, received, sent), order, inverse)
+        shares = permute(all_to_all(self.ranks, shares, received, sent), order, inverse)
+        outputs = permute(self.experts(copies, shares, arriving.sum(0)), inverse, order)
         returned: Tensor = all_to_all(self.ranks, outputs, sent, received)
         return returned
 
@@ -116,17 +114,6 @@ class _RouterLogits(torch.autograd.Function):
         tokens, weight = ctx.saved_tensors
         upstream = upstream.to(weight.dtype)
         return upstream @ weight, upstream.T @ tokens
-
-
-class _Permute(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(inverse)
-        return rows.index_select(0, order)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return upstream.index_select(0, *ctx.saved_tensors), None, None
 
 
 class _Copy(torch.autograd.Function):

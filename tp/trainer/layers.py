@@ -4,9 +4,9 @@ Activations are [tokens, 1, hidden], as Megatron has them. Under sequence parall
 tokens between layers, and the linear layers gather and scatter them.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -16,13 +16,15 @@ from megatron.core.tensor_parallel.mappings import all_gather_last_dim_from_tens
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tp.device.delta_rule import delta_rule
 from tp.device.fusion import fused
 from tp.device.kernels import rms_norm
-from tp.extend.blocks import MLP, Attention, LinearAttention, Norm, Rotary
+from tp.extend.blocks import MLP, Attention, Norm, Rotary
 from tp.extend.family import LayerSpec
 from tp.extend.loading import load
+from tp.trainer.norms import fused_norm
 from tp.trainer.packing import Pack
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,14 @@ class LayerContext:
     pack: Pack
     angles: Mapping[Rotary, tuple[Tensor, Tensor]]
     """The cosine and the sine, each [tokens, 1, rotated dims / 2]."""
+    _made: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """Makes it at the first call with that key, for later layers and for recomputation. It must hold no graph."""
+        if key not in self._made:
+            self._made[key] = make()
+        made: _T = self._made[key]
+        return made
 
     @property
     def positions(self) -> Tensor:
@@ -92,8 +102,8 @@ class NormModule(nn.Module):
         summed_over_ranks(self.weight, per_head or config.sequence_parallel)
 
     def forward(self, x: Tensor, context: LayerContext | None = None) -> Tensor:
-        if self.block.zero_centred:  # bfloat16 would lose most of a small weight in 1 + weight
-            return rms_norm(x.float(), 1 + self.weight.float(), self.block.eps).to(x.dtype)
+        if self.block.zero_centred:
+            return fused_norm(x, self.weight, self.block)
         return rms_norm(x, self.weight, self.block.eps)
 
 
@@ -163,42 +173,6 @@ class AttentionModule(nn.Module):
         if block.gated:
             output = output * gate.sigmoid()
         return self.linear_proj(output.reshape(len(mixed), 1, -1))[0]
-
-
-class LinearAttentionModule(nn.Module):
-    """Its state runs along the row, so every tree must be a plain sequence with no branches."""
-
-    def __init__(self, config: Any, net: LinearAttention) -> None:
-        super().__init__()
-        self.net = net
-        ranks = config.tensor_model_parallel_size
-        keys = net.key_heads * net.key_dim
-        values = net.value_heads * net.value_dim
-        heads = net.value_heads
-        self.qkv = [keys // ranks, keys // ranks, values // ranks]
-        self.outputs = [sum(self.qkv), values // ranks, heads // ranks, heads // ranks]
-        self.in_proj = by_outputs(config, net.hidden, sum(self.outputs) * ranks)
-        self.conv = empty(config, sum(self.qkv), net.kernel)
-        self.A_log = empty(config, heads // ranks)
-        self.dt_bias = empty(config, heads // ranks)
-        self.out_norm = NormModule(config, net.output_norm, per_head=True)
-        self.out_proj = by_inputs(config, values, net.hidden)
-
-    def forward(self, hidden: Tensor, context: LayerContext) -> Any:
-        pack, net = context.pack, self.net
-        mixed, gate, beta, decay = self.in_proj(hidden)[0].squeeze(1).split(self.outputs, -1)
-        blended = mixed * self.conv[:, -1].float()
-        for back in range(1, net.kernel):  # a causal convolution that stops at the start of each sequence
-            earlier = mixed.roll(back, 0) * (pack.positions >= back)[:, None]
-            blended = blended + earlier * self.conv[:, -1 - back].float()
-        query, key, value = F.silu(blended).to(mixed.dtype).split(self.qkv, -1)
-        repeats = net.value_heads // net.key_heads
-        query, key = (part.unflatten(-1, (-1, net.key_dim)).repeat_interleave(repeats, 1) for part in (query, key))
-        value, gate = (part.unflatten(-1, (-1, net.value_dim)) for part in (value, gate))
-        decay = -self.A_log.float().exp() * F.softplus(decay.float() + self.dt_bias)
-        output = delta_rule([tree.trunk for tree in pack.trees], query, key, value, decay, beta.sigmoid())
-        output = (self.out_norm(output) * F.silu(gate.float())).to(output.dtype)
-        return self.out_proj(output.reshape(len(output), 1, -1))[0]
 
 
 def empty(config: Any, *shape: int) -> nn.Parameter:

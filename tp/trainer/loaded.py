@@ -61,7 +61,8 @@ class LoadedModel:
             replicas=[layout.replica_ranks(number) for number in range(layout.dp)],
             budget=config.sequence_packing.train_mb_tokens,
             stages=layout.pp,
-            share=not shape.is_recurrent,
+            share=shape.branch_tokens is not None,
+            branch_tokens=shape.branch_tokens or 0,
         )
         self._flops = Flops.of(shape, self.adapter)
         token_sharers = layout.tp if self.module.config.sequence_parallel else 1

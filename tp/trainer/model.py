@@ -9,6 +9,7 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
+from tp.device.kernels import to_device
 from tp.extend.blocks import Attention, Rotary
 from tp.extend.family import ModelShape
 from tp.models.layout import Layout
@@ -122,7 +123,7 @@ class Model(GPTModel):
         if rotary.axes and pack.media and pack.media.coordinates is not None:
             positions = pack.media.coordinates[:, list(rotary.axes)]
         frequencies, magnitude = self.frequencies[rotary]
-        angles = positions[:, None] * frequencies.to(pack.ids.device)
+        angles = positions[:, None] * to_device(frequencies, pack.ids.device)
         dtype = self.config.params_dtype
         return (angles.cos() * magnitude).to(dtype), (angles.sin() * magnitude).to(dtype)
 

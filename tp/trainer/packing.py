@@ -26,10 +26,15 @@ class PrefixGroup:
     places: list[tuple[int, int]]
     """Each sample's group and number in it, on the rank that it came from."""
     shared: int
+    branch_tokens: int = 0
+    """The memory that a branch takes beside its own tokens, in tokens. Linear attention keeps a state for each."""
 
     @property
     def size(self) -> int:
-        return self.shared + sum(_inputs(sample) - self.shared for sample in self.samples)
+        """What it takes of a micro-batch's budget."""
+        tokens = self.shared + sum(_inputs(sample) - self.shared for sample in self.samples)
+        branches = len(self.samples) if self.shared and len(self.samples) > 1 else 0
+        return tokens + branches * self.branch_tokens
 
 
 @dataclass(frozen=True)
@@ -58,22 +63,26 @@ class Pack:
         return causal_pairs(self.root, window) + sum(tree.pairs(self.root, window) for tree in self.trees)
 
 
-def cut_group(group: Sequence[Sample], number: int, budget: float, share: bool) -> Iterator[PrefixGroup]:
+def cut_group(
+    group: Sequence[Sample], number: int, budget: float, share: bool, branch_tokens: int = 0
+) -> Iterator[PrefixGroup]:
     """Cuts a group into prefix groups of at most ``budget`` tokens. A longer sample is alone in one."""
     live = [(i, sample) for i, sample in enumerate(group) if sample.targets and not sample.skip]
     share = share and not any(sample.media for sample in group)  # equal ids can stand for different images
     shared = common_length([sample.ids[: _inputs(sample)] for _, sample in live]) if share else 0
+    if shared < 2 * branch_tokens:  # two samples would take more memory together than apart
+        shared = 0
     runs: list[list[tuple[int, Sample]]] = []
     size = budget
     for i, sample in live:
-        own = _inputs(sample) - shared
+        own = _inputs(sample) - shared + (branch_tokens if shared else 0)
         if not runs or size + own > budget:
             runs.append([])
             size = shared
         runs[-1].append((i, sample))
         size += own
     for run in runs:
-        yield PrefixGroup([sample for _, sample in run], [(number, i) for i, _ in run], shared)
+        yield PrefixGroup([sample for _, sample in run], [(number, i) for i, _ in run], shared, branch_tokens)
 
 
 def assign(sizes: Sequence[int], budget: int, replicas: int, least: int) -> list[list[list[int]]]:
@@ -171,7 +180,8 @@ def _root_length(contents: Sequence[PrefixGroup]) -> int:
     if len(contents) < 2:
         return 0
     length = common_length([group.samples[0].ids[: group.shared] for group in contents])
-    return length if length >= _LEAST_ROOT else 0
+    # Each trunk is a branch off the root, and is paid for by the tokens that it saves.
+    return length if length >= max(_LEAST_ROOT, contents[0].branch_tokens) else 0
 
 
 def _joined(pictured: list[tuple[int, int, Media]], positions: NDArray[np.int64], device: torch.device) -> Media:
