@@ -126,6 +126,22 @@ def test_torchs_schedulers(imported, second, decay):
     assert [schedule[key] for key in ("lr_decay_style", "lr_decay_iters", "min_lr")] == decay
 
 
+def test_vllm_kwargs_are_carried_over_unless_tp_refuses_them(imported):
+    result = imported("""
+        policy:
+          generation:
+            vllm_kwargs:
+              max_num_seqs: 64
+              hf_overrides: {rope_theta: 5}
+              speculative_config: null
+              compilation_config: {backend: eager, use_inductor: false, pass_config: {fuse_norm_quant: false}}
+    """)
+    compilation = {"backend": "eager", "pass_config": {"fuse_norm_quant": False}}
+    assert result["policy.generation.vllm_kwargs"] == {"max_num_seqs": 64, "compilation_config": compilation}
+    assert result.marked == {"policy.generation.vllm_kwargs.hf_overrides.rope_theta"}
+    assert "vllm_kwargs.compilation_config.use_inductor" in result.report
+
+
 def test_lora(imported):
     result = imported("""
         policy:

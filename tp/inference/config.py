@@ -1,11 +1,16 @@
 """The sampler's settings, under NeMo-RL's key names."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from tp.config.schema import Section, setting
+from tp.config import vllm_kwargs
+from tp.config.schema import Context, Finding, Section, setting
 from tp.plan.choice import AUTO, AutoCount, AutoFlag, AutoShare
+
+_OF_CUDA_GRAPHS = ("cudagraph_capture_sizes", "max_cudagraph_capture_size", "compilation_config")
 
 
 class VllmConfig(Section):
@@ -39,6 +44,25 @@ class GenerationConfig(Section):
         "explains. auto goes by precision, experts and temperature; null never stops it.",
     )
     vllm_cfg: VllmConfig = VllmConfig()
+    vllm_kwargs: dict[str, Any] = setting(
+        {}, "More arguments for vLLM's engine, such as max_num_seqs. Those that tp must set itself are refused."
+    )
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        for finding in self._check_vllm_kwargs(context):
+            yield replace(finding, key=f"vllm_kwargs.{finding.key}")
+
+    def _check_vllm_kwargs(self, context: Context) -> Iterable[Finding]:
+        yield from vllm_kwargs.faults(self.vllm_kwargs)
+        for name in self.vllm_kwargs:
+            if name in self.vllm_cfg.engine_options() and not vllm_kwargs.refusal(name):
+                yield Finding(name, "this method derives it from a key of its own; set that instead")
+            if name in _OF_CUDA_GRAPHS and (self.vllm_cfg.enforce_eager or context.device == "cpu"):
+                yield Finding(name, "vLLM compiles nothing with enforce_eager or on a CPU; remove it", warning=True)
+            if name in ("kv_cache_memory_bytes", "num_gpu_blocks_override") and context.device == "cuda":
+                message = "overrules vllm_cfg.gpu_memory_utilization, by which tp plans; check that the cache fits"
+                yield Finding(name, message, warning=True)
 
     def miniature(self) -> dict[str, Any]:
-        return {"max_new_tokens": min(16, self.max_new_tokens or 16)}
+        """vLLM's arguments are for the real model and device."""
+        return {"max_new_tokens": min(16, self.max_new_tokens or 16), "vllm_kwargs": {}}

@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
+from tp.config.vllm_kwargs import merged
 from tp.device import vllm as platform
 from tp.device import world
 from tp.device.colocation import Colocation
@@ -81,7 +82,7 @@ class Engine:
             generation_config="vllm",  # the model's own would add its top_k and penalties
             logprobs_mode="raw_logprobs",
             seed=0,
-            **options,
+            **merged(options, setup.generation.vllm_kwargs),
         )
         self._llm.apply_model(self._temper)
         self.core = self._llm.llm_engine

@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from tp.config.vllm_kwargs import merged
 from tp.device import vllm as platform
 from tp.device import world
 from tp.errors import InputError
@@ -72,7 +73,7 @@ def run(job: Job) -> None:
         str(folder),
         dtype=world.precision("auto", device),
         distributed_executor_backend="external_launcher",
-        **options,
+        **merged(options, task.subject.vllm_kwargs()),
     )
     step = weights.checkpoint.step if weights.checkpoint else 0
     metrics: dict[str, float] = {}

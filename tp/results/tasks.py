@@ -61,6 +61,11 @@ class Subject(Part):
         resolved = self._resolved()
         return resolved.config, resolved.context
 
+    def vllm_kwargs(self) -> dict[str, Any]:
+        """Those that the run sampled with."""
+        generation = getattr(self.training()[0].policy, "generation", None) if self.run else None
+        return generation.vllm_kwargs if generation else {}
+
     def require_pinned(self, *inputs: str) -> None:
         """The run's model and tokenizer, and these ``inputs``, must be those that it was trained with."""
         if self.run is None or self.accepts_changes:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
+from tp.config import vllm_kwargs
 from tp.config.interpolation import References
 from tp.config.keys import Declared, aliases, choices, declared, value_at
 from tp.config.layers import read_chain
@@ -73,6 +74,7 @@ def translate(file: Path, wanted: Recipe | None = None) -> Translation:
     draft.drop("cluster", "the size of a job comes from --profile")
     keys = declared(schema)
     translate_training(draft, method)
+    _drop_refused_vllm_kwargs(draft)
     translate_data(draft, [name.removeprefix("data.train.") for name in keys if name.startswith("data.train.")])
     given |= draft.left
     for key in list(draft.left):
@@ -120,6 +122,23 @@ def _flatten(node: Node, data: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def _drop_refused_vllm_kwargs(draft: Draft) -> None:
+    prefix = "policy.generation.vllm_kwargs."
+    for key, value in list(draft.left.items()):
+        if not key.startswith(prefix):
+            continue
+        name = key.removeprefix(prefix)
+        if value in (None, {}):
+            draft.drop(key, "not in use")
+        elif fault := next(vllm_kwargs.faults(_nested(name, value)), None):
+            draft.drop(key, fault.message, changes_result=not name.startswith("compilation_config"))
+
+
+def _nested(key: str, value: Any) -> dict[str, Any]:
+    first, _, rest = key.partition(".")
+    return {first: _nested(rest, value) if rest else value}
+
+
 def _mapping_above(key: str, schema: Any) -> Declared | None:
     """The free-form mapping, such as chat_template_kwargs, that the key is in."""
     for name, target in ({name: name for name in declared(schema)} | aliases(schema)).items():
@@ -147,7 +166,7 @@ def _keep_or_drop(draft: Draft, key: str, target: Declared | None, given: dict[s
     elif key not in (names := (target.name, *target.also)):
         inner = next(key.removeprefix(f"{name}.") for name in names if key.startswith(f"{name}."))
         value = draft.take(key, f"{target.name}.{inner}")
-        draft.kept[target.name] = (draft.kept.get(target.name) or {}) | {inner: value}
+        draft.kept[target.name] = vllm_kwargs.merged(draft.kept.get(target.name) or {}, _nested(inner, value))
     elif _fits(target, value) or "${oc.env:" in str(value):
         draft.kept[target.name] = draft.take(key, target.name)
     elif value is None:

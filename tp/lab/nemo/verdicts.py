@@ -18,7 +18,7 @@ _HARMLESS = {
         | policy\.(dtensor_cfg | automodel_cfg | offload_\w+ | refit_\w+ | tokenizer\.use_fastokens
             | optimizer\.kwargs\.(foreach | fused))
         | policy\.generation\.(backend | port_\w+ | refit_\w+ | real_quant_export\w+ | colocated
-            | mcore_generation_config | sglang_cfg | use_async_rollouts | vllm_kwargs\.compilation_config
+            | mcore_generation_config | sglang_cfg | use_async_rollouts
             | vllm_cfg\.(async_engine | \w*parallel\w* | use_\w+ | \w*metrics\w* | \w*refit\w* | num_\w+_in_bf16
                 | enable_prefix_caching | skip_tokenizer_init | expose_http_server | env_vars))
         | policy\.megatron_cfg\.(enabled | checkpoint | converter_type | distributed_data_parallel_config
