@@ -70,7 +70,13 @@ _REFUSED = {
     "logging_config | log_level | log_config_file": "tp sets vLLM's logging up; export VLLM_LOGGING_LEVEL instead",
 }
 """Patterns of whole names, each with the reason and the fix."""
-_PLAIN_TYPES = {"int": [int], "float": [int, float], "bool": [bool], "str": [str], "None": [type(None)]}
+_PLAIN_TYPES: dict[str, list[type]] = {
+    "int": [int],
+    "float": [int, float],
+    "bool": [bool],
+    "str": [str],
+    "None": [type(None)],
+}
 
 
 def refusal(name: str) -> str | None:

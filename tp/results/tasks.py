@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 from tp.config.schema import Context
 from tp.errors import InputError
+from tp.inference.config import GenerationConfig
 from tp.lab.resolve import Resolved, resolve_on_node
 from tp.node.inputs import pins_of
 from tp.runs.checkpoints import Checkpoints
@@ -64,7 +65,7 @@ class Subject(Part):
     def vllm_kwargs(self) -> dict[str, Any]:
         """Those that the run sampled with."""
         generation = getattr(self.training()[0].policy, "generation", None) if self.run else None
-        return generation.vllm_kwargs if generation else {}
+        return generation.vllm_kwargs if isinstance(generation, GenerationConfig) else {}
 
     def require_pinned(self, *inputs: str) -> None:
         """The run's model and tokenizer, and these ``inputs``, must be those that it was trained with."""
