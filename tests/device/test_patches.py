@@ -122,3 +122,8 @@ def test_vllm_still_takes_triton_experts_under_lora_on_any_device():
 )
 def test_a_dependency_still_slows_a_ranks_start_or_end(file, reason):
     assert reason in source(file.partition("/")[0], file)
+
+
+def test_vllms_models_still_load_stacked_experts_one_by_one():
+    text = source("vllm", "vllm/model_executor/layers/fused_moe/routed_experts.py")
+    assert "loaded_experts = experts_shard.unbind()" in text

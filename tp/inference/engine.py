@@ -18,6 +18,7 @@ from tp.device.colocation import Colocation
 from tp.errors import JobError
 from tp.extend.family import ModelShape
 from tp.inference.config import GenerationConfig
+from tp.inference.weight_update import update_weights
 from tp.models.adapters import Adapter, adaptable
 from tp.plan.choice import resolve_auto
 from tp.trainer.stored import write_adapter
@@ -98,7 +99,7 @@ class Engine:
             self._llm.wake_up(tags=["weights"])
         adapter = self._setup.adapter
         if self._version is None or (not adapter and self._version != policy.updates):
-            self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": policy.weights(base=True)})
+            update_weights(self._llm, policy.weights(base=True))
         if adapter and self._version != policy.updates:
             self._swap_adapter(policy, adapter)
         self._version = policy.updates

@@ -119,3 +119,13 @@ def pieces(weight: Weight, number: int, count: int) -> list[Piece]:
                 first += rows
     size = height * width
     return [part for piece in whole for part in piece.within(number * size, (number + 1) * size)]
+
+
+def pieces_by_source(weight: Weight, count: int) -> dict[HFTensor, list[tuple[int, Piece]]]:
+    """For each source but padding, its pieces in the order in which they join, each with its shard's number."""
+    found: dict[HFTensor, list[tuple[int, Piece]]] = {source: [] for source in weight.sources if source.name}
+    numbered = [(number, piece) for number in range(count) for piece in pieces(weight, number, count)]
+    for number, piece in sorted(numbered, key=lambda entry: (entry[1].rows.start, entry[1].columns.start)):
+        if piece.source.name:
+            found[piece.source].append((number, piece))
+    return found

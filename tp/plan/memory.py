@@ -53,7 +53,10 @@ class MemoryModel:
 
     @cached_property
     def pushed(self) -> float:
-        """On its way to vLLM a weight is gathered from its shards, joined, and kept until its layer is complete."""
+        """On its way to vLLM a weight is gathered from its shards, joined, and kept until its layer is complete.
+
+        Stacked experts need no joining. A layer's two stacks are 1.5 times the larger, and so is vLLM's copy.
+        """
         buckets = 2 * BUCKET if self.hardware.samplers and self.hardware.gpu else 0
         return 3.0 * self.counts.largest * self.width + buckets
 

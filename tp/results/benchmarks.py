@@ -10,6 +10,7 @@ from tp.config.vllm_kwargs import merged
 from tp.device import vllm as platform
 from tp.device import world
 from tp.errors import InputError
+from tp.inference.weight_update import update_weights
 from tp.results.code_tasks import runs_code
 from tp.results.evaluation import report
 from tp.results.export import write_model
@@ -80,8 +81,7 @@ def run(job: Job) -> None:
     job.rewind(-1)
     for split in ("eval", "eval/base")[: 1 + task.base]:
         if split == "eval/base":
-            base = FrozenPolicy(weights.base(), weights.shape, 0).weights()
-            model.model.collective_rpc("reload_weights", kwargs={"weights_iterator": base})
+            update_weights(model.model, FrozenPolicy(weights.base(), weights.shape, 0).weights(base=True))
             model.model.reset_prefix_cache()
         results = simple_evaluate(
             model,

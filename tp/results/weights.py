@@ -9,9 +9,11 @@ from torch import Tensor
 from tp.config.schema import Context
 from tp.data.config import TokenizerConfig
 from tp.extend.family import ModelShape
+from tp.extend.weights import Weight
 from tp.models import hub
 from tp.models.shapes import read_shape
 from tp.models.shards import weight_map
+from tp.models.stacks import stack_of
 from tp.results.tasks import Subject
 from tp.runs.checkpoints import Checkpoint, Checkpoints
 from tp.runs.init_from import initial_checkpoints, initial_weights
@@ -69,6 +71,19 @@ class FrozenPolicy:
     updates: int
 
     def weights(self, base: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """As `Trainer.weights`: with ``base``, each layer's experts are stacked."""
         for weight in weight_map(self.shape):
-            for source in weight.sources:
-                yield source.name, self.stored.read(source.name)
+            if base and (stack := stack_of(weight)):
+                yield stack.name, self._joined(weight).view(stack.shape)
+            else:
+                for source in weight.sources:
+                    yield source.name, self.stored.read(source.name)
+
+    def _joined(self, weight: Weight) -> Tensor:
+        """It is filled in place, so that the host never holds a layer's experts twice."""
+        first = self.stored.read(weight.sources[0].name)
+        joined = first.new_empty(len(weight.sources), *first.shape)
+        joined[0] = first
+        for number, source in enumerate(weight.sources[1:], 1):
+            joined[number] = self.stored.read(source.name)
+        return joined

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from math import prod
 from typing import Any
 from zlib import crc32
 
@@ -13,11 +15,12 @@ from torch import Tensor, nn
 from tp.device import world
 from tp.errors import InputError
 from tp.extend.family import ModelShape
-from tp.extend.weights import Weight
+from tp.extend.weights import HFTensor, Weight
 from tp.models import shards
 from tp.models.adapters import Adapter
 from tp.models.layout import Layout
 from tp.models.shards import Piece
+from tp.models.stacks import stack_of
 from tp.trainer.lora import Lora
 from tp.trainer.stored import Stored
 
@@ -44,6 +47,7 @@ class Parameters:
         self._layout = layout
         self._weights = weights
         self._stage = parallel_state.get_pipeline_model_parallel_rank()
+        self._places: dict[tuple[int | None, str], dict[HFTensor, list[tuple[int, Piece]]]] = {}
         self.shards: list[Shard] = []
         for weight in weights:
             stage, name = shards.stage(weight, shape, layout)
@@ -96,33 +100,48 @@ class Parameters:
                     region(flat, piece).copy_(whole[piece.index])
         return adapted
 
-    def stream(self) -> Iterator[tuple[str, Tensor]]:
-        """Every tensor whole, on every rank, one weight at a time. All ranks must read it to the end."""
-        pipeline = parallel_state.get_pipeline_model_parallel_group()
-        config = self._module.config
-        device = torch.cuda.current_device()
-        for weight in self._weights:
-            stage, name = shards.stage(weight, self._shape, self._layout)
-            count = shards.parts(weight, self._layout)
-            if stage == self._stage:
-                mine = self._module.get_parameter(name).detach().view(-1)
+    def stream(self, stacked: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Every tensor whole, on every rank, one weight at a time. All ranks must read it to the end.
+
+        With ``stacked``, a layer's experts come as the two tensors of `tp.models.stacks`.
+        """
+        for weight, stack in zip(self._weights, self._stacks, strict=True):
+            if stacked and stack:  # the ranks' shards, one after the other, are the stack already
+                yield stack.name, self._gather(weight).view(stack.shape)
             else:
-                mine = torch.empty(shards.shard_shape(weight, count), dtype=config.params_dtype, device=device).view(-1)
-            if pipeline.size() > 1:
-                dist.broadcast(mine, group=pipeline, group_src=stage)
-            everyones = [mine]
-            if count > 1:
-                everyones = [torch.empty_like(mine) for _ in range(count)]
-                dist.all_gather(everyones, mine, _group(weight))
-            found: dict[str, list[Tensor]] = {}
-            order = [(piece, flat) for i, flat in enumerate(everyones) for piece in shards.pieces(weight, i, count)]
-            for piece, flat in sorted(order, key=lambda entry: (entry[0].rows.start, entry[0].columns.start)):
-                found.setdefault(piece.source.name, []).append(region(flat, piece))
-            for source in weight.sources:
-                if source.name:
-                    parts = found.pop(source.name)
-                    whole = parts[0] if len(parts) == 1 else torch.cat(parts, int(weight.split == "columns"))
-                    yield source.name, whole.view(source.shape)
+                yield from self._sources(weight)
+
+    @cached_property
+    def _stacks(self) -> list[HFTensor | None]:
+        return [stack_of(weight) for weight in self._weights]
+
+    def _sources(self, weight: Weight) -> Iterator[tuple[str, Tensor]]:
+        everyones = self._gather(weight)
+        key = (weight.layer, weight.megatron)
+        if key not in self._places:
+            self._places[key] = shards.pieces_by_source(weight, len(everyones))
+        for source, pieces in self._places[key].items():
+            parts = [region(everyones[number], piece) for number, piece in pieces]
+            whole = parts[0] if len(parts) == 1 else torch.cat(parts, int(weight.split == "columns"))
+            yield source.name, whole.view(source.shape)
+
+    def _gather(self, weight: Weight) -> Tensor:
+        """All shards of the weight, as [shards, numbers]."""
+        stage, name = shards.stage(weight, self._shape, self._layout)
+        count = shards.parts(weight, self._layout)
+        if stage == self._stage:
+            mine: Tensor = self._module.get_parameter(name).detach().view(-1)
+        else:
+            size = prod(shards.shard_shape(weight, count))
+            mine = torch.empty(size, dtype=self._module.config.params_dtype, device=torch.cuda.current_device())
+        pipeline = parallel_state.get_pipeline_model_parallel_group()
+        if pipeline.size() > 1:
+            dist.broadcast(mine, group=pipeline, group_src=stage)
+        if count == 1:
+            return mine[None]
+        everyones = mine.new_empty(count * len(mine))
+        dist.all_gather_into_tensor(everyones, mine, _group(weight))
+        return everyones.view(count, -1)
 
 
 def _group(weight: Weight) -> Any:

@@ -139,8 +139,11 @@ class Trainer:
         return self._per_token(self._find(model, "scalar"), groups, lambda batch: batch.values)
 
     def weights(self, base: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """The policy's trained tensors by their Hugging Face or peft names; with ``base``, those under its adapter."""
-        return (self._policy.base if base else self._policy.trained).stream()
+        """The policy's trained tensors by their Hugging Face or peft names.
+
+        With ``base``, the model as vLLM takes it: without any adapter, and with each layer's experts stacked.
+        """
+        return self._policy.base.stream(stacked=True) if base else self._policy.trained.stream()
 
     def load_adapter(self, stored: Stored) -> None:
         """Starts from an adapter that was trained before. Call it before anything is sampled."""
