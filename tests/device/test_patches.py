@@ -19,6 +19,7 @@ def source(package, file):
         ("optimizer/__init__.py", "if USING_PYTORCH_OPTIMIZER:"),
         ("tensor_parallel/layers.py", "device=torch.cuda.current_device()"),
         ("tensor_parallel/layers.py", "if config.gradient_accumulation_fusion and not _grad_accum_fusion_available:"),
+        ("tensor_parallel/layers.py", "Here we rely on CUDA_DEVICE_MAX_CONNECTIONS=1"),
         ("utils.py", "l2_reduced = torch.norm(torch.tensor(l2))"),
         ("transformer/moe/token_dispatcher.py", "self.probs = probs"),
         ("transformer/moe/moe_utils.py", "output_tokens.scatter_add_("),

@@ -33,6 +33,17 @@ def visible_gpus() -> list[Gpu]:
     return gpus
 
 
+def is_before_blackwell(gpu: Gpu) -> bool:
+    """False where NVML does not tell."""
+    import pynvml
+
+    try:
+        major, _ = pynvml.nvmlDeviceGetCudaComputeCapability(gpu.handle)
+    except pynvml.NVMLError:
+        return False
+    return bool(major < 10)
+
+
 def _memory_gib(handle: Any) -> float:
     """Zero where NVML does not tell, as with unified memory."""
     import pynvml

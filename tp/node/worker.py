@@ -16,6 +16,7 @@ from tp.config.secrets import masked
 from tp.errors import InputError, Interrupted, JobError
 from tp.extend.loading import load
 from tp.lab.resolve import resolve_on_node
+from tp.node.kernel_order import order_kernels
 from tp.node.placement import Placement
 from tp.node.provenance import record_versions, require_pinned_inputs
 from tp.node.step_lines import print_step
@@ -87,6 +88,8 @@ def _prepare(run: Run, attempt: AttemptFolder, place: Placement) -> tuple[Callab
     trainers = place.world_size - context.samplers
     os.environ["WORLD_SIZE"] = str(trainers)
     entry = entry if place.rank < trainers else "tp.inference.pool_rank:run"
+    if run.launch.device == "cuda" and place.rank < trainers:
+        order_kernels(config)  # before the engines are imported, which may start CUDA
     rule = Sweep(run.home).record().early_stop if run.record.sweep else None
     listeners: list[Listener] = [print_step]
     # A run that is resumed by name after its early stop is one that the user wants to see finish.
