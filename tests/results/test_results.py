@@ -52,6 +52,13 @@ def queued(tp, monkeypatch):
     return lambda *arguments: Path(tp(*arguments, "--json").json()["dir"])
 
 
+@pytest.mark.parametrize("command", ["eval", "serve"])
+def test_a_model_has_no_changes_to_accept(tp, lab, command):
+    result = tp(command, "org/model", "--profile", "local", "--accept-changes")
+    assert result.code == 2
+    assert "is a model and not a run, so it has no pinned inputs; drop --accept-changes" in result.err
+
+
 @pytest.fixture
 def adapter_run(lab, experiment, queued, ranks, tiny_model):
     rows = write_rows(lab.root / "sums.jsonl", [row | {"answer": "7"} for row in SUMS])

@@ -128,7 +128,7 @@ def evaluate(
 ) -> None:
     """Score a run or a model with vLLM."""
     lab = Lab.of_runs()
-    subject = Subject.find(RunStore(lab.runs), target, step, rest["queueing"].after).but(accepts_changes=accept_changes)
+    subject = Subject.find(RunStore(lab.runs), target, step, rest["queueing"].after, accepts_changes=accept_changes)
     flags = {flag: value for flag in FLAGS if (value := rest.pop(flag.replace("-", "_"))) is not None}
     if "data" in flags:
         flags["data"] = os.path.abspath(os.path.expanduser(flags["data"]))
@@ -182,7 +182,7 @@ def serve(
     """Start an OpenAI-compatible server as a job. It says how to reach the server."""
     lab = Lab.of_runs()
     key = f"tp-{secrets.token_urlsafe(24)}"
-    subject = Subject.find(RunStore(lab.runs), target, step, queueing.after).but(accepts_changes=accept_changes)
+    subject = Subject.find(RunStore(lab.runs), target, step, queueing.after, accepts_changes=accept_changes)
     name = Run(Path(subject.run)).record.experiment if subject.run else target
     digest = sha256(key.encode()).hexdigest()
     task = Serving(subject=subject, served_name=name, key_digest=digest, length=max_length, port=port)

@@ -45,7 +45,9 @@ class Subject(Part):
         return cls(run=str(run.dir), step=step)
 
     @classmethod
-    def find(cls, store: RunStore, name: str, step: str | None, after: str | None) -> Self:
+    def find(
+        cls, store: RunStore, name: str, step: str | None, after: str | None, *, accepts_changes: bool = False
+    ) -> Self:
         """``name`` is a run or, where it has a slash or is a folder, a model."""
         try:
             run = store.find(name)
@@ -54,8 +56,13 @@ class Subject(Part):
                 raise
             if step is not None:
                 raise InputError(f"{name} is a model and not a run, so it has no steps; drop --step") from None
+            if accepts_changes:
+                raise InputError(
+                    f"{name} is a model and not a run, so it has no pinned inputs; drop --accept-changes"
+                ) from None
             return cls(model=str(Path(name).resolve()) if Path(name).exists() else name)
-        return cls.of_run(run, step, later=after is not None and store.find(after) == run)
+        subject = cls.of_run(run, step, later=after is not None and store.find(after) == run)
+        return subject.but(accepts_changes=accepts_changes)
 
     def training(self) -> tuple[Any, Context]:
         """The run's config, with its references followed, and where its paths start."""
