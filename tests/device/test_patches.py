@@ -79,6 +79,24 @@ def test_vllms_cpu_attention_still_asks_for_blocks_of_32():
     assert re.search(r"def get_supported_kernel_block_sizes\(.*\n +return \[MultipleOf\(32\)\]\n", text)
 
 
+def cpu_product_unpatched():
+    """The operations of vLLM's own product for one token, in a layer that it has prepared."""
+    import torch
+    from vllm.model_executor.layers import utils
+
+    layer = torch.nn.Linear(256, 256, bias=False).requires_grad_(False)
+    utils.dispatch_cpu_unquantized_gemm(layer, remove_weight=False)
+    with torch.autograd.profiler.profile() as profile:
+        utils.cpu_unquantized_gemm(layer, torch.ones(1, 256), layer.weight)
+    return {event.name for event in profile.function_events}
+
+
+@pytest.mark.slow
+def test_vllms_cpu_product_still_takes_weights_that_are_not_packed(ranks):
+    (operations,) = ranks(1, cpu_product_unpatched)
+    assert "aten::linear" in operations
+
+
 def test_vllms_cpu_worker_still_ignores_sleep():
     text = source("vllm", "vllm/v1/worker/cpu_worker.py")
     assert re.search(r'def sleep\(.*\n +logger.warning\("sleep mode is not supported on CPU.*\n +pass\n', text)
