@@ -63,14 +63,14 @@ class Placement:
         devices = int(env.get("TUNEPLANE_CLUSTER_GPUS_PER_NODE", 0)) // self.local_world_size or 1
         return max(1, min(cores // sharers, int(env.get("SLURM_CPUS_PER_TASK") or cores)) // devices)
 
-    def environment(self, port: int, scratch: Path, env: Mapping[str, str], cpu: bool = False) -> dict[str, str]:
+    def environment(self, port: int, caches: Path, env: Mapping[str, str], cpu: bool = False) -> dict[str, str]:
         """What the user or the profile has set wins, except for the topology."""
         defaults = {
             "OMP_NUM_THREADS": str(self.threads(len(os.sched_getaffinity(0)), env)),
             "VLLM_NO_USAGE_STATS": "1",
             "DO_NOT_TRACK": "1",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            **{name: str(scratch / folder) for name, folder in _CACHES.items()},
+            **{name: str(caches / folder) for name, folder in _CACHES.items()},
         }
         if cpu:
             defaults |= CPU_ALLOCATOR | IDLE_THREADS

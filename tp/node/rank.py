@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tp.cluster.gpus import visible_gpus
 from tp.errors import JobError
+from tp.node.compile_caches import compile_caches
 from tp.node.deaths import alive, killed_by
 from tp.node.monitor import Monitor, check_gpus
 from tp.node.network import allow_open_files
@@ -47,16 +48,21 @@ class Rank:
                     stack.enter_context(tempfile.TemporaryDirectory(prefix="tp-", ignore_cleanup_errors=True))
                 )
                 port = self._publish_port(stack) if place.rank == 0 else self._await_port()
+                hardware = gpus[0].name if gpus else launch.device
+                caches = stack.enter_context(compile_caches(self._run.dir, place.rank, hardware))
             except (JobError, OSError) as error:
                 self._fail(str(error), time.time())
                 return 1
-            env = place.environment(port, scratch, os.environ, cpu=launch.device == "cpu")
+            env = place.environment(port, caches.root, os.environ, cpu=launch.device == "cpu")
             env["TP_PULSE"] = str(scratch / "pulse")
             # -P keeps the working directory off sys.path, where a user's random.py would hide Python's.
             worker = Child([sys.executable, "-u", "-P", "-m", "tp.node.worker", str(self._run.dir)], env)
             stack.callback(worker.end)
             monitor = Monitor(self._run.dir / "nodes" / f"{place.node}.jsonl", gpus) if place.local_rank == 0 else None
-            return self._watch(worker, scratch / "pulse", monitor)
+            code = self._watch(worker, scratch / "pulse", monitor)
+            if code == 0 and self._attempt.has("interrupted"):
+                caches.save()
+            return code
 
     def _publish_port(self, stack: ExitStack) -> int:
         port: int = stack.enter_context(reserve_port()).getsockname()[1]

@@ -18,6 +18,7 @@ from tp.cluster.patience import Patience, for_seconds, patiently, tries
 from tp.cluster.slurm import Allocation, SlurmBusy, SlurmError
 from tp.errors import InputError, JobError
 from tp.node.clock import JobClock
+from tp.node.compile_caches import discard_compile_caches
 from tp.node.deaths import death_among, death_by_marks, death_in
 from tp.node.logger_process import LoggerProcesses
 from tp.node.outcome import Ending, outcome_of
@@ -75,6 +76,8 @@ class Supervisor:
             reason = full_disk(error, self._run.dir) or str(error)
         self._folder.free_reserve()
         self._await_loggers(outcome, 0 if self._terminated else _LOGGERS_BRIEF)
+        if outcome in ("completed", "pruned", "failed"):  # a cache may be what a run failed on
+            discard_compile_caches(self._run.dir)
         self._record(outcome, reason)
         self._await_loggers(outcome, _LOGGERS_BRIEF if self._terminated else _LOGGERS_LONG)
         self._loggers.end()

@@ -66,6 +66,11 @@ def run(job):
     wanted = ("RANK", "LOCAL_", "WORLD", "MASTER", "OMP", "TRITON", "TUNEPLANE", "SLURMD_NODE", "GLOO", "TOY")
     seen = {name: value for name, value in os.environ.items() if name.startswith(wanted)}
     seen["open_files"] = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    kernel = Path(os.environ["TRITON_CACHE_DIR"], "kernel")
+    seen["compiled"] = kernel.read_text() if kernel.exists() else None
+    if config.note == "compile":
+        kernel.parent.mkdir(exist_ok=True)
+        kernel.write_text(f"by rank {job.rank} at {kernel}")
     (job.dir / f"seen.{job.rank}").write_text(
         json.dumps({**seen, "note": config.note, "pids": [os.getpid(), helper.pid]})
     )
