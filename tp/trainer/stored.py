@@ -105,6 +105,20 @@ class Trained:
         return tensor
 
 
+class Unread:
+    """Stands in for weights that a checkpoint is about to replace. It reads only their shapes, and gives NaN."""
+
+    def __init__(self, stored: Stored) -> None:
+        self._shapes = stored.shapes()
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return self._shapes
+
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
+        tensor = torch.tensor(torch.nan).expand(self._shapes[name])
+        return tensor[index if tensor.dim() == 2 else index[:1]]
+
+
 class _WithZeroHead:
     def __init__(self, base: Stored, hidden: int) -> None:
         self._base = base

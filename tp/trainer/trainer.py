@@ -28,7 +28,7 @@ from tp.trainer.loaded import LoadedModel, ModelSetup, is_reporting_rank
 from tp.trainer.lora import adapters_off, dropping
 from tp.trainer.optimizer import Optimizer
 from tp.trainer.schedule import learning_rate
-from tp.trainer.stored import Stored, with_new_head
+from tp.trainer.stored import Stored, Unread, with_new_head
 
 Groups = Sequence[Sequence[Sample]]
 PerToken = list[list[list[float]]]
@@ -58,6 +58,8 @@ class Setup:
     """By role."""
     offload: bool = False
     """Whether the optimizers' state leaves the device during the sampler's turn."""
+    resuming: bool = False
+    """Whether `Trainer.restore` is expected. The weights that it replaces are then read only if they are used first."""
     colocation: Colocation = field(default_factory=Colocation)
     clock: Clock = field(default_factory=Clock)
 
@@ -72,9 +74,14 @@ class Trainer:
         setup.colocation.take(self, self._release)
         self.is_reporting_rank = is_reporting_rank()
         self._models: dict[str, LoadedModel] = {}
+        self._unread_weights: dict[str, Stored] = {}
         for role, model in _model_setups(setup).items():
+            if setup.resuming and model.trained and not model.config.lora_cfg.enabled:
+                self._unread_weights[role] = model.weights
+                model = replace(model, weights=Unread(model.weights))
             own_layout = layout if role in (POLICY, REFERENCE) else layout.for_other_model(model.shape)
             self._models[role] = LoadedModel(model, own_layout, setup.device, setup.clock, setup.seed)
+        self._unread_masters = dict(self._unread_weights)
         self._policy = self._models[POLICY]
         self.adapter = self._policy.adapter
 
@@ -143,6 +150,7 @@ class Trainer:
 
         With ``base``, the model as vLLM takes it: without any adapter, and with each layer's experts stacked.
         """
+        self._read_weights()
         return self._policy.base.stream(stacked=True) if base else self._policy.trained.stream()
 
     def load_adapter(self, stored: Stored) -> None:
@@ -173,12 +181,14 @@ class Trainer:
                 f"the checkpoint has trained {', '.join(saved)}, and the method now trains "
                 f"{', '.join(self._optimizers)}; restore its settings, or start a new run with --init-from"
             )
-        self._take_turn()
+        self._take_memory()
         with torch.no_grad():
             checkpoint_io.load(self._sharded(), folder, self._setup.clock.beat)
         for role, optimizer in self._optimizers.items():
             self._models[role].updates = saved[role]["updates"]
             optimizer.finish_loading(saved[role]["updates"])
+        self._unread_weights.clear()
+        self._unread_masters.clear()
 
     @property
     def _optimizers(self) -> dict[str, Optimizer]:
@@ -238,6 +248,21 @@ class Trainer:
         return means | {"loss": totals["loss"][0] if "loss" in totals else 0.0}  # which is divided already
 
     def _take_turn(self) -> None:
+        """Every pass, update and save begins here, so none sees weights that have not been read."""
+        self._take_memory()
+        self._read_weights()
+        for role, stored in self._unread_masters.items():
+            if self._models[role].module.config.bf16:  # in float32 they are the model's own
+                self._optimizers[role].refine_masters(stored)
+        self._unread_masters.clear()
+
+    def _read_weights(self) -> None:
+        """This may be during the sampler's turn, when the master weights may be off the device."""
+        for role, stored in self._unread_weights.items():
+            self._models[role].base.load(stored, self._setup.clock.beat)
+        self._unread_weights.clear()
+
+    def _take_memory(self) -> None:
         if self._setup.colocation.take(self, self._release):
             for optimizer in self._optimizers.values():
                 optimizer.reclaim()
