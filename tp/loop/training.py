@@ -111,6 +111,7 @@ class Training:
             seed=self._loop.seed,
             reference=requirements.reference,
             others=others,
+            resuming=world.gather(bool(Checkpoints(job.dir).paths()))[0],
             clock=self.clock,
         )
         if isinstance(policy, SampledPolicyConfig):
