@@ -6,9 +6,11 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from tp.config.vllm_kwargs import merged
 from tp.device import vllm as platform
 from tp.device import world
 from tp.errors import InputError
+from tp.inference.weight_update import update_weights
 from tp.results.code_tasks import runs_code
 from tp.results.evaluation import report
 from tp.results.export import write_model
@@ -72,15 +74,14 @@ def run(job: Job) -> None:
         str(folder),
         dtype=world.precision("auto", device),
         distributed_executor_backend="external_launcher",
-        **options,
+        **merged(options, task.subject.vllm_kwargs()),
     )
     step = weights.checkpoint.step if weights.checkpoint else 0
     metrics: dict[str, float] = {}
     job.rewind(-1)
     for split in ("eval", "eval/base")[: 1 + task.base]:
         if split == "eval/base":
-            base = FrozenPolicy(weights.base(), weights.shape, 0).weights()
-            model.model.collective_rpc("reload_weights", kwargs={"weights_iterator": base})
+            update_weights(model.model, FrozenPolicy(weights.base(), weights.shape, 0).weights(base=True))
             model.model.reset_prefix_cache()
         results = simple_evaluate(
             model,

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 from tp.config.schema import Context
 from tp.errors import InputError
+from tp.inference.config import GenerationConfig
 from tp.lab.resolve import Resolved, resolve_on_node
 from tp.node.inputs import pins_of
 from tp.runs.checkpoints import Checkpoints
@@ -44,7 +45,9 @@ class Subject(Part):
         return cls(run=str(run.dir), step=step)
 
     @classmethod
-    def find(cls, store: RunStore, name: str, step: str | None, after: str | None) -> Self:
+    def find(
+        cls, store: RunStore, name: str, step: str | None, after: str | None, *, accepts_changes: bool = False
+    ) -> Self:
         """``name`` is a run or, where it has a slash or is a folder, a model."""
         try:
             run = store.find(name)
@@ -53,13 +56,23 @@ class Subject(Part):
                 raise
             if step is not None:
                 raise InputError(f"{name} is a model and not a run, so it has no steps; drop --step") from None
+            if accepts_changes:
+                raise InputError(
+                    f"{name} is a model and not a run, so it has no pinned inputs; drop --accept-changes"
+                ) from None
             return cls(model=str(Path(name).resolve()) if Path(name).exists() else name)
-        return cls.of_run(run, step, later=after is not None and store.find(after) == run)
+        subject = cls.of_run(run, step, later=after is not None and store.find(after) == run)
+        return subject.but(accepts_changes=accepts_changes)
 
     def training(self) -> tuple[Any, Context]:
         """The run's config, with its references followed, and where its paths start."""
         resolved = self._resolved()
         return resolved.config, resolved.context
+
+    def vllm_kwargs(self) -> dict[str, Any]:
+        """Those that the run sampled with."""
+        generation = getattr(self.training()[0].policy, "generation", None) if self.run else None
+        return generation.vllm_kwargs if isinstance(generation, GenerationConfig) else {}
 
     def require_pinned(self, *inputs: str) -> None:
         """The run's model and tokenizer, and these ``inputs``, must be those that it was trained with."""
