@@ -38,31 +38,6 @@ def test_random_delays_and_failures_at_vllm_tp2(ranks, tiny_model, tmp_path):
     assert len({sample["prompt"][0]["content"] for sample in samples}) == 2  # two groups, each with one task
 
 
-def _serve_with_an_abort(folder, config):
-    from tests.support.jobs import make_job
-    from tp.inference.sampler import BatchUpdate, Request
-    from tp.loop.training import Training
-
-    job = make_job("grpo", folder, config)
-    sampler = Training(job, job.config.grpo).sampler
-    requests, finished = [Request([5, 6, 7 + i], seed=i) for i in range(3)], {}
-    script = [BatchUpdate({0: requests[0], 1: requests[1]}), BatchUpdate(), BatchUpdate({2: requests[2]}, aborts=[0])]
-
-    def advance(responses):
-        finished.update(responses)
-        return script.pop(0) if script else BatchUpdate() if len(finished) < 2 else None
-
-    sampler.serve(advance)
-    return finished, sampler.generate(requests)  # which fails if a request still holds the cache
-
-
-def test_the_leaders_adds_and_aborts_reach_every_rank(ranks, tiny_model, tmp_path):
-    config = grpo_config(tmp_path, tiny_model, policy=TP2)
-    (served, generated), (followed, _) = ranks(2, _serve_with_an_abort, tmp_path / "run", config)
-    assert len(generated[0].ids) > 2 and not followed
-    assert {key: response.ids for key, response in served.items()} == {key: generated[key].ids for key in (1, 2)}
-
-
 def test_a_reproducible_run_with_data_and_new_sequences_resumes_exactly(ranks, tiny_model, tmp_path):
     def run(name, steps):
         config = episodes_config(

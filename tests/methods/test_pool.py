@@ -40,8 +40,10 @@ def test_a_pool_on_another_node_holds_the_trainers_weights_and_takes_the_same_st
     (colocated,) = ranks(1, run_method, "grpo", lab.root / "colocated", config)
     rows = read_metrics(completed(run).dir)
 
-    checks = (lab.root / "audit").read_text().splitlines()
-    assert checks == [f"{updates} node1 node2" for updates in range(4) for _engine in range(2)]
+    checks = sorted(line.split() for line in (lab.root / "audit").read_text().splitlines())
+    sides = [["engine", "node2"], ["engine", "node2"], ["trainer", "node1"]]
+    assert [check[:3] for check in checks] == [[str(updates), *side] for updates in range(4) for side in sides]
+    assert len({digest for *_, digest in checks}) == len({(updates, digest) for updates, *_, digest in checks}) == 4
     for row in rows:
         assert row["train/logprob_gap"] < 1e-4 and row["train/grad_norm"] > 0
         for name in ("train/reward", "train/loss", "train/grad_norm"):
@@ -72,50 +74,58 @@ def test_async_keeps_its_bound_and_a_resume_loses_and_repeats_no_prompt(ranks, t
     ranks(2, run_with_pool, 1, "grpo", run, config)
 
     rows = read_metrics(run)
-    assert [row["train/trajectory_age"] for row in rows] == [0, 1, 0, 1, 2, 2]
-    assert all((row["train/logprob_gap"] < 1e-4) == (row["train/trajectory_age"] == 0) for row in rows[::2])
+    ages = [row["train/trajectory_age"] for row in rows]
+    assert len(ages) == 6
+    assert ages[0] == 0
+    assert ages[2] == max(ages) == 2  # the step after the resume trains on what the checkpoint held
+    assert all((row["train/logprob_gap"] < 1e-4) == (row["train/trajectory_age"] == 0) for row in rows)
+    assert not any(row["train/discarded_tokens"] for row in rows)
     trained = [one for row in rows for one in read_samples(run, row["step"]) if one["split"] == "train"]
     assert sorted(Counter(one["prompt"] for one in trained).values()) == [4] * len(SUMS)
 
 
 def interrupted_by_a_push(folder, config):
     """The engine's fourth step waits for the next weights, so the rest is sampled from those."""
-    if os.environ["RANK"] == "1":
-        return run_with_pool(1, "grpo", folder, config)
-    os.environ["WORLD_SIZE"] = "1"
-    from dataclasses import replace
-
     from tests.support.jobs import make_job
-    from tp.inference.sampler import Request
+    from tp.inference.batch import ContinuousBatch
+    from tp.inference.players import OneResponse
+    from tp.inference.request import Request
+    from tp.inference.sampler import GroupRequest
     from tp.loop.training import Training
     from tp.trainer.batch import Loss, Sample
 
-    def paused(sampler, requests):
-        steps = []
+    if os.environ["RANK"] == "1":
+        step, steps = ContinuousBatch.step, []
 
-        def wait():
-            steps.append(None)
-            while len(steps) == 4 and not sampler.policy.updates:
+        def waiting(batch):
+            if len(steps) == 3 and not batch._version:
                 (folder / "paused").touch()
-                sampler.between_steps()
+                return {}
+            steps.append(None)
+            return step(batch)
 
-        return replace(sampler, between_steps=wait).generate(requests)
-
+        ContinuousBatch.step = waiting
+        return run_with_pool(1, "grpo", folder, config)
+    os.environ["WORLD_SIZE"] = "1"
     job = make_job("grpo", folder, config, samplers=1)
     training, prompt = Training(job, job.config.grpo), list(range(5, 25))
-    future = training.sampler.submit(paused, [Request(prompt, seed) for seed in range(8)])
+    sampler = training.sampler
+    future = sampler.submit(OneResponse(), [GroupRequest(0, [Request(prompt, seed) for seed in range(8)])])
     training.trainer.step([[Sample(prompt, [True] * 20)]], Loss(lambda batch: (-batch.logprobs, {})))
     until((folder / "paused").exists, seconds=60)
-    later = training.sampler.submit(lambda _, items: items, [None])
-    response, _ = max(future.result(), key=lambda one: len(one.ids)), later.result()
-    sample = Sample(prompt + response.ids, [False] * 20 + [True] * len(response.ids))
-    return response.logprobs, training.trainer.logprobs([[sample]])[0][0]
+    sampler.version = 1
+    sampler.generate([Request(prompt, 0, max_tokens=1)])
+    response = max(future.result()[0], key=lambda one: len(one.ids))
+    sampler.close()
+    sample = Sample([*prompt, *response.ids], [False] * 20 + [True] * len(response.ids))
+    return list(response.logprobs), training.trainer.logprobs([[sample]])[0][0], list(response.versions)
 
 
 def test_weights_that_arrive_in_a_rollout_replace_its_cache_too(ranks, tiny_model, tmp_path):
-    (sampled, updated), _ = ranks(2, interrupted_by_a_push, tmp_path, grpo_config(tmp_path, tiny_model))
+    (sampled, updated, versions), _ = ranks(2, interrupted_by_a_push, tmp_path, grpo_config(tmp_path, tiny_model))
     assert all(abs(old - new) > 1e-4 for old, new in zip(sampled[:3], updated[:3], strict=True))
     assert len(sampled) > 5 and sampled[3:] == pytest.approx(updated[3:], abs=1e-4)
+    assert versions == [0] * 3 + [1] * (len(sampled) - 3)
 
 
 def test_a_pool_plays_episodes_with_an_adapter(ranks, tiny_model, tmp_path):

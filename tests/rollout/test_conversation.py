@@ -4,7 +4,7 @@ import pytest
 
 from tp import Observation
 from tp.extend.environment_results import checked
-from tp.inference.sampler import Response
+from tp.inference.request import Response
 from tp.rollout.conversation import TokenConversation
 
 pytestmark = pytest.mark.slow
@@ -24,12 +24,12 @@ def talk(tokenizer, *turns):
     conversation, pairs = TokenConversation(tokenizer), []
     for observation, ids in turns:
         pairs.append((conversation.ask(checked(observation)), ids))
-        conversation.reply(Response(ids, [-i / 100 for i in ids], tokenizer.decode(ids), ids[-1] != 2))
+        conversation.reply(Response(ids, [-i / 128 for i in ids], tokenizer.decode(ids), ids[-1] != 2))
     trained = [(trace, i) for trace in conversation.traces for i, flag in enumerate(trace.sampled) if flag]
-    assert [trace.ids[: i + 1] for trace, i in trained] == [
-        prompt + ids[: i + 1] for prompt, ids in pairs for i in range(len(ids))
+    assert [[*trace.ids[: i + 1]] for trace, i in trained] == [
+        [*prompt, *ids[: i + 1]] for prompt, ids in pairs for i in range(len(ids))
     ]
-    assert [p for trace in conversation.traces for p in trace.logprobs] == [-t.ids[i] / 100 for t, i in trained]
+    assert [p for trace in conversation.traces for p in trace.logprobs] == [-t.ids[i] / 128 for t, i in trained]
     return [tokenizer.decode(trace.ids, keep_end=True) for trace in conversation.traces]
 
 

@@ -32,14 +32,17 @@ def sampler(chat_tokenizer, monkeypatch):
 @pytest.fixture
 def play(sampler, tmp_path):
     """Plays a rollout for each list. A task may be given as the code of its steps."""
-    from tp.rollout.runner import EnvironmentRunner, EpisodeRequest
+    from tp.inference.sampler import GroupRequest
+    from tp.rollout.runner import EpisodeRequest, EpisodeRunner
 
     def run(*rollouts, name="Obedient", **settings):
         name = name if name.islower() else f"{write_environments(tmp_path)}:{name}"
-        with EnvironmentRunner(EnvironmentConfig(name=name, **settings), Context(tmp_path, tmp_path)) as runner:
+        with EpisodeRunner(EnvironmentConfig(name=name, **settings), Context(tmp_path, tmp_path)) as runner:
             for given in rollouts:
                 tasks = [Task(extra={"code": task}) if isinstance(task, str) else task for task in given]
-                episodes = runner.play(sampler, [EpisodeRequest(task, i) for i, task in enumerate(tasks)])
+                groups = [GroupRequest(i, [EpisodeRequest(task, i)]) for i, task in enumerate(tasks)]
+                episodes = [episode for [episode] in sampler.submit(runner.work(sampler), groups).result()]
+                runner.check(episodes)
         return episodes
 
     return run
@@ -110,7 +113,7 @@ def test_limits_on_turns_and_tokens(play, sampler):
     [episode] = play(forever, max_tokens=7)  # "ok" and the end token are three
     assert (episode.end, [turn.tokens for turn in episode.turns]) == ("tokens", [3, 3, 1])
 
-    sampler.length = 60
+    vars(sampler.limits)["length"] = 60
     episode, too_long = play([*forever, Task(extra={"first": "x" * 60})])
     assert episode.end == "tokens" and len(episode.traces[0][0].ids) <= 60
     assert too_long.end == "error" and "policy.max_total_sequence_length (60)" in too_long.reason

@@ -90,7 +90,7 @@ def _adapter(model, folder, rank, seed):
 
 
 def _mixed_batch_then_a_run(folder, config, adapters):
-    from tp.inference.sampler import Request
+    from tp.inference.request import Request
     from tp.methods.reinforce import loop
 
     trainings = []

@@ -1,11 +1,14 @@
 """Environments for tests, as a lab's file, and a sampler that says what it is told to."""
 
-from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
-import cloudpickle
-
-from tp.inference.sampler import Future, Response
+from tp.device import world
+from tp.device.clock import Clock
+from tp.inference.config import GenerationConfig, VllmConfig
+from tp.inference.limits import Limits
+from tp.inference.request import Response
+from tp.inference.sampler import LocalSampler
 
 SOURCE = '''
 import asyncio, os, random, signal, subprocess, time
@@ -78,38 +81,51 @@ def write_environments(lab):
     return "common/environments/toys.py"
 
 
-class ScriptedSampler:
-    """Stands in for vLLM where a test needs certain words. ``say`` maps a prompt's text to a reply, or to None."""
+class ScriptedSampler(LocalSampler):
+    """tp's own scheduler, with a stand-in for vLLM where a test needs certain words.
 
-    leader, length = 0, 2000
+    ``say`` maps a prompt's text to a reply, or to None for one that is not ready.
+    """
 
-    def __init__(self, tokenizer, say=lambda prompt: "ok"):
+    def __init__(self, tokenizer, say=lambda prompt: "ok", length=2000):
         self.tokenizer, self.say = tokenizer, say
-        self.clock = SimpleNamespace(beat=lambda: None, phase=nullcontext)
-        self.aborted, self.most, self.kept = [], 0, {}
-
-    def submit(self, work, items):
-        """By way of a pickle, as to a rollout pool."""
-        return Future(lambda: cloudpickle.loads(cloudpickle.dumps(work))(self, items))
-
-    def keep(self, key, opener):
-        return self.kept.setdefault(key, opener())
-
-    def room(self, request):
-        return min(self.length - len(request.ids), request.max_tokens or self.length)
-
-    def serve(self, advance, validation=False):
-        running, finished = {}, {}
-        while orders := advance(finished):
-            self.aborted += [running.pop(key) for key in orders.aborts]
-            running |= orders.adds
-            self.most = max(self.most, len(running))
-            finished = {key: response for key, request in running.items() if (response := self._respond(request))}
-            running = {key: request for key, request in running.items() if key not in finished}
+        self.aborted, self.most = [], 0
+        limits = Limits(tokenizer, GenerationConfig(vllm_cfg=VllmConfig(tensor_parallel_size=1)), length)
+        self.kept = limits.kept
+        super().__init__(SimpleNamespace(updates=0), limits, Clock(), _ScriptedBatch(self))
 
     def _respond(self, request):
         if (text := self.say(self.tokenizer.decode(request.ids))) is None:
             return None
         whole = [*self.tokenizer.encode(text), self.tokenizer.end_ids[0]]
-        ids = whole[: self.room(request)]
+        ids = whole[: self.limits.room(request)]
         return Response(ids, [-1.0] * len(ids), self.tokenizer.decode(ids), ids != whole)
+
+
+class _ScriptedBatch:
+    most_tokens, most_requests = 10**9, 10**4
+
+    def __init__(self, sampler):
+        self.sampler, self.running = sampler, {}
+
+    def __len__(self):
+        return len(self.running)
+
+    def ready(self, policy, version):
+        assert not self.running
+
+    def change(self, update):
+        self.sampler.aborted += [self.running.pop(key) for key in update.aborts]
+        self.running |= update.adds
+        self.sampler.most = max(self.sampler.most, len(self.running))
+
+    def step(self):
+        responses = {key: self.sampler._respond(submission.request) for key, submission in self.running.items()}
+        self.running = {key: self.running[key] for key, response in responses.items() if not response}
+        return {key: replace(response, rank=world.rank()) for key, response in responses.items() if response}
+
+    def so_far(self, key):
+        return self.running[key].begun
+
+    def length(self, key):
+        return 0

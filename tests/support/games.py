@@ -77,7 +77,6 @@ def begin_season(folder, config, sampler, rehearsal=False):
 
     config, rank = find_recipe("reinforce").load_schema().model_validate(config), world.rank()
     job = Job(config=config, context=Context(folder.parent, folder.parent), dir=folder, rank=rank, rehearsal=rehearsal)
-    sampler.leader, sampler.config = rank, SimpleNamespace(vllm_cfg=SimpleNamespace(tensor_parallel_size=1))
     trainer = SimpleNamespace(adapter=Adapter(4, 8, ("q_proj",)), weights=dict)
     training = SimpleNamespace(sampler=sampler, trainer=trainer, step=1)
     collector = Collector(job, EnvironmentPools(job.context), League(job) if rank == 0 else None, training)

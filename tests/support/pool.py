@@ -1,10 +1,13 @@
 """Runs a method with a separate rollout pool, and checks what the pool holds."""
 
 import os
+from hashlib import sha256
 
 import torch
 
 from tests.support.jobs import make_job, run_method
+
+FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 
 
 def run_with_pool(trainers, method, folder, config, **more):
@@ -18,31 +21,36 @@ def run_with_pool(trainers, method, folder, config, **more):
     return pool_rank.run(make_job(method, folder, config, samplers=samplers))
 
 
-def _held(sampler, items):
-    held = sampler.engine.core.apply_model(lambda model: {name: one.clone() for name, one in model.named_parameters()})
-    return [(os.environ.get("SLURMD_NODENAME"), held[0]) for _ in items]
-
-
 def audit(report):
-    """After each update, every engine's weights must be the trainer's bit for bit. Each check adds a line."""
+    """Each side of a pool writes a line with a digest of all its weights, after each update."""
     from tp.device import weight_sync, world
+    from tp.inference.batch import ContinuousBatch
     from tp.inference.pool import PoolSampler
 
     weight_sync.BUCKET = 100_000  # several buckets, and a tensor that is larger than one
-    push = PoolSampler._push
+    push, ready = PoolSampler._push, ContinuousBatch.ready
 
-    def checked(self):
+    def note(side, updates, weights):
+        digest = sha256(b"".join(name.encode() + weights[name].numpy().tobytes() for name in sorted(weights)))
+        with open(report, "a") as file:
+            print(updates, side, os.environ.get("SLURMD_NODENAME"), digest.hexdigest(), file=file)
+
+    def pushed(self):
         push(self)
-        ours = {name: tensor.clone() for name, tensor in self.policy.weights()}
-        for node, theirs in self.submit(_held, [None] * (len(self._engines) * (world.rank() == 0))).result():
-            left = dict(ours)
-            for name, tensor in theirs.items():
-                fused = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
-                module = name.split(".")[-2]
-                expected = torch.cat([left.pop(name.replace(module, part)) for part in fused.get(module, [module])])
-                assert torch.equal(tensor[: len(expected)], expected), name  # vLLM pads the vocabulary
-            assert not left
-            with open(report, "a") as file:
-                print(self.policy.updates, os.environ.get("SLURMD_NODENAME"), node, file=file)
+        weights = {name: tensor.clone() for name, tensor in self.policy.weights()}
+        for fused, parts in FUSED.items():
+            for name in [name for name in weights if f".{parts[0]}." in name]:
+                joined = torch.cat([weights.pop(name.replace(parts[0], part)) for part in parts])
+                weights[name.replace(parts[0], fused)] = joined
+        if world.rank() == 0:
+            note("trainer", self.policy.updates, weights)
 
-    PoolSampler._push = checked
+    def taken(self, policy, version):
+        ready(self, policy, version)
+        core = self.engine.core
+        [held] = core.apply_model(lambda model: {name: one.detach() for name, one in model.named_parameters()})
+        vocabulary = core.model_config.get_vocab_size()  # which vLLM pads
+        tables = {name: one[:vocabulary] for name, one in held.items() if "embed_tokens" in name or "lm_head" in name}
+        note("engine", policy.updates, held | tables)
+
+    PoolSampler._push, ContinuousBatch.ready = pushed, taken

@@ -39,12 +39,18 @@ class Clock:
         """Bytes that this rank held, or one that works for it."""
         self._peak = max(self._peak, size)
 
-    def read(self) -> dict[str, float]:
-        """The ``perf/`` metrics since the last reading: the slowest rank's times, and the sums of the counts."""
-        everyone = world.gather(({f"{name}_s": value for name, value in self._seconds.items()}, self._counts))
+    def read(self, *, memory: bool = False) -> dict[str, float]:
+        """The ``perf/`` metrics since the last reading: the slowest rank's times, and the sums of the counts.
+
+        With ``memory``, also the most that any rank has held so far.
+        """
+        greatest = {f"{name}_s": value for name, value in self._seconds.items()}
+        if memory:
+            greatest["peak_memory_gib"] = self.own_peak_bytes() / 2**30
+        everyone = world.gather((greatest, self._counts))
         metrics: dict[str, float] = defaultdict(float)
-        for times, counts in everyone:
-            for name, value in times.items():
+        for theirs, counts in everyone:
+            for name, value in theirs.items():
                 metrics[f"perf/{name}"] = max(metrics[f"perf/{name}"], value)
             for name, value in counts.items():
                 metrics[f"perf/{name}"] += value
@@ -52,8 +58,15 @@ class Clock:
         self._counts.clear()
         return dict(metrics)
 
-    def peak_memory_gib(self) -> float:
-        """The most that any rank has held so far: all that was in use on its GPU, or what was resident on a CPU."""
-        if not torch.cuda.is_initialized():
+    def own_peak_bytes(self) -> int:
+        """The most that this rank has held so far: all that was in use on its GPU, or what was resident on a CPU."""
+        if torch.cuda.is_initialized():
+            free, total = torch.cuda.mem_get_info()
+            self.note_memory(total - free)
+        else:
             self.note_memory(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
-        return max(world.gather(self._peak)) / 2**30
+        return self._peak
+
+    def peak_memory_gib(self) -> float:
+        """The most that any rank has."""
+        return max(world.gather(self.own_peak_bytes())) / 2**30

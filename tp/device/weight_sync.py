@@ -3,7 +3,6 @@
 Ranks are numbered over the whole job here, the trainer's first.
 """
 
-import os
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,15 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tp.device.mail import PeerGone, connect
 from tp.device.world import PATIENCE
-from tp.errors import JobError
 from tp.plan.memory import BUCKET
 
 _ALIGNMENT = 16
-
-
-class PeerGone(JobError):
-    """The rank at the other end has exited."""
 
 
 class WeightSyncGroup:
@@ -31,8 +26,7 @@ class WeightSyncGroup:
         self.samplers = samplers
         self._rank = rank
         self._device = device
-        # The trainer's first rank has started the server, for its own world.
-        self.store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=PATIENCE)
+        self.store = connect("tp")
         self._mail: Any = dist.ProcessGroupGloo(self._under("mail"), rank, trainers + samplers, PATIENCE)
         self._weights: Any = None
         if rank == 0 or rank >= trainers:
@@ -111,7 +105,7 @@ class WeightSyncGroup:
         return tensor
 
     def _under(self, name: str) -> Any:
-        return dist.PrefixStore(f"tp/{name}", self.store)
+        return dist.PrefixStore(name, self.store)
 
 
 def _sized(value: Any) -> tuple[Tensor, Tensor]:

@@ -137,6 +137,15 @@ def exchange(outgoing: Mapping[int, _T]) -> dict[int, _T]:
     return incoming | own
 
 
+def to_first(value: _T) -> list[_T]:
+    """Every rank's value, on the first rank. The others get an empty list."""
+    if size() == 1 or simulated():
+        return [value]
+    values: list[Any] | None = [None] * size() if rank() == 0 else None
+    dist.gather_object(value, values, 0, everyone())
+    return values or []
+
+
 def from_first(value: _T, count: int) -> _T:
     """The value of the first in this rank's run of ``count`` ranks. The other runs take no part.
 

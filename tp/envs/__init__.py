@@ -1,4 +1,4 @@
 """The built-in environments, and the processes that run any environment.
 
-It never imports torch. Episodes are played in `tp.rollout.schedule`.
+It never imports torch. Episodes are played in `tp.rollout.player`.
 """

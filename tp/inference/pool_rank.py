@@ -1,14 +1,10 @@
-"""What a rank of a separate rollout pool runs in place of the method: the trainer's work, in order, until it exits."""
+"""What a rank of a separate rollout pool runs in place of the method, until the trainer is done."""
 
-import pickle
-from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from itertools import islice
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from threading import Thread
-from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -17,11 +13,18 @@ from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.device.clock import Clock
 from tp.device.colocation import Colocation
-from tp.device.weight_sync import PeerGone, WeightSyncGroup
+from tp.device.mail import Mail, PeerGone, connect
+from tp.device.weight_sync import WeightSyncGroup
+from tp.inference import worker
+from tp.inference.batch import BatchUpdate, ContinuousBatch
 from tp.inference.engine import Engine
-from tp.inference.pool import COMMANDS, ITEMS, READY, Done, Push, Start, Work
-from tp.inference.sampler import LocalSampler
+from tp.inference.limits import Limits
+from tp.inference.pool import COMMANDS, READY, Close, Push, Start
+from tp.inference.request import Response
+from tp.inference.worker import Worker
 from tp.runs.job import Job
+
+_Command = Push | Close | Exception
 
 
 def run(job: Job) -> None:
@@ -34,7 +37,7 @@ def run(job: Job) -> None:
 
 @dataclass
 class _Received:
-    """The trainer's weights, as an engine's `Policy`."""
+    """The trainer's weights, as an engine's `WeightSource`."""
 
     sync_group: WeightSyncGroup
     updates: int = 0
@@ -51,77 +54,62 @@ class _Rank:
         self._policy = _Received(sync_group)
         self._clock = Clock(job.beat)
         self._size = start.setup.generation.vllm_cfg.tensor_parallel_size
-        self._adapted = bool(start.setup.adapter)
-        self._inbox: SimpleQueue[Push | tuple[Work, list[bytes]] | Exception] = SimpleQueue()
-        self._backlog: deque[tuple[Work, list[bytes]]] = deque()
+        self._commands: SimpleQueue[_Command] = SimpleQueue()
         engine, rank = divmod(job.rank - sync_group.trainers, self._size)
         if rank == 0:
             Thread(target=self._listen, daemon=True).start()
         job.beat()
-        own = world.Own(dist.PrefixStore(f"tp/engine/{engine}", sync_group.store), rank, self._size)
+        own = world.Own(dist.PrefixStore(f"engine/{engine}", sync_group.store), rank, self._size)
         setup = replace(start.setup, device=world.start(job.device, own))
-        parts = (self._policy, ChatTokenizer(*start.tokenizer), setup.generation, setup.length, self._clock)
-        self._sampler = LocalSampler(*parts, Engine(setup, Colocation()), between_steps=self._take_commands)
+        limits = Limits(ChatTokenizer(*start.tokenizer), setup.generation, setup.length, job.beat)
+        self._batch = ContinuousBatch(Engine(setup, Colocation()), limits.tokenizer, setup.generation, job.rank)
+        self._worker = None
+        if rank == 0:
+            mail = Mail(connect(start.mail_prefix))
+            engines = sync_group.samplers // self._size
+            self._worker = Worker(limits, self._batch, mail, engine, engines, self._clock.own_peak_bytes)
 
     def close(self) -> None:
-        self._sampler.engine.close()
+        self._batch.engine.close()
 
     def serve(self) -> None:
+        ended: dict[int, Response] = {}
         while True:
             self._clock.beat()
-            self._take_commands(patience=0 if self._backlog else 1)
-            if self._backlog:
-                self._perform(*self._backlog.popleft())
+            update, command = world.from_first(self._decide(ended), self._size)
+            ended = worker.run(self._batch, update)
+            if isinstance(command, Exception):
+                raise command
+            if command and world.rank() == 0:
+                self._sync_group.send({0: None}, READY)
+            if isinstance(command, Close):
+                return
+            if command:
+                self._receive(command)
+
+    def _decide(self, ended: dict[int, Response]) -> tuple[BatchUpdate, _Command | None]:
+        """The engine's other ranks follow what its first decides."""
+        if self._worker is None:
+            return BatchUpdate(), None
+        if not self._commands.empty():
+            return self._worker.hold(ended), self._commands.get()
+        try:
+            return self._worker.advance(ended), None
+        except PeerGone as error:
+            return BatchUpdate(), error
 
     def _listen(self) -> None:
-        """Takes letters as they come, so that the trainer never waits to hand one over."""
+        """Takes commands as they come, so that the trainer never waits to hand one over."""
         try:
-            while True:
-                command = self._sync_group.receive(0, COMMANDS)
-                if isinstance(command, Work):
-                    command = command, [self._sync_group.receive(sender, ITEMS) for sender in command.senders]
-                self._inbox.put(command)
+            while not isinstance(command := self._sync_group.receive(0, COMMANDS), Close):
+                self._commands.put(command)
+            self._commands.put(command)
         except Exception as error:
-            self._inbox.put(error)
-
-    def _take_commands(self, patience: float = 0) -> None:
-        """Weights go in at once, and work waits its turn."""
-        command: Any = None
-        if world.rank() == 0:
-            with suppress(Empty):
-                command = self._inbox.get(timeout=patience)
-        command = world.from_first(command, self._size)
-        if isinstance(command, Exception):
-            raise command
-        if isinstance(command, Push):
-            self._receive(command)
-        elif command:
-            self._backlog.append(command)
+            self._commands.put(error)
 
     def _receive(self, push: Push) -> None:
-        """A new adapter waits for the next work, so that an episode keeps the one that it began with."""
-        if world.rank() == 0:
-            self._sync_group.send({0: None}, READY)
         self._policy.updates = push.updates
-        if self._adapted:
+        if push.adapter:
             self._policy.adapter = tuple(self._sync_group.weights())
-        if push.base:
-            self._sampler.engine.ready(self._policy)
-
-    def _perform(self, work: Work, parcels: list[bytes]) -> None:
-        """The engine's first rank has all the items, and the others follow it with none."""
-        parts = [pickle.loads(parcel) for parcel in parcels] if world.rank() == 0 else []
-        results = iter(pickle.loads(work.pickled)(self._sampler, [item for part in parts for item in part]))
-        seconds = self._clock.read().get("perf/sample_s", 0.0)
-        peak = self._clock.peak_memory_gib()
-        done = [Done(list(islice(results, len(part))), seconds / len(parts), int(peak * 2**30)) for part in parts]
-        if done:  # the trainer takes them when it needs them
-            Thread(
-                target=self._deliver, args=(dict(zip(work.senders, done, strict=True)), work.tag), daemon=True
-            ).start()
-
-    def _deliver(self, letters: dict[int, Done], tag: int) -> None:
-        try:
-            self._sync_group.send(letters, tag)
-        except Exception as error:
-            self._inbox.put(error)
+        with self._clock.phase("weights"):
+            self._batch.ready(self._policy, push.version)

@@ -1,49 +1,28 @@
-"""What a method samples through. Every rank makes the same calls, each with the prompts that it has."""
+"""What a method samples through. Every rank makes the same calls, each with the groups that it owns."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, zip_longest
 from typing import Any, Generic, TypeVar
 
-from tp.data.example import Example
-from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.device.clock import Clock
-from tp.inference.config import GenerationConfig
-from tp.inference.engine import Engine, Weights, WeightSource, peers
+from tp.device.mail import Backoff, Mail, connect
+from tp.inference import letters, worker
+from tp.inference.batch import ContinuousBatch
+from tp.inference.engine import WeightSource
+from tp.inference.inbox import Inbox, OwnGroup, Scoring
+from tp.inference.letters import Batch, Delivery, Demand, Interrupt, Offer, Snapshot, StreamPlan, Usage, Work
+from tp.inference.limits import Limits
+from tp.inference.players import OneResponse
+from tp.inference.request import Progress, Request, Response, oldest_version
+from tp.inference.worker import Worker
 
-_T = TypeVar("_T")
 _R = TypeVar("_R")
-
-
-@dataclass(frozen=True)
-class Request:
-    ids: list[int]
-    seed: int
-    max_tokens: int | None = None
-    """A limit of its own, besides those of the config."""
-    adapter: Weights = "policy"
-    temperature: float | None = None
-    """These two replace the config's. The response's log-probs stay those of the config's temperature."""
-    top_k: int | None = None
-
-
-@dataclass(frozen=True)
-class Response:
-    ids: list[int]
-    """As sampled, with the end token or the token that completed a stop string."""
-    logprobs: list[float]
-    """Of each id: after temperature, before top-p and top-k."""
-    text: str
-    truncated: bool
-
-
-@dataclass(frozen=True)
-class BatchUpdate:
-    """What changes in an engine's batch before its next step. A key may be used again once its request has ended."""
-
-    adds: dict[int, Request] = field(default_factory=dict)
-    aborts: list[int] = field(default_factory=list)
+_SECONDS_BETWEEN_LOOKS = 0.5
+"""At whether the job is to stop, which is a file."""
+_samplers = count()
 
 
 @dataclass(frozen=True)
@@ -54,138 +33,214 @@ class Future(Generic[_R]):
 
 
 @dataclass(frozen=True)
+class GroupRequest:
+    number: int
+    """No other group of its stream has it, on any rank."""
+    entries: Sequence[Any]
+    prompt_tokens: int = 0
+    label: Any = None
+    """It stays on this rank, for scoring."""
+
+
 class Sampler:
     """What a method may use, whether vLLM runs in its own ranks or in a separate pool."""
 
-    policy: WeightSource
-    tokenizer: ChatTokenizer
-    config: GenerationConfig
-    length: int
-    clock: Clock
-
     overlaps = False
-    """Whether submitted work goes on while the trainer works."""
+    """Whether the engines can go on while the trainer works."""
 
-    def submit(self, work: "Callable[[LocalSampler, Sequence[_T]], list[_R]]", items: Sequence[_T]) -> Future[_R]:
-        """Runs ``work`` where the engines are, with weights that are no older than the trainer's are now.
+    def __init__(self, policy: WeightSource, limits: Limits, clock: Clock, mail: Mail) -> None:
+        self.policy = policy
+        self.limits = limits
+        self.clock = clock
+        self.version = 0
+        """How many steps have been trained into the policy."""
+        self._usage: list[Usage] = []
+        self._mail = mail
+        self._inbox = Inbox(mail, world.rank())
+        self._streams = count()
+        self._deliveries: dict[int, Delivery] = {}
+        if world.rank() == 0:
+            mail.claim(letters.DELIVERIES)
 
-        It gives a result for each item. It may be pickled, and may get other ranks' items as well as this one's.
+    def stream(self, plan: StreamPlan, scoring: Scoring) -> "Stream":
+        return Stream(self, next(self._streams), plan, scoring)
+
+    def submit(
+        self, work: Work, groups: Sequence[GroupRequest], *, validation: bool = False, scoring: Scoring | None = None
+    ) -> Future[Any]:
+        """Plays all these groups, with weights that are no older than the trainer's are now.
+
+        The future gives each group's results, or what ``scoring`` makes of them.
         """
-        raise NotImplementedError
+        stream = self.stream(StreamPlan(work=work, validation=validation), scoring or Scoring())
+        for group in groups:
+            stream.offer(group)
+        stream.ask()
+
+        def result() -> list[Any]:
+            stream.wait()
+            return [stream.take(group.number).scored for group in groups]
+
+        if self.overlaps:
+            return Future(result)
+        results = result()
+        return Future(lambda: results)
 
     def generate(self, requests: Sequence[Request], *, validation: bool = False) -> list[Response]:
         """One response for each request, from the trainer's current weights."""
-        return self.submit(partial(LocalSampler.generate, validation=validation), requests).result()
+        groups = [GroupRequest(own_number(i), [request], len(request.ids)) for i, request in enumerate(requests)]
+        return [response for [response] in self.submit(OneResponse(), groups, validation=validation).result()]
 
-    def prompt(self, example: Example) -> list[int] | None:
-        """A row's ids, or None where they leave no room for a response."""
-        ids = self.tokenizer.prompt(example) if example.messages else []
-        return ids if len(ids) < self.length else None
+    def take_usage(self) -> list[Usage]:
+        """Each engine's, since the last call."""
+        usage, self._usage = self._usage, []
+        return usage
 
-    def room(self, request: Request) -> int:
-        """The most tokens that its response can have."""
-        limits = (self.config.max_new_tokens, request.max_tokens)
-        return min([self.length - len(request.ids), *filter(None, limits)])
+    def close(self) -> None:
+        """After the last step."""
 
+    def _update_weights(self, work: Work) -> None:
+        raise NotImplementedError
 
-@dataclass(frozen=True)
-class LocalSampler(Sampler):
-    """On a rank that has an engine."""
+    def _sample_until(self, is_delivered: Callable[[], bool]) -> None:
+        """Only the first rank learns of a delivery. On the others the function is always true."""
+        raise NotImplementedError
 
-    engine: Engine
-    between_steps: Callable[[], None] = lambda: None
-    """Every rank of an engine calls it before each step. In a pool, new weights come in there."""
-    _kept: dict[Hashable, Any] = field(default_factory=dict)
+    def _await(self, stream: int, must_stop: Callable[[], bool]) -> Batch | None:
+        looked = time.monotonic()
 
-    def submit(self, work: "Callable[[LocalSampler, Sequence[_T]], list[_R]]", items: Sequence[_T]) -> Future[_R]:
-        results = work(self, items)
-        return Future(lambda: results)
+        def is_delivered() -> bool:
+            nonlocal looked
+            self.clock.beat()
+            self._inbox.check()
+            if world.rank() > 0:
+                return True
+            if time.monotonic() > looked + _SECONDS_BETWEEN_LOOKS:
+                looked = time.monotonic()
+                if must_stop():
+                    self._mail.send(letters.SCHEDULER, Interrupt(stream))
+            self._deliveries |= {delivery.stream: delivery for delivery in self._mail.receive(letters.DELIVERIES)}
+            return stream in self._deliveries
 
-    def keep(self, key: Hashable, opener: Callable[[], _T]) -> _T:
-        """For what submitted work needs again and cannot carry, such as processes. They must end with this rank."""
-        if key not in self._kept:
-            self._kept[key] = opener()
-        kept: _T = self._kept[key]
-        return kept
+        def beat() -> None:
+            self.clock.beat()
+            self._inbox.check()  # the scheduler may be waiting for a verdict from this rank
 
-    def generate(self, requests: Sequence[Request], *, validation: bool = False) -> list[Response]:
-        with self.clock.phase("weights"):
-            self.engine.ready(self.policy)
         with self.clock.phase("sample"):
-            # The ranks of one engine must schedule alike, so each runs the requests of all.
-            theirs = world.exchange(dict.fromkeys(peers(self.config.vllm_cfg.tensor_parallel_size), requests))
-            core = self.engine.core
-            finished = dict[str, Any]()
-            for rank in sorted(theirs):
-                for i, request in enumerate(theirs[rank]):
-                    self._add(f"{rank}.{i}", request, validation)
-            while core.has_unfinished_requests():
-                self.clock.beat()
-                self.between_steps()
-                finished |= {output.request_id: output.outputs[0] for output in core.step() if output.finished}
-            world.await_others(self.clock.beat)  # another engine's longest response may take an hour more
-            return [self._response(finished[f"{world.rank()}.{i}"]) for i in range(len(requests))]
+            self._sample_until(is_delivered)
+            world.await_others(beat)
+            delivery = world.from_first(self._deliveries.pop(stream, None), world.size())
+        assert delivery is not None
+        self._usage = [new + old for new, old in zip_longest(delivery.usage, self._usage, fillvalue=Usage())]
+        self._inbox.read()
+        return delivery.batch
 
-    @property
-    def leader(self) -> int:
-        """The rank that decides for this rank's engine."""
-        return peers(self.config.vllm_cfg.tensor_parallel_size)[0]
 
-    def serve(
-        self, advance: Callable[[Mapping[int, Response]], BatchUpdate | None], *, validation: bool = False
-    ) -> None:
-        """Before each step, ``advance`` gets what has finished. It gives a `BatchUpdate`, or None to end.
+class Stream:
+    """Groups are offered, and come back in batches, each to the rank that offered it."""
 
-        Only the leader calls it, and the engine's other ranks follow. So they schedule alike, whatever it waits for.
-        """
-        with self.clock.phase("weights"):
-            self.engine.ready(self.policy)
-        with self.clock.phase("sample"):
-            core = self.engine.core
-            leads = world.rank() == self.leader
-            size = self.config.vllm_cfg.tensor_parallel_size
-            finished: dict[int, Response] = {}
-            while update := world.from_first(advance(finished) if leads else None, size):
-                self.clock.beat()
-                self.between_steps()
-                if update.aborts:
-                    core.abort_request([str(key) for key in update.aborts])
-                for key, request in update.adds.items():
-                    self._add(str(key), request, validation)
-                outputs = core.step() if core.has_unfinished_requests() else []
-                finished = {int(o.request_id): self._response(o.outputs[0]) for o in outputs if leads and o.finished}
-            world.await_others(self.clock.beat)  # another engine's last episode may take an hour more
+    def __init__(self, sampler: Sampler, number: int, plan: StreamPlan, scoring: Scoring) -> None:
+        self.plan = plan
+        self._sampler = sampler
+        self._inbox = sampler._inbox
+        self._number = number
+        self._scoring = scoring if plan.replacements else replace(scoring, is_useful=None)
+        self._offers: list[Offer] = []
+        self._is_known = False
+        """To the scheduler."""
 
-    def _add(self, name: str, request: Request, validation: bool) -> None:
-        prompt = {"type": "token", "prompt_token_ids": request.ids}
-        options = self._options(request, validation)
-        lora = self.engine.lora(request.adapter)
-        self.engine.core.add_request(name, prompt, options, lora_request=lora)
-
-    def _options(self, request: Request, validation: bool) -> Any:
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
-
-        config = self.config
-        temperature = config.val_temperature if validation else config.temperature
-        temperature = temperature if request.temperature is None else request.temperature
-        return SamplingParams(
-            max_tokens=self.room(request),
-            temperature=temperature / config.temperature,  # see Engine._temper
-            top_p=config.top_p,
-            top_k=(config.top_k if request.top_k is None else request.top_k) or 0,
-            seed=request.seed % 2**63,
-            stop=config.stop_strings,
-            stop_token_ids=[*self.tokenizer.end_ids, *(config.stop_token_ids or ())],
-            detokenize=bool(config.stop_strings),
-            skip_special_tokens=False,
-            logprobs=0,
-            flat_logprobs=True,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+    def offer(self, group: GroupRequest, saved: dict[int, Progress] | None = None) -> None:
+        """The scheduler learns of it with the next `ask`. ``saved`` is what `progress` gave for it."""
+        saved = saved or {}
+        offer = Offer(group.number, world.rank(), group.entries, group.prompt_tokens, saved, oldest_version(saved))
+        self._offers.append(offer)
+        self._inbox.groups[self._number, group.number] = OwnGroup(
+            group.label, len(group.entries), self._scoring, dict(saved)
         )
 
-    def _response(self, output: Any) -> Response:
-        ids = list(output.token_ids)
-        text = self.tokenizer.decode(ids)
-        if isinstance(stop := output.stop_reason, str):
-            text = "".join(text.partition(stop)[:2])  # its last token may reach past it
-        return Response(ids, list(output.logprobs.logprobs)[: len(ids)], text, output.finish_reason == "length")
+    def ask(self, batches_left: int = 1) -> None:
+        """Has the next batch sampled. No more groups are begun than that many batches can hold."""
+        sampler = self._sampler
+        with sampler.clock.phase("weights"):
+            sampler._update_weights(self.plan.work)
+        self._inbox.watch(self._number)
+        offers = [offer for theirs in world.to_first(self._offers) for offer in theirs]
+        if world.rank() == 0:
+            offers.sort(key=lambda offer: (offer.began is None, offer.number))
+            plan = None if self._is_known else self.plan
+            demand = Demand(
+                stream=self._number, plan=plan, offers=offers, version=sampler.version, batches_left=batches_left
+            )
+            sampler._mail.send(letters.SCHEDULER, demand)
+        self._offers = []
+        self._is_known = True
+
+    def wait(self, must_stop: Callable[[], bool] = lambda: False) -> Batch | None:
+        """All ranks' groups. None where ``must_stop`` came true first, which only the first rank asks."""
+        batch = self._sampler._await(self._number, must_stop)
+        if not self.plan.overlaps:
+            self._inbox.unwatch(self._number)
+        return batch
+
+    def owns(self, number: int) -> bool:
+        return (self._number, number) in self._inbox.groups
+
+    def take(self, number: int) -> OwnGroup:
+        """One of this rank's groups that a batch has named, once it is scored."""
+        with self._sampler.clock.phase("score"):
+            return self._inbox.take(self._number, number, self._sampler.clock.beat)
+
+    def progress(self) -> list[OwnGroup]:
+        """This rank's groups that are in no batch yet, with all that has been sampled for them."""
+        if self.plan.overlaps and self._is_known:
+            if world.rank() == 0:
+                self._sampler._mail.send(letters.SCHEDULER, Snapshot(self._number))
+            self.wait()
+        groups = sorted(self._inbox.groups.items(), key=lambda item: item[0])
+        return [replace(group, progress=dict(group.progress)) for (own, _), group in groups if own == self._number]
+
+    def close(self) -> None:
+        self._inbox.unwatch(self._number)
+
+
+class LocalSampler(Sampler):
+    """Each rank has its part of an engine."""
+
+    def __init__(self, policy: WeightSource, limits: Limits, clock: Clock, batch: ContinuousBatch) -> None:
+        super().__init__(policy, limits, clock, Mail(connect(mail_prefix()) if world.size() > 1 else None))
+        self._batch = batch
+        self._size = limits.config.vllm_cfg.tensor_parallel_size
+        engine, rank = divmod(world.rank(), self._size)
+        self._worker = Worker(limits, batch, self._mail, engine, world.size() // self._size) if rank == 0 else None
+
+    def _update_weights(self, work: Work) -> None:
+        self._batch.ready(self.policy, self.version)
+
+    def _sample_until(self, is_delivered: Callable[[], bool]) -> None:
+        leader = self._worker
+        if leader:
+            leader.start_clock()
+        ended: dict[int, Response] = {}
+        while True:
+            is_delivered()
+            update = world.from_first(leader.advance(ended) if leader else None, self._size)
+            assert update is not None
+            ended = worker.run(self._batch, update)
+            if update.last:
+                break
+        backoff = Backoff()
+        while leader and leader.scheduler:  # which has yet to hear that the other engines have paused
+            leader.scheduler.pump()
+            if is_delivered():
+                break
+            backoff.sleep()
+
+
+def own_number(index: int) -> int:
+    """A number for this rank's group with that index, which no other rank's group has."""
+    return index * world.size() + world.rank()
+
+
+def mail_prefix() -> str:
+    """The same on all ranks, and new for each sampler."""
+    return f"tp/rollouts/{next(_samplers)}"

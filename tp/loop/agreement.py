@@ -5,11 +5,12 @@ older weights, so does what the policy has learned since, which is measured. Any
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +30,7 @@ _DRIFT_FACTOR = 3
 _ONE_SAMPLE_FACTOR, _ONE_SAMPLE_SLACK = 5, 20.0
 """One sample may be this many times further off than the mean, and by this much more in all: single tokens can be."""
 _SLACK_TOKENS = 10
+UNKNOWN_RANK = -1
 _LIMIT_KEY = "policy.generation.max_logprob_gap"
 
 
@@ -60,23 +62,22 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class Gap:
-    """Of one sample."""
+    """Of one sample's tokens of one age."""
 
     total: float
     tokens: int
     age: int
     rank: int
-    """The one that asked for it."""
+    """The first of the engine that sampled it, or `UNKNOWN_RANK`."""
 
 
 class Agreement:
-    """Every rank makes the same calls. It reads the extras ``sampled``, ``age`` in steps, and any ``old``."""
+    """Every rank makes the same calls. It reads the extras ``sampled`` and ``age``, and any ``old`` and ``rank``."""
 
-    def __init__(self, trainer: Trainer, tolerance: Tolerance, *, dropout: bool, pool: bool) -> None:
+    def __init__(self, trainer: Trainer, tolerance: Tolerance, *, dropout: bool) -> None:
         self._trainer = trainer
         self._tolerance = tolerance
         self._dropout = dropout
-        self._pool = pool
         self._witnesses: dict[int, list[Sample]] = {}
         """For recent steps, a few samples with the trainer's own log-probs from before that step's updates."""
         self._agreed: int | None = None
@@ -89,13 +90,12 @@ class Agreement:
         """
         if self._tolerance.allowed is None:
             return self._trainer.step(groups, loss)
-        groups = [[replace(one, extras={**one.extras, "rank": world.rank()}) for one in group] for group in groups]
         seen: list[tuple[Batch, Tensor]] = []
 
         def watched(batch: Batch) -> tuple[Tensor, Mapping[str, Tensor]]:
             if self._trainer.is_reporting_rank:
                 ours = batch["old"] if "old" in batch else batch.logprobs.detach()
-                seen.append((replace(batch, logprobs=ours), batch.sum((ours - batch["sampled"]).abs())))
+                seen.append((replace(batch, logprobs=ours), (ours - batch["sampled"]).abs()))
             return loss.function(batch)
 
         check = partial(self._check, step, seen, oldest)
@@ -106,11 +106,7 @@ class Agreement:
         return self._trainer.step(groups, Loss(watched, loss.per), before_update=check)
 
     def _check(self, step: int, seen: Sequence[tuple[Batch, Tensor]], oldest: int) -> None:
-        ours = [
-            Gap(total, sample.targets, _whole(sample, "age"), _whole(sample, "rank"))
-            for batch, totals in seen
-            for sample, total in zip(batch._samples, totals.tolist(), strict=True)
-        ]
+        ours = [gap for batch, gaps in seen for gap in _gaps(batch, gaps)]
         by_age: dict[int, list[Gap]] = defaultdict(list)
         for theirs in world.gather(ours):
             for gap in theirs:
@@ -146,7 +142,7 @@ class Agreement:
         far = [gap for gap in gaps if not explained([gap], allowed)] or gaps
         ranks = sorted({gap.rank for gap in far})
         whose = ""
-        if not self._pool and len(ranks) < len({gap.rank for gap in gaps}):
+        if UNKNOWN_RANK not in ranks and len(ranks) < len({gap.rank for gap in gaps}):
             whose = f", all sampled on rank {', '.join(map(str, ranks[:8]))}{' and more' if len(ranks) > 8 else ''}"
         found = (
             f"sampler and trainer disagree in step {step}: the log-probs of {len(far)} of {len(gaps)} samples{whose} "
@@ -185,10 +181,15 @@ def _mean(gaps: Sequence[Gap]) -> float:
     return sum(gap.total for gap in gaps) / sum(gap.tokens for gap in gaps)
 
 
-def _whole(sample: Sample, name: str) -> int:
-    value = sample.extras[name]
-    assert not isinstance(value, list)
-    return int(value)
+def _gaps(batch: Batch, gaps: Tensor) -> Iterator[Gap]:
+    """``gaps`` has one for each of the batch's tokens."""
+    ends = np.cumsum([sample.targets for sample in batch._samples])[:-1]
+    for sample, own in zip(batch._samples, np.split(gaps.double().cpu().numpy(), ends), strict=True):
+        ages = np.broadcast_to(np.asarray(sample.extras["age"]), own.shape)
+        rank = int(np.asarray(sample.extras.get("rank", UNKNOWN_RANK)))
+        for age in np.unique(ages):
+            of_age = own[ages == age]
+            yield Gap(float(of_age.sum()), len(of_age), int(age), rank)
 
 
 def _as_sampled(batch: Batch) -> list[Sample]:

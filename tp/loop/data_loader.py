@@ -1,6 +1,5 @@
 """Hands out a data set's rows in order, each to one rank. Its whole state is a position."""
 
-from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,7 +59,7 @@ class DataLoader(Generic[_T]):
 
     @property
     def exhausted(self) -> bool:
-        return self.position >= self.epochs * len(self.rows)
+        return not self.reaches(self.position)
 
     def steps(self, size: int) -> int:
         return -(-self.epochs * len(self.rows) // size)
@@ -73,7 +72,7 @@ class DataLoader(Generic[_T]):
             rows = [
                 row
                 for number in numbers[(world.rank() - taken) % world.size() :: world.size()]
-                if (row := self._read(number))
+                if (row := self.read(number))
             ]
             kept = sum(world.gather(len(rows)))
             mine += rows
@@ -107,45 +106,12 @@ class DataLoader(Generic[_T]):
         self.position = saved["position"]
         self.dropped = saved["dropped"]
 
-    def _read(self, number: int) -> EncodedRow[_T] | None:
+    def reaches(self, number: int) -> bool:
+        """Whether the run has a row at that place."""
+        return number < self.epochs * len(self.rows)
+
+    def read(self, number: int) -> EncodedRow[_T] | None:
         epoch, index = divmod(number, len(self.rows))
         example = self.rows[index if self.seed is None else row_at(index, len(self.rows), seed=self.seed, epoch=epoch)]
         tokens = self.encode(example)
         return None if tokens is None else EncodedRow(number, example, tokens)
-
-
-class Prefetcher(Generic[_T]):
-    """Reads some batches early. Its state is that before them, so a resumed run reads them again."""
-
-    def __init__(self, loader: DataStream[_T], depth: int) -> None:
-        self._loader, self._depth = loader, depth
-        self._early: deque[tuple[Any, list[_T]]] = deque()
-
-    @property
-    def upcoming(self) -> list[list[_T]]:
-        return [rows for _, rows in self._early]
-
-    @property
-    def dropped(self) -> int:
-        return self._loader.dropped
-
-    def steps(self, size: int) -> int:
-        return self._loader.steps(size)
-
-    def take(self, count: int) -> list[_T] | None:
-        while len(self._early) <= self._depth:
-            before = self._loader.state()
-            rows = self._loader.take(count)
-            if rows is None:
-                break
-            self._early.append((before, rows))
-        return self._early.popleft()[1] if self._early else None
-
-    def state(self) -> Any:
-        return self._early[0][0] if self._early else self._loader.state()
-
-    def save(self, state: Any, checkpoint: Path) -> Mapping[str, Any]:
-        return self._loader.save(state, checkpoint)
-
-    def restore(self, saved: Mapping[str, Any], checkpoint: Path) -> None:
-        self._loader.restore(saved, checkpoint)

@@ -1,7 +1,8 @@
 """What follows a step: validation, a checkpoint and stopping, in an order that loses no step to the time limit."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NoReturn
 
 from tp.device import world
 from tp.device.clock import Clock
@@ -13,7 +14,7 @@ from tp.runs.job import Job
 from tp.runs.time_limit import Work
 
 
-@dataclass(frozen=True)
+@dataclass
 class EndOfStep:
     """Every rank makes the same calls."""
 
@@ -24,13 +25,17 @@ class EndOfStep:
     validation: Callable[[], dict[str, float]] | None
     steps_in_validation: float
     """How many steps' time a validation is taken to need, until one has been timed."""
+    _metrics: dict[str, float] = field(default_factory=dict)
+    """Of the last step, by which a checkpoint of its weights is ranked."""
+    _saved_step: int | None = None
 
     def begin(self, step: int, resumed: Checkpoint | None) -> None:
         """Before the first step of an attempt."""
+        self._saved_step = resumed.step if resumed else None
         if self.validation is None:
             return
         if resumed is None and self.loop.val_at_start:
-            self._validate(step)
+            self._metrics = self._validate(step)
         elif resumed and resumed.state.get("validation_due"):
             self.job._forget_validation(step)
             self.saver.add_metrics(step, self._validate(step))
@@ -48,6 +53,7 @@ class EndOfStep:
             metrics = metrics | self._validate(step)
             if saved:
                 self.saver.add_metrics(step, metrics)
+        self._metrics = metrics
         urgent = last or self._at_risk("step")
         if saving.enabled and not saved and (urgent or step % saving.save_period == 0):
             self._save(step, metrics, save_data, background=saving.in_background and not urgent)
@@ -56,6 +62,14 @@ class EndOfStep:
                 self._stop_unless_fits("step")
             if _on_any_rank(self.job.stop_requested()):
                 raise Interrupted
+
+    def interrupt(self, step: int, save_data: SaveData) -> NoReturn:
+        """In the middle of the rollout after that step. Its checkpoint gets the responses that are half written."""
+        if self._saved_step == step:
+            self.saver.amend(step, save_data)
+        else:
+            self.saver.save(step, self._metrics, save_data, background=False)
+        raise Interrupted
 
     def _validates(self, step: int, last: bool) -> bool:
         periodic = self.loop.val_period > 0 and step % self.loop.val_period == 0
@@ -71,6 +85,7 @@ class EndOfStep:
     def _save(self, step: int, metrics: dict[str, float], save_data: SaveData, **how: bool) -> None:
         with self.clock.phase("save"):
             self.saver.save(step, metrics, save_data, **how)
+        self._saved_step = step
         self.job.log(step, self.clock.read())
 
     def _at_risk(self, work: Work, guess: float = 0.0) -> bool:

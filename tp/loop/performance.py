@@ -1,13 +1,15 @@
 """What is logged of a run's speed, and the trace of a few steps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 
 from tp.device import world
 from tp.device.clock import Clock
+from tp.inference.letters import Usage
 from tp.runs.job import Job
 
 _TRACED = range(2, 5)
@@ -36,16 +38,23 @@ class PerformanceMetrics:
         (folder := self.job.dir / "traces").mkdir(exist_ok=True)
         profiler.export_chrome_trace(str(folder / f"trace_{self._steps - _TRACED.start + 1}.json.gz"))
 
-    def read(self) -> dict[str, float]:
+    def read(self, engines: Sequence[Usage] = ()) -> dict[str, float]:
         """The ``perf/`` metrics of the step that has just ended."""
-        perf = {name.removeprefix("perf/"): value for name, value in self.clock.read().items()}
+        self.clock.count("peak_rate", self.peak_rate)
+        for engine in engines:
+            self.clock.note_memory(engine.peak_bytes)
+        perf = {name.removeprefix("perf/"): value for name, value in self.clock.read(memory=True).items()}
         step = perf["step_s"]
         flops = perf.pop("flops", 0)
-        perf |= {"peak_memory_gib": self.clock.peak_memory_gib(), "predicted_memory_gib": self.predicted_gib}
+        all_devices_rate = perf.pop("peak_rate")
+        perf["predicted_memory_gib"] = self.predicted_gib
         perf["tokens_per_s_per_device"] = perf.get("tokens", 0) / step / (world.size() + self.job.samplers)
         if "train_s" in perf:
-            perf["mfu"] = flops / perf["train_s"] / sum(world.gather(self.peak_rate))
+            perf["mfu"] = flops / perf["train_s"] / all_devices_rate
         perf["trainer_idle"] = max(0, 1 - sum(perf.get(f"{one}_s", 0) for one in ("train", "logprobs")) / step)
-        if "sample_s" in perf:
-            perf["sampler_idle"] = max(0, 1 - perf.pop("sampler_busy", perf["sample_s"]) / step)
+        if engines:
+            perf["sampler_idle"] = max(0, 1 - fmean(engine.busy_seconds for engine in engines) / step)
+        for number, engine in enumerate(engines):
+            perf[f"engine_{number}/occupancy"] = engine.busy_seconds / engine.open_seconds
+            perf[f"engine_{number}/requests"] = engine.request_seconds / engine.open_seconds
         return {f"perf/{name}": value for name, value in perf.items()}

@@ -126,6 +126,16 @@ class Saver:
             finish()
             world.await_others(self.beat)
 
+    def amend(self, step: int, save_data: SaveData) -> None:
+        """For weights that are saved already. Only where the data stands is written anew."""
+        self.check(wait=True)
+        world.await_others(self.beat)
+        with self._explained(step):
+            data = save_data(self.checkpoints.path(step))
+            _on_first_rank(lambda: self.checkpoints.replace_data(step, data))
+        if world.rank() == 0:
+            say(f"added the rollouts in flight to the checkpoint of step {step}")
+
     def add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         """Those of the validation that was due, by which the checkpoint is ranked."""
         with self._explained(step):

@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,14 +20,19 @@ from tp.device.clock import Clock
 from tp.device.rate import peak_rate
 from tp.device.weight_sync import WeightSyncGroup
 from tp.envs.tasks import blank_data
-from tp.errors import InputError
+from tp.errors import InputError, Interrupted
+from tp.inference.batch import ContinuousBatch
 from tp.inference.engine import Engine, EngineSetup
+from tp.inference.inbox import Scoring
+from tp.inference.letters import StreamPlan
+from tp.inference.limits import Limits
 from tp.inference.pool import PoolSampler, Start, start_pool
-from tp.inference.sampler import LocalSampler, Sampler
+from tp.inference.sampler import LocalSampler, Sampler, mail_prefix
 from tp.loop.agreement import Agreement, Tolerance
 from tp.loop.config import LoopConfig, SampledPolicyConfig
-from tp.loop.data_loader import DataLoader, DataStream, EncodedRow, Prefetcher
+from tp.loop.data_loader import DataLoader, DataStream, EncodedRow
 from tp.loop.end_of_step import EndOfStep
+from tp.loop.group_stream import GroupStream, Label, Prompt, RolloutPaused
 from tp.loop.models import model_folders
 from tp.loop.performance import PerformanceMetrics
 from tp.loop.placing import plan_here, require_room_for_reference
@@ -68,6 +74,7 @@ class Training:
         requirements = replace(declared, loop=loop or declared.loop, reference=reference or declared.reference)
         self._job = job
         self._method = method
+        self._samples = isinstance(method.policy, SampledPolicyConfig)
         self._loop = requirements.loop
         self.step = 0
         """The step that is being taken, from 1, or the one that is being validated."""
@@ -143,19 +150,19 @@ class Training:
             adapter=policy.lora_cfg.adapter(setup.shape),
         )
         setup = replace(setup, temperature=generation.temperature, offload=generation.offload_optimizer)
+        limits = Limits(self.tokenizer, generation, engine_setup.length, self._job.beat)
         if sync_group:
-            start_pool(sync_group, Start(engine_setup, (policy.tokenizer, policy.model_name, self._job.context)))
+            start = Start(engine_setup, (policy.tokenizer, policy.model_name, self._job.context), mail_prefix())
+            start_pool(sync_group, start)
             self.trainer = Trainer(setup)
-            self.sampler = PoolSampler(self.trainer, self.tokenizer, engine_setup, self.clock, sync_group)
+            self.sampler = PoolSampler(self.trainer, limits, self.clock, sync_group, start)
         else:
-            engine = Engine(engine_setup, setup.colocation)
+            batch = ContinuousBatch(Engine(engine_setup, setup.colocation), self.tokenizer, generation, world.rank())
             self.trainer = Trainer(setup)
-            self.sampler = LocalSampler(
-                self.trainer, self.tokenizer, generation, engine_setup.length, self.clock, engine
-            )
+            self.sampler = LocalSampler(self.trainer, limits, self.clock, batch)
         dropout = policy.lora_cfg.enabled and policy.lora_cfg.dropout > 0
         tolerance = Tolerance(generation, setup.shape, engine_setup.dtype, self.state)
-        self.agreement = Agreement(self.trainer, tolerance, dropout=dropout, pool=sync_group is not None)
+        self.agreement = Agreement(self.trainer, tolerance, dropout=dropout)
 
     def run(
         self,
@@ -163,20 +170,20 @@ class Training:
         encode: Callable[[Example], _T | None],
         step: _Work[EncodedRow[_T]],
         validate: _Work[EncodedRow[_T]],
-        *,
-        ahead: int = 0,
     ) -> None:
         """Calls ``step`` with this rank's share of each ``size`` rows, and logs what it returns under ``train/``.
 
-        ``encode`` turns a row into tokens, or into None where it is too long. With ``ahead``, `loader` shows the
-        rows of that many later steps.
+        ``encode`` turns a row into tokens, or into None where it is too long.
         """
+        self.run_on(*self._loaders(encode), size, step, validate)
+
+    def _loaders(self, encode: Callable[[Example], _T | None]) -> tuple[DataLoader[_T], _Opener[EncodedRow[_T]] | None]:
         for example in self._data.kinds:  # so that a row which the template cannot take stops the run now
             encode(example)
         loader = DataLoader(self._data.train, encode, self._loop.max_num_epochs, self._shuffle_seed)
         loader.accepts_other_rows = Pins.of(self._job.dir).accepting
         held_out = None if self._data.validation is None else partial(DataLoader, self._data.validation, encode)
-        self.run_on(Prefetcher(loader, ahead) if ahead else loader, held_out, size, step, validate)
+        return loader, held_out
 
     def run_on(
         self,
@@ -204,8 +211,56 @@ class Training:
                 save_position = partial(loader.save, loader.state())
                 rows = self._next_rows(size)
             end_of_step.conclude(self.step, metrics, save_position, last=rows is None)
-        if loader.dropped and self._job.rank == 0:
-            print(f"{loader.dropped} rows were dropped: they are longer than policy.max_total_sequence_length allows")
+        self._say_dropped(loader.dropped)
+
+    def run_on_groups(
+        self,
+        plan: StreamPlan,
+        entries: Callable[[Label], Sequence[Any]],
+        scoring: Scoring,
+        step: Callable[[GroupStream[Any]], Mapping[str, float]],
+        validate: _Work[Prompt],
+    ) -> None:
+        """As `run`, for a method whose step asks a `GroupStream` for its next batch."""
+        loader, held_out = self._loaders(self.sampler.limits.prompt)
+        last_step = self._loop.max_num_steps
+        stream: GroupStream[Any] = GroupStream(
+            self.sampler, loader, plan, entries, scoring, last_step, self._must_pause
+        )
+        validation = partial(self._validate_on, held_out, validate) if held_out else None
+        end_of_step, resumed = self._resume(stream.restore, validation, stream.size, 0)
+        total = min(last_step, loader.steps(stream.size))
+        with self._sampling(), closing(stream):
+            self._begin(end_of_step, resumed, total)
+            more = stream.read_ahead()
+            while more:
+                try:
+                    with self._job._time_limit.timing("step"):
+                        metrics = self._step(lambda: {**step(stream), "dropped_rows": loader.dropped}, total)
+                        more = stream.read_ahead()
+                except RolloutPaused:
+                    end_of_step.interrupt(self.step - 1, stream.save)
+                end_of_step.conclude(self.step, metrics, stream.save, last=not more)
+        self._say_dropped(loader.dropped)
+
+    def _must_pause(self) -> bool:
+        """`tp job stop` lets the step end, since there is time for that. Without checkpoints a pause saves nothing."""
+        job = self._job
+        return self._method.checkpointing.enabled and job.stop_requested() and not Run(job.dir).stop_request.exists()
+
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        """A job that fails does not wait for its pool."""
+        try:
+            yield
+        except Interrupted:
+            self.sampler.close()
+            raise
+        self.sampler.close()
+
+    def _say_dropped(self, rows: int) -> None:
+        if rows and self._job.rank == 0:
+            print(f"{rows} rows were dropped: they are longer than policy.max_total_sequence_length allows")
 
     def run_without_rows(
         self, size: int, step: _Metrics, validate: _Metrics | None, save: SaveData, restore: RestoreData, start: int = 0
@@ -213,11 +268,12 @@ class Training:
         """As `run_on`, for a method that makes its own samples, ``size`` a step, and saves those that it holds."""
         end_of_step, resumed = self._resume(restore, validate, size, start)
         total = self._loop.max_num_steps
-        self._begin(end_of_step, resumed, total)
-        while self.step < total:
-            with self._job._time_limit.timing("step"):
-                metrics = self._step(step, total)
-            end_of_step.conclude(self.step, metrics, save, last=self.step == total)
+        with self._sampling():
+            self._begin(end_of_step, resumed, total)
+            while self.step < total:
+                with self._job._time_limit.timing("step"):
+                    metrics = self._step(step, total)
+                end_of_step.conclude(self.step, metrics, save, last=self.step == total)
 
     def _resume(
         self, restore_data: RestoreData, validate: _Metrics | None, size: int, start: int
@@ -235,6 +291,7 @@ class Training:
         )
         resumed = saver.resume(restore_data)
         self.step = resumed.step if resumed else start
+        self._note_version()
         validation = partial(self._validate, validate) if validate else None
         # A guess for the first validation: each of its rows takes as long as a row in training.
         steps_in_validation = max(1, (loop.max_val_samples or math.inf) / size)
@@ -254,14 +311,22 @@ class Training:
         self.trainer.schedule(self.step, total)
         with self._performance.step():
             own = {**work(), "lr": self.trainer.learning_rate}
+        self._note_version()
         own.setdefault("dropped_rows", 0)
-        metrics = {f"train/{name}": value for name, value in own.items()} | self._performance.read()
+        engines = self.sampler.take_usage() if self._samples else []
+        metrics = {f"train/{name}": value for name, value in own.items()} | self._performance.read(engines)
         self._job.log(self.step, metrics)
         return metrics
+
+    def _note_version(self) -> None:
+        if self._samples:
+            self.sampler.version = self.step
 
     def _validate(self, work: _Metrics) -> dict[str, float]:
         with self.clock.phase("validation"):
             own = dict(work())
+        if self._samples:
+            self.sampler.take_usage()  # which is not the next step's
         own.setdefault("dropped_rows", 0)
         seconds = {"perf/validation_s": self.clock.read()["perf/validation_s"]}
         return {f"val/{name}": value for name, value in own.items()} | seconds

@@ -1,10 +1,7 @@
 """The job of `tp eval`: samples with vLLM, scores with the rewards, and keeps every sample."""
 
 from collections import Counter, defaultdict
-from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,8 +16,12 @@ from tp.device.clock import Clock
 from tp.device.colocation import Colocation
 from tp.envs.tasks import blank_data, task_of
 from tp.errors import InputError, Interrupted
+from tp.extend.environment import Task
+from tp.inference.batch import ContinuousBatch
 from tp.inference.engine import Engine, EngineSetup
-from tp.inference.sampler import LocalSampler
+from tp.inference.inbox import Scoring
+from tp.inference.limits import Limits
+from tp.inference.sampler import GroupRequest, LocalSampler
 from tp.loop.data_loader import DataLoader, EncodedRow
 from tp.plan.choice import resolve_auto
 from tp.plan.inference import plan_engines
@@ -32,7 +33,7 @@ from tp.rewards.failures import say_failures
 from tp.rewards.scorer import Score, Scorer
 from tp.rewards.tracebacks import log_traceback
 from tp.rollout.episode import Episode, score_episodes
-from tp.rollout.runner import EnvironmentRunner, requests_for, respond
+from tp.rollout.runner import EpisodeRunner, requests_for
 from tp.runs.job import Job
 from tp.runs.metrics import write_evaluation
 
@@ -71,14 +72,15 @@ def run(job: Job) -> None:
     step = weights.checkpoint.step if weights.checkpoint else 0
     metrics = dict[str, float]()
     job.rewind(-1)
-    environment = EnvironmentRunner(config.environment, context) if config.environment else nullcontext()
     scorer = Scorer(config.rewards, config.scoring, context, partial(log_traceback, job))
-    with scorer, environment as runner:
-        sampler = LocalSampler(trained, tokenizer, generation, length, Clock(job.beat), Engine(setup, Colocation()))
-        samplers = {"eval": sampler}
+    with scorer, EpisodeRunner(config.environment, context) as runner:
+        batch = ContinuousBatch(Engine(setup, Colocation()), tokenizer, generation, job.rank)
+        sampler = LocalSampler(trained, Limits(tokenizer, generation, length, job.beat), Clock(job.beat), batch)
+        policies = {"eval": trained}
         if task.base:
-            samplers["eval/base"] = replace(sampler, policy=FrozenPolicy(weights.base(), shape, updates=0))
-        for split, sampler in samplers.items():
+            policies["eval/base"] = FrozenPolicy(weights.base(), shape, updates=0)
+        for split, frozen in policies.items():
+            sampler.policy = frozen
             found = _score(job, config, rows, sampler, scorer, runner, step, split)
             metrics |= {f"{split}/{name}": value for name, value in found.items()}
     report(job, task.subject.run, step, metrics)
@@ -99,7 +101,7 @@ def _score(
     rows: Rows,
     sampler: LocalSampler,
     scorer: Scorer,
-    runner: EnvironmentRunner | None,
+    runner: EpisodeRunner,
     step: int,
     split: str,
 ) -> dict[str, float]:
@@ -114,9 +116,9 @@ def _score(
         one whose answers cannot be read.
         """
         texts = episode.transcript()
-        numbers = episode.numbers() if runner else {}
-        if not runner:
-            texts = {"prompt": sampler.tokenizer.decode(p.tokens), "completion": episode.turns[0].text}
+        numbers = episode.numbers() if config.environment else {}
+        if not config.environment:
+            texts = {"prompt": sampler.limits.tokenizer.decode(p.tokens), "completion": episode.turns[0].text}
         if episode.end != "error":
             numbers |= {"truncated": episode.truncated, "reward_errors": score.error is not None}
         scored = not score.left_out
@@ -126,26 +128,28 @@ def _score(
         sample |= {"correct": scored and score.total >= mark, "error": score.error, "truncated": episode.truncated}
         return sample, numbers
 
-    loader = DataLoader(rows, sampler.prompt)
+    def request(prompt: EncodedRow[list[int]]) -> GroupRequest:
+        task = task_of(prompt.example, options.seed, True, prompt.number)
+        seeds = [draw(options.seed, prompt.number, i) for i in range(size)]
+        entries = requests_for(prompt.example, prompt.tokens, task, seeds, sampler.limits.tokenizer)
+        return GroupRequest(prompt.number, entries, len(prompt.tokens), task)
+
+    def score_groups(groups: list[tuple[Task, list[Episode]]]) -> list[list[tuple[Episode, Score]]]:
+        tasks, played = zip(*groups, strict=True)
+        scores = score_episodes(scorer if config.rewards else None, tasks, played)
+        return [list(zip(*pair, strict=True)) for pair in zip(played, scores, strict=True)]
+
+    loader = DataLoader(rows, sampler.limits.prompt)
     limit = options.limit or len(rows)
     batch = max(1, _IN_FLIGHT // size) * job.world_size
-    play = runner.play if runner else respond
     correct: list[int] = []
     unscored = Counter[str]()
     values: dict[str, list[float]] = defaultdict(list)
     while len(correct) < limit and (prompts := loader.take(min(batch, limit - len(correct)))) is not None:
-        tasks = [task_of(p.example, options.seed, True, p.number) for p in prompts]
-        entries = []
-        for p, task in zip(prompts, tasks, strict=True):
-            seeds = [draw(options.seed, p.number, i) for i in range(size)]
-            entries += requests_for(p.example, p.tokens, task, seeds, sampler.tokenizer)
-        episodes = iter(play(sampler, entries, validation=True))
-        groups = [list(islice(episodes, size)) for _ in prompts]
-        scored = score_episodes(scorer if config.rewards else None, tasks, groups)
-        mine = [
-            [record(p, *pair) for pair in zip(group, scores, strict=True)]
-            for p, group, scores in zip(prompts, groups, scored, strict=True)
-        ]
+        groups = [request(prompt) for prompt in prompts]
+        scored = sampler.submit(runner.work(sampler), groups, validation=True, scoring=Scoring(score_groups)).result()
+        runner.check([episode for group in scored for episode, _ in group])
+        mine = [[record(p, *pair) for pair in group] for p, group in zip(prompts, scored, strict=True)]
         everyones = sorted((group for theirs in world.gather(mine) for group in theirs), key=lambda g: g[0][0]["row"])
         job.log_samples(step, (sample for group in everyones for sample, _ in group))
         for group in everyones:

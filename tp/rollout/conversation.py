@@ -1,6 +1,7 @@
 """One player's side of an episode, as token ids. What was sampled stays as it was sampled."""
 
-from collections.abc import Callable, Mapping
+from array import array
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,24 +10,34 @@ from tp.data.example import Example, Message
 from tp.data.tokens import ChatTokenizer
 from tp.envs.tools import read_calls, spelled_out
 from tp.extend.environment import Action, Observation
-from tp.inference.sampler import Response
+from tp.inference.request import Response, floats, integers
 
 
 @dataclass(frozen=True)
 class Trace:
     """A token sequence that ends with a reply. Each reply in it was sampled from exactly the ids before it."""
 
-    ids: list[int]
-    sampled: list[bool]
-    logprobs: list[float]
+    ids: "array[int]"
+    sampled: "array[int]"
+    """1 or 0 for each id."""
+    logprobs: "array[float]"
     """Of the sampled ids."""
+    versions: "array[int]"
+    """Of the weights that sampled each of those."""
+    rank: int | None = None
+    """Of the engine that sampled the last reply."""
 
-    def then(self, given: list[int], response: Response) -> Self:
-        sampled = self.sampled + [False] * len(given) + [True] * len(response.ids)
-        return type(self)(self.ids + given + response.ids, sampled, self.logprobs + response.logprobs)
+    def then(self, given: Sequence[int], response: Response) -> Self:
+        return type(self)(
+            self.ids + integers(given) + integers(response.ids),
+            self.sampled + array("B", [0]) * len(given) + array("B", [1]) * len(response.ids),
+            self.logprobs + floats(response.logprobs),
+            self.versions + integers(response.versions),
+            response.rank,
+        )
 
 
-EMPTY = Trace([], [], [])
+EMPTY = Trace(integers(), array("B"), floats(), integers())
 
 
 class TokenConversation:
@@ -56,7 +67,7 @@ class TokenConversation:
         self.messages = observation.messages if observation.fresh else self.messages + observation.messages
         return self.messages
 
-    def ask(self, observation: Observation) -> list[int]:
+    def ask(self, observation: Observation) -> Sequence[int]:
         """The ids to sample from. They go on from the last sequence wherever the template's text does."""
         self.show(observation)
         if observation.tools is not None and observation.tools != self._tools:
@@ -73,7 +84,7 @@ class TokenConversation:
         self._before = self.traces[-1] if goes_on else EMPTY
         self._given = self._tokenizer.encode(text[len(self._text) :] if goes_on else text)
         self._text = text
-        return self._before.ids + self._given
+        return self._before.ids + integers(self._given)
 
     def reply(self, response: Response) -> Action:
         if self._before is not EMPTY:

@@ -13,7 +13,8 @@ from tp.envs.pool import Answer
 from tp.errors import InputError
 from tp.extend.environment import Action, Observation, Outcome, Task
 from tp.extend.reward import Completion
-from tp.inference.sampler import Request, Response, Sampler
+from tp.inference.limits import Limits
+from tp.inference.request import Request, Response
 from tp.rewards.scorer import Score, Scorer
 from tp.rollout.conversation import EMPTY, TokenConversation, Trace
 
@@ -50,7 +51,7 @@ class Episode:
     metrics: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
-    def of_reply(cls, messages: list[Message], ids: list[int], response: Response, room: int) -> Self:
+    def of_reply(cls, messages: list[Message], ids: Sequence[int], response: Response, room: int) -> Self:
         """A prompt and its response, with no environment."""
         turn = EpisodeTurn(0, messages, response.text, len(response.ids), room, response.truncated)
         return cls([turn], [[EMPTY.then(ids, response)]], [0.0], messages)
@@ -126,15 +127,15 @@ class EpisodeState:
         task: Task,
         seed: int,
         config: EnvironmentConfig,
-        sampler: Sampler,
+        limits: Limits,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self.task = task
         self.config = config
         self._seed = seed
-        self._sampler = sampler
+        self._limits = limits
         self._seats = [
-            TokenConversation(sampler.tokenizer, chat_template_kwargs=chat_template_kwargs) for _ in range(task.players)
+            TokenConversation(limits.tokenizer, chat_template_kwargs=chat_template_kwargs) for _ in range(task.players)
         ]
         self._turns: list[EpisodeTurn] = []
         self._asked: list[Message] = []
@@ -169,14 +170,14 @@ class EpisodeState:
     def _ask(self, observation: Observation, seed: int, left: int | None) -> Move | Episode:
         try:
             ids = self._seats[observation.seat].ask(observation)
-            length = self._sampler.length
+            length = self._limits.length
         except InputError as error:
             return self._finish("error", str(error))
         if len(ids) >= length:
             reason = f"{len(ids)} tokens leave no room for a reply in {self._length_key} ({length})"
             return self._finish("tokens" if self._turns else "error", reason)
         request = Request(ids, seed, left)
-        self._room = self._sampler.room(request)
+        self._room = self._limits.room(request)
         return [request]
 
     def _finish(self, end: End, reason: str, final: tuple[float, ...] = ()) -> Episode:

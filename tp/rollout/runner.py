@@ -13,9 +13,13 @@ from tp.envs.config import EnvironmentConfig
 from tp.envs.pool import EnvironmentPools
 from tp.errors import JobError
 from tp.extend.environment import Task
-from tp.inference.sampler import Future, LocalSampler, Request, Sampler
+from tp.inference.letters import Work
+from tp.inference.limits import Limits
+from tp.inference.players import OneResponse
+from tp.inference.request import Request, Response, integers
+from tp.inference.sampler import Sampler
 from tp.rollout.episode import Episode, EpisodeState
-from tp.rollout.schedule import Rollout
+from tp.rollout.player import Rollout
 
 _PATIENCE = 3
 """Rollouts in a row that may fail altogether, once one has not."""
@@ -26,8 +30,8 @@ class EpisodeRequest:
     task: Task
     seed: int
     """For sampling. The task has the environment's."""
-    ids: list[int] = field(default_factory=list)
-    """The task's prompt, for `respond`."""
+    ids: Sequence[int] = ()
+    """The task's prompt, where there is no environment."""
     opening: str = ""
     """What that prompt has written of the reply."""
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -39,50 +43,54 @@ def requests_for(
 ) -> list[EpisodeRequest]:
     """One for each seed, of a row whose prompt has these ids."""
     opening = tokenizer.opening(example) if example.messages else ""
-    return [EpisodeRequest(task, seed, ids, opening, example.chat_template_kwargs) for seed in seeds]
+    shared = integers(ids)
+    return [EpisodeRequest(task, seed, shared, opening, example.chat_template_kwargs) for seed in seeds]
 
 
-def respond(sampler: Sampler, entries: Sequence[EpisodeRequest], *, validation: bool = False) -> list[Episode]:
-    """With no environment, an episode is one response to its prompt."""
-    requests = [Request(entry.ids, entry.seed) for entry in entries]
-    responses = sampler.generate(requests, validation=validation)
-    episodes = []
-    for entry, request, response in zip(entries, requests, responses, strict=True):
-        whole = replace(response, text=entry.opening + response.text)
-        episodes.append(Episode.of_reply(entry.task.prompt, entry.ids, whole, sampler.room(request)))
-    return episodes
+def _request(entry: EpisodeRequest) -> Request:
+    return Request(entry.ids, entry.seed)
 
 
-class EnvironmentRunner:
-    """A context manager that owns the environment's processes. Every rank makes the same calls."""
+def _episode(entry: EpisodeRequest, response: Response, room: int) -> Episode:
+    whole = replace(response, text=entry.opening + response.text)
+    return Episode.of_reply(entry.task.prompt, entry.ids, whole, room)
 
-    def __init__(self, config: EnvironmentConfig, context: Context) -> None:
+
+class EpisodeRunner:
+    """A context manager that owns the environment's processes. Every rank makes the same calls.
+
+    With no environment, an episode is one response to its prompt.
+    """
+
+    def __init__(self, config: EnvironmentConfig | None, context: Context) -> None:
         self._config = config
         self._pools = EnvironmentPools(context)
-        self._watch = Watch(f"the environment {config.name}")
+        self._watch = Watch(f"the environment {config.name}") if config else None
 
     def __enter__(self) -> Self:
-        self._pools.open(self._config)  # so that one which cannot be loaded fails before the engines start
+        if self._config:
+            self._pools.open(self._config)  # so that one which cannot be loaded fails before the engines start
         return self
 
     def __exit__(self, *_: object) -> None:
         self._pools.close()
 
-    def start(
-        self, sampler: Sampler, entries: Sequence[EpisodeRequest], *, validation: bool = False
-    ) -> Future[Episode]:
-        """An episode for each of this rank's entries. The result raises `JobError` once the environment only fails."""
+    def work(self, sampler: Sampler) -> Work:
+        """What gives an `Episode` for each `EpisodeRequest`."""
         config = self._config
-        rollout = Rollout(partial(_begin, config), self._pools, config.concurrency, config.reproducible, validation)
-        future = sampler.submit(rollout, entries)
-        return Future(lambda: self._watch.passed(future.result()))
+        if config is None:
+            return OneResponse(_request, _episode)
+        sampler.limits.keep(EnvironmentPools, lambda: self._pools)  # for an engine in this process
+        return Rollout(partial(_begin, config), self._pools, config.concurrency, config.reproducible)
 
-    def play(self, sampler: Sampler, entries: Sequence[EpisodeRequest], *, validation: bool = False) -> list[Episode]:
-        return self.start(sampler, entries, validation=validation).result()
+    def check(self, episodes: Sequence[Episode]) -> None:
+        """Takes this rank's share of each rollout, and raises `JobError` once the environment only fails."""
+        if self._watch:
+            self._watch.check(episodes)
 
 
-def _begin(config: EnvironmentConfig, entry: EpisodeRequest, sampler: LocalSampler) -> EpisodeState:
-    return EpisodeState(entry.task, entry.seed, config, sampler, entry.chat_template_kwargs)
+def _begin(config: EnvironmentConfig, entry: EpisodeRequest, limits: Limits) -> EpisodeState:
+    return EpisodeState(entry.task, entry.seed, config, limits, entry.chat_template_kwargs)
 
 
 class Watch:
@@ -91,10 +99,13 @@ class Watch:
     def __init__(self, subject: str, chances: int = 1) -> None:
         self._subject, self.chances = subject, chances
 
-    def passed(self, episodes: list[Episode]) -> list[Episode]:
-        errors = [episode.reason if episode.end == "error" else None for episode in episodes]
-        if everyones := [error for some in world.gather(errors) for error in some]:
-            self.chances = _PATIENCE if None in everyones else self.chances - 1
+    def check(self, episodes: Sequence[Episode]) -> None:
+        errors = [episode.reason for episode in episodes if episode.end == "error"]
+        everyones = world.gather((len(episodes), len(errors), errors[:1]))
+        played = sum(count for count, _, _ in everyones)
+        failed = sum(count for _, count, _ in everyones)
+        if played:
+            self.chances = _PATIENCE if failed < played else self.chances - 1
         if not self.chances:
-            raise JobError(f"{self._subject} failed in all {len(everyones)} episodes: {everyones[0]}")
-        return episodes
+            reason = next(first[0] for _, _, first in everyones if first)
+            raise JobError(f"{self._subject} failed in all {played} episodes: {reason}")

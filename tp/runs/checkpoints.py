@@ -97,6 +97,9 @@ class Checkpoints:
         """Those that were set aside."""
         return sorted(self.folder.glob("damaged-*"))
 
+    def path(self, step: int) -> Path:
+        return self.folder / f"step_{step}"
+
     def draft(self, step: int) -> Path:
         return self.folder / f".step_{step}"
 
@@ -116,15 +119,21 @@ class Checkpoints:
         written = written or {}
         others = {name: read_digest(draft / name) for name in files_under(draft) if name not in written}
         Checkpoint(step, draft, metrics, state, {**written, **others}).write()
-        draft.rename(self.folder / f"step_{step}")
+        draft.rename(self.path(step))
         _check_ranking(metrics, state)
 
     def add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         """For a checkpoint that was written before its step's validation."""
-        checkpoint = Checkpoint.read(self.folder / f"step_{step}")
+        checkpoint = Checkpoint.read(self.path(step))
         checkpoint = replace(checkpoint, metrics={**checkpoint.metrics, **metrics})
         checkpoint.write()
         _check_ranking(checkpoint.metrics, checkpoint.state)
+
+    def replace_data(self, step: int, data: Mapping[str, Any]) -> None:
+        """``data`` is where the run's data stands now. The files that it names under ``rollouts`` are in the folder."""
+        checkpoint = Checkpoint.read(self.path(step))
+        added = {name: read_digest(checkpoint.path / name) for name in data["rollouts"]}
+        replace(checkpoint, state={**checkpoint.state, "data": data}, files={**checkpoint.files, **added}).write()
 
     def spare(self, keep: int) -> list[Checkpoint]:
         """All but the latest, the best ``keep``, the best before each change of inputs, and the held ones."""

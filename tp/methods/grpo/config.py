@@ -1,5 +1,6 @@
 """GRPO's settings, under NeMo-RL's key names."""
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -37,9 +38,22 @@ class AsyncConfig(Section):
     def check(self, context: Context) -> Iterable[Finding]:
         return unused_while_off(self)
 
-    @property
-    def ahead(self) -> int:
-        return self.max_trajectory_age_steps if self.enabled else 0
+
+class PartialRolloutsConfig(Section):
+    enabled: bool = setting(
+        False, "A step trains on the groups that are complete. The others pause, and go on under the new weights."
+    )
+    oversampling: float = setting(2.0, "Groups in flight, as a multiple of num_prompts_per_step.", gt=1)
+    max_trajectory_age_steps: int = setting(
+        3, "Most steps by which a token's weights lag the trainer's. A step waits for a group that is this old.", ge=1
+    )
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        yield from unused_while_off(self)
+        most = self.max_trajectory_age_steps + 1
+        if self.enabled and self.oversampling > most:
+            message = f"begins more groups than can be trained within max_trajectory_age_steps; lower it to {most}"
+            yield Finding("oversampling", f"{message}, or raise that")
 
 
 class GRPOLoopConfig(LoopConfig):
@@ -50,11 +64,33 @@ class GRPOLoopConfig(LoopConfig):
     normalize_rewards: bool = setting(True, "Divide advantages by the standard deviation of the whole group.")
     use_leave_one_out_baseline: bool = setting(True, "Compare a sample with the mean of the others in its group.")
     use_dynamic_sampling: bool = setting(False, "Drop groups whose rewards are all equal, and sample more.")
-    dynamic_sampling_max_gen_batches: int = setting(10, "Most rounds of sampling to fill one batch.", ge=1)
+    dynamic_sampling_max_gen_batches: int = setting(
+        10, "Most groups that are sampled for one step, in batches of num_prompts_per_step.", ge=1
+    )
     overlong_filtering: bool = setting(False, "Leave truncated responses out of the loss.")
     samples_to_log: int = setting(8, "Completions to keep from each step and each validation.", ge=0)
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
     async_grpo: AsyncConfig = AsyncConfig()
+    partial_rollouts: PartialRolloutsConfig = PartialRolloutsConfig()
+
+    @property
+    def max_age(self) -> int:
+        """The most steps by which a trained token's weights lag the trainer's."""
+        if self.partial_rollouts.enabled:
+            return self.partial_rollouts.max_trajectory_age_steps
+        return self.async_grpo.max_trajectory_age_steps if self.async_grpo.enabled else 0
+
+    @property
+    def groups_in_flight(self) -> int:
+        partial = self.partial_rollouts.oversampling if self.partial_rollouts.enabled else 1
+        ahead = self.async_grpo.max_trajectory_age_steps if self.async_grpo.enabled else 0
+        return math.ceil(self.num_prompts_per_step * max(partial, 1 + ahead))
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        yield from super().check(context)
+        if self.async_grpo.enabled and self.max_age < (ahead := self.async_grpo.max_trajectory_age_steps):
+            message = f"is below async_grpo.max_trajectory_age_steps ({ahead}), which the pool works ahead; raise it"
+            yield Finding("partial_rollouts.max_trajectory_age_steps", message)
 
     def miniature(self) -> dict[str, Any]:
         """A random model never ends its response, so a filter on length would leave nothing to train."""
@@ -84,8 +120,8 @@ class LossConfig(Section):
     use_importance_sampling_correction: bool | Literal["auto"] | None = _new_in_1_1(
         setting(
             "auto",
-            "Weigh tokens by the trainer's probability over the sampler's. auto does so in bfloat16 and under "
-            "async_grpo, and null only under async_grpo.",
+            "Weigh tokens by the trainer's probability over the sampler's. auto does so in bfloat16, and null does "
+            "not. async_grpo and partial_rollouts turn either on.",
         ),
         before=None,
     )
@@ -210,7 +246,7 @@ class GRPOConfig(MethodConfig):
     def loss(self, bfloat16: bool = False) -> LossConfig:
         """With the importance sampling correction resolved, for a run in that precision."""
         chosen = self.loss_fn.use_importance_sampling_correction
-        corrected = self.grpo.async_grpo.enabled or (bfloat16 if chosen == "auto" else bool(chosen))
+        corrected = self.grpo.max_age > 0 or (bfloat16 if chosen == "auto" else bool(chosen))
         return self.loss_fn.model_copy(update={"use_importance_sampling_correction": corrected})
 
     def _check_correction(self, context: Context) -> Iterable[Finding]:
@@ -223,18 +259,13 @@ class GRPOConfig(MethodConfig):
             yield Finding(f"loss_fn.{key}", f"does nothing, since the correction is off here; {fix}", warning=True)
 
     def _check_async(self, context: Context) -> Iterable[Finding]:
-        if not self.grpo.async_grpo.enabled:
-            return
-        if context.devices and not context.samplers:
+        if self.grpo.async_grpo.enabled and context.devices and not context.samplers:
             pool = "--profile train=h200:8 --profile rollout=h200:8"
             yield Finding("grpo.async_grpo.enabled", f"needs a rollout pool; give one, as in {pool}")
-        if self.loss_fn.use_importance_sampling_correction is False:
-            message = "grpo.async_grpo trains on samples of older weights, which need it; set it to true"
+        if self.grpo.max_age and self.loss_fn.use_importance_sampling_correction is False:
+            cause = "async_grpo" if self.grpo.async_grpo.enabled else "partial_rollouts"
+            message = f"grpo.{cause} trains on samples of older weights, which need it; set it to true"
             yield Finding("loss_fn.use_importance_sampling_correction", message)
-        if self.grpo.use_dynamic_sampling:
-            yield Finding(
-                "grpo.use_dynamic_sampling", "cannot wait for more samples under grpo.async_grpo; turn one off"
-            )
 
     def _check_batch(self, context: Context) -> Iterable[Finding]:
         prompts, samples = self.grpo.num_prompts_per_step, self.grpo.num_generations_per_prompt

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from tp.device import world
 from tp.envs.pool import EnvironmentPools
 from tp.errors import JobError
+from tp.inference.sampler import GroupRequest
 from tp.loop.failures import log_failures
 from tp.loop.training import Training
 from tp.methods.reinforce import report, storage
@@ -21,8 +22,8 @@ from tp.methods.reinforce.opponents import WEIGHTS, adapter_folder
 from tp.methods.reinforce.result import Result
 from tp.methods.reinforce.start import adopt
 from tp.methods.reinforce.turn_store import TurnStore
+from tp.rollout.player import Rollout
 from tp.rollout.runner import Watch
-from tp.rollout.schedule import Rollout
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.job import Job
 from tp.selfplay import Turn
@@ -42,6 +43,7 @@ class Collector:
         self._league = league
         self._training = training
         self._config = job.config
+        training.sampler.limits.keep(EnvironmentPools, lambda: pools)
         self._watch = Watch("self-play")
         self._turn_store = TurnStore()
         self._results: Callable[[], list[Result]] | None = None
@@ -122,15 +124,20 @@ class Collector:
         games = named(config.env_sampler.eval if validation else config.env_sampler.train)
         rules = {name: (game, config.environment_of(game)) for name, game in games.items()}
         voter = config.action_sampler if validation else ActionSamplerConfig()
-        engines = (self._job.samplers or world.size()) // sampler.config.vllm_cfg.tensor_parallel_size
+        engines = (self._job.samplers or world.size()) // sampler.limits.config.vllm_cfg.tensor_parallel_size
         workers = math.ceil((config.evaluation_workers if validation else config.collection_workers) / engines)
         reproducible = all(environment.reproducible for _, environment in rules.values())
         referee = Referee(rules, voter, config.opponent_endpoint, context)
         own = slice(world.rank(), None, world.size())
-        future = sampler.submit(Rollout(referee, self._pools, workers, reproducible, validation), matches[own])
+        groups = [GroupRequest(number, [match]) for number, match in enumerate(matches)][own]
+        # Every player's adapter is a file, so the engines need none from the trainer.
+        rollout = Rollout(referee, self._pools, workers, reproducible, uses_policy=False)
+        future = sampler.submit(rollout, groups, validation=validation)
 
         def results() -> list[Result]:
-            episodes = future.result() if validation else self._watch.passed(future.result())
+            episodes = [episode for [episode] in future.result()]
+            if not validation:
+                self._watch.check(episodes)
             games = zip(matches[own], episodes, [*report.shown(matches, config.games_to_log)][own], strict=True)
             turn_store = None if validation else self._turn_store
             ours = [Result.of(match, episode, turn_store, shown=shown) for match, episode, shown in games]

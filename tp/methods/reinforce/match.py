@@ -14,7 +14,8 @@ from tp.envs.config import EnvironmentConfig
 from tp.envs.pool import Answer
 from tp.extend.class_config import ClassConfig
 from tp.extend.environment import Action, Observation, Outcome, Task
-from tp.inference.sampler import LocalSampler, Response
+from tp.inference.limits import Limits
+from tp.inference.request import Response
 from tp.methods.reinforce.components import ActionSamplerConfig, GameConfig
 from tp.methods.reinforce.opponents import Endpoint, EndpointConfig, Player
 from tp.rollout.conversation import TokenConversation
@@ -50,8 +51,8 @@ class Referee:
     context: Context
     _built: dict[int, Any] = field(default_factory=dict)
 
-    def __call__(self, match: Match, sampler: LocalSampler) -> EpisodeState:
-        return _MatchState(match, self, sampler)
+    def __call__(self, match: Match, limits: Limits) -> EpisodeState:
+        return _MatchState(match, self, limits)
 
     def build(self, config: ClassConfig) -> Any:
         if id(config) not in self._built:
@@ -62,14 +63,14 @@ class Referee:
 class _MatchState(EpisodeState):
     _length_key = "vllm_config.max_model_len"
 
-    def __init__(self, match: Match, referee: Referee, sampler: LocalSampler) -> None:
+    def __init__(self, match: Match, referee: Referee, limits: Limits) -> None:
         self._game, environment = referee.games[match.game]
-        super().__init__(Task(seed=match.task_seed, players=len(match.players)), match.seed, environment, sampler)
+        super().__init__(Task(seed=match.task_seed, players=len(match.players)), match.seed, environment, limits)
         self._players = match.players
         self._voter = referee.build(referee.action_sampler)
         self._template = referee.build(self._game.prompt_template)
-        self._seats = [TokenConversation(sampler.tokenizer, self._template.render) for _ in match.players]
-        self._endpoint = partial(sampler.keep, Endpoint, partial(Endpoint, referee.endpoint))
+        self._seats = [TokenConversation(limits.tokenizer, self._template.render) for _ in match.players]
+        self._endpoint = partial(limits.keep, Endpoint, partial(Endpoint, referee.endpoint))
 
     def observe(self, answer: Answer) -> Move | Episode:
         if not isinstance(answer, Observation):

@@ -58,7 +58,7 @@ def _turns(match: Match, episode: Episode, seat: int) -> Iterator[Turn]:
             well_formed=turn.well_formed,
             invalid=turn.invalid,
             reward=episode.rewards[seat],
-            ids=ids[: last + 1],
+            ids=ids[: last + 1].tolist(),
             logprobs=[logprob for *_, logprob in reply],
         )
 

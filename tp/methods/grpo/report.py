@@ -1,0 +1,82 @@
+"""What is logged of a rollout."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from tp.data.tokens import ChatTokenizer
+from tp.device import world
+from tp.loop.failures import log_failures
+from tp.methods.grpo.config import GRPOConfig
+from tp.methods.grpo.rollouts import Group
+from tp.rewards.scorer import reward_failures
+from tp.runs.job import Job
+
+
+def report(
+    job: Job[GRPOConfig], tokenizer: ChatTokenizer, step: int, groups: Sequence[Group], split: str
+) -> dict[str, float]:
+    """Keeps the first few episodes, and returns the means over all ranks."""
+    values: dict[str, list[float]] = defaultdict(list)
+    shown: list[tuple[int, dict[str, object]]] = []
+    most = job.config.grpo.samples_to_log
+    in_environment = job.config.environment is not None
+    for group in groups:
+        for i in range(len(group.episodes)):
+            for name, value in _metrics(group, i, split, in_environment).items():
+                values[name].append(value)
+            if len(shown) < most:
+                shown.append((group.prompt.number, {"split": split, **_texts(group, i, tokenizer, in_environment)}))
+        if split == "train":
+            values["all_equal_groups"].append(group.all_equal)
+    everyones = sorted((entry for theirs in world.to_first(shown) for entry in theirs), key=lambda entry: entry[0])
+    job.log_samples(step, [sample for _, sample in everyones[:most]])
+    _log_failures(step, groups, split)
+    return world.means(values)
+
+
+def token_metrics(step: int, sampled: Sequence[Group], trained: Sequence[Group], discarded: int) -> dict[str, float]:
+    """How old the tokens are that go to the trainer, and how many were sampled for nothing, over all ranks."""
+    episodes = [group.episodes[i] for group in trained for i in group.rewards]
+    ages = [step - 1 - np.asarray(trace.versions) for episode in episodes for trace in episode.traces[0]]
+    kept = sum(map(len, ages))
+    discarded += sum(episode.tokens for group in sampled for episode in group.episodes) - kept
+    ours = (kept, discarded, sum(int(age.sum()) for age in ages), max((int(age.max()) for age in ages), default=0))
+    tokens, discards, total_ages, oldest = zip(*world.gather(ours), strict=True)
+    return {
+        "response_tokens": sum(tokens),
+        "discarded_tokens": sum(discards),
+        "token_age": sum(total_ages) / max(1, sum(tokens)),
+        "trajectory_age": max(oldest),
+    }
+
+
+def _log_failures(step: int, groups: Sequence[Group], split: str) -> None:
+    played = [(episode, score) for group in groups for episode, score in zip(group.episodes, group.scores, strict=True)]
+    ended = [score for episode, score in played if episode.end != "error"]
+    episodes = [episode.reason if episode.end == "error" else None for episode, _ in played]
+    log_failures(step, split, {"episodes failed, and are left out": episodes} | reward_failures(ended))
+
+
+def _metrics(group: Group, i: int, split: str, in_environment: bool) -> dict[str, float]:
+    episode = group.episodes[i]
+    score = group.scores[i]
+    numbers = episode.numbers() if in_environment else {}
+    if episode.end != "error":
+        numbers |= {"response_length": episode.tokens, "truncated": episode.truncated}
+        numbers |= {"reward_errors": score.error is not None}
+    if i in group.rewards:
+        numbers |= {"reward": group.rewards[i]}
+        numbers |= {f"reward/{name}": part for name, part in score.parts.items()}
+        numbers |= {"accuracy": score.total} if split == "validation" else {}
+    return numbers
+
+
+def _texts(group: Group, i: int, tokenizer: ChatTokenizer, in_environment: bool) -> dict[str, object]:
+    episode = group.episodes[i]
+    texts = episode.transcript()
+    if not in_environment:
+        texts = {"prompt": tokenizer.decode(group.prompt.tokens), "completion": episode.turns[0].text}
+    marks = {"answer": group.prompt.example.answer, "reward": group.rewards.get(i), "error": group.scores[i].error}
+    return texts | marks
