@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from tests.fixtures.toy import until
 from tests.support.games import selfplay_config
 from tests.support.jobs import grpo_config, merged, run_method
 from tests.support.pool import run_with_pool
@@ -50,7 +51,17 @@ def plant(after_updates, rank=None):
     return updates
 
 
-def planted(after_updates, run, *arguments):
+def planted_in_a_fast_pool(after_updates, run, *arguments):
+    """The pool ends each batch before the next weights come, so no token after the first step is fresh."""
+    from tp.inference.pool import PoolSampler
+
+    push = PoolSampler._push
+
+    def after_the_batch(sampler):
+        until(lambda: not sampler.version or sum(one.done.is_set() for one in sampler._inbox.groups.values()) >= 3)
+        push(sampler)
+
+    PoolSampler._push = after_the_batch
     plant(after_updates)
     return run(*arguments)
 
@@ -110,5 +121,5 @@ def test_staleness_does_not_hide_a_wrong_weight(ranks, tiny_model, tmp_path):
     grpo = {"async_grpo": {"enabled": True}, "max_num_steps": 6, "max_num_epochs": 2}
     config = grpo_config(tmp_path, tiny_model, grpo=grpo, policy={"optimizer": {"kwargs": {"lr": 3e-5}}})
     with pytest.raises(JobError, match=r"disagree in step 4.*1 step\(s\) of staleness"):
-        ranks(2, planted, 2, run_with_pool, 1, "grpo", tmp_path / "run", config)
+        ranks(2, planted_in_a_fast_pool, 2, run_with_pool, 1, "grpo", tmp_path / "run", config)
     assert read_metrics(tmp_path / "run")[-1]["train/logprob_gap"] > 0.01  # which rounding alone would not explain

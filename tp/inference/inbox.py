@@ -44,8 +44,10 @@ class Inbox:
         """By stream and number."""
         self._whole: list[tuple[int, int]] = []
         self._reading = threading.Lock()
+        self._scoring = threading.Lock()
         self._wake = threading.Event()
         self._watched: set[int] = set()
+        self._dropped: set[int] = set()
         self._error: BaseException | None = None
         # It lasts as long as the rank, since the processes that a thread starts for rewards would end with it.
         threading.Thread(target=self._serve, daemon=True).start()
@@ -58,6 +60,12 @@ class Inbox:
     def unwatch(self, stream: int) -> None:
         with self._reading:
             self._watched.discard(stream)
+
+    def drop(self, stream: int) -> None:
+        """Returns when none of the stream's groups is being scored, so that the rewards' processes can end."""
+        self.unwatch(stream)
+        with self._scoring:
+            self._dropped.add(stream)
 
     def check(self) -> None:
         """Raises what the thread has."""
@@ -87,7 +95,9 @@ class Inbox:
                         self._file_all()
                     whole, self._whole = self._whole, []
                 for stream in sorted({stream for stream, _ in whole}):
-                    self._score(stream, sorted(number for own, number in whole if own == stream))
+                    with self._scoring:
+                        if stream not in self._dropped:
+                            self._score(stream, sorted(number for own, number in whole if own == stream))
         except BaseException as error:
             self._error = error
 
@@ -99,6 +109,8 @@ class Inbox:
     def _file(self, letter: Played | Unfinished) -> None:
         stream, number, episode = letter.key
         group = self.groups[stream, number]
+        if episode in group.results:
+            return  # an engine that had it before, whose letter came by a slower way
         group.progress[episode] = letter.progress
         if isinstance(letter, Played):
             group.results[episode] = letter.result

@@ -1,7 +1,8 @@
 """What a method samples through. Every rank makes the same calls, each with the groups that it owns."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import count, zip_longest
 from typing import Any, Generic, TypeVar
@@ -23,6 +24,10 @@ _R = TypeVar("_R")
 _SECONDS_BETWEEN_LOOKS = 0.5
 """At whether the job is to stop, which is a file."""
 _samplers = count()
+
+
+class RolloutPaused(Exception):
+    """The job is to stop, and the groups that were asked for are not complete."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class Sampler:
         self.version = 0
         """How many steps have been trained into the policy."""
         self._usage: list[Usage] = []
+        self._must_pause: Callable[[], bool] = lambda: False
         self._mail = mail
         self._inbox = Inbox(mail, world.rank())
         self._streams = count()
@@ -78,8 +84,9 @@ class Sampler:
         stream.ask()
 
         def result() -> list[Any]:
-            stream.wait()
-            return [stream.take(group.number).scored for group in groups]
+            with closing(stream):
+                stream.wait()
+                return [stream.take(group.number).scored for group in groups]
 
         if self.overlaps:
             return Future(result)
@@ -90,6 +97,15 @@ class Sampler:
         """One response for each request, from the trainer's current weights."""
         groups = [GroupRequest(own_number(i), [request], len(request.ids)) for i, request in enumerate(requests)]
         return [response for [response] in self.submit(OneResponse(), groups, validation=validation).result()]
+
+    @contextmanager
+    def pausing(self, when: Callable[[], bool]) -> Iterator[None]:
+        """Within this, a wait for groups raises `RolloutPaused` once that comes true. Only the first rank asks it."""
+        before, self._must_pause = self._must_pause, when
+        try:
+            yield
+        finally:
+            self._must_pause = before
 
     def take_usage(self) -> list[Usage]:
         """Each engine's, since the last call."""
@@ -106,7 +122,7 @@ class Sampler:
         """Only the first rank learns of a delivery. On the others the function is always true."""
         raise NotImplementedError
 
-    def _await(self, stream: int, must_stop: Callable[[], bool]) -> Batch | None:
+    def _await(self, stream: int) -> Batch | None:
         looked = time.monotonic()
 
         def is_delivered() -> bool:
@@ -117,7 +133,7 @@ class Sampler:
                 return True
             if time.monotonic() > looked + _SECONDS_BETWEEN_LOOKS:
                 looked = time.monotonic()
-                if must_stop():
+                if self._must_pause():
                     self._mail.send(letters.SCHEDULER, Interrupt(stream))
             self._deliveries |= {delivery.stream: delivery for delivery in self._mail.receive(letters.DELIVERIES)}
             return stream in self._deliveries
@@ -126,10 +142,9 @@ class Sampler:
             self.clock.beat()
             self._inbox.check()  # the scheduler may be waiting for a verdict from this rank
 
-        with self.clock.phase("sample"):
-            self._sample_until(is_delivered)
-            world.await_others(beat)
-            delivery = world.from_first(self._deliveries.pop(stream, None), world.size())
+        self._sample_until(is_delivered)
+        world.await_others(beat)
+        delivery = world.from_first(self._deliveries.pop(stream, None), world.size())
         assert delivery is not None
         self._usage = [new + old for new, old in zip_longest(delivery.usage, self._usage, fillvalue=Usage())]
         self._inbox.read()
@@ -175,11 +190,14 @@ class Stream:
         self._offers = []
         self._is_known = True
 
-    def wait(self, must_stop: Callable[[], bool] = lambda: False) -> Batch | None:
-        """All ranks' groups. None where ``must_stop`` came true first, which only the first rank asks."""
-        batch = self._sampler._await(self._number, must_stop)
+    def wait(self) -> Batch:
+        """All ranks' groups."""
+        with self._sampler.clock.phase("sample"):
+            batch = self._sampler._await(self._number)
         if not self.plan.overlaps:
             self._inbox.unwatch(self._number)
+        if batch is None:
+            raise RolloutPaused
         return batch
 
     def owns(self, number: int) -> bool:
@@ -195,12 +213,12 @@ class Stream:
         if self.plan.overlaps and self._is_known:
             if world.rank() == 0:
                 self._sampler._mail.send(letters.SCHEDULER, Snapshot(self._number))
-            self.wait()
+            self._sampler._await(self._number)
         groups = sorted(self._inbox.groups.items(), key=lambda item: item[0])
         return [replace(group, progress=dict(group.progress)) for (own, _), group in groups if own == self._number]
 
     def close(self) -> None:
-        self._inbox.unwatch(self._number)
+        self._inbox.drop(self._number)
 
 
 class LocalSampler(Sampler):

@@ -215,7 +215,7 @@ class Scheduler:
     def _deliver(self, closing: _Closing) -> None:
         usage = [usage for _, usage in sorted(closing.usage.items())]
         self._mail.send(letters.DELIVERIES, Delivery(closing.stream, closing.batch, usage))
-        if self._streams[closing.stream].plan.size is None:
+        if closing.batch and self._streams[closing.stream].plan.size is None:
             del self._streams[closing.stream]
         self._closing = None
 

@@ -84,7 +84,7 @@ class Worker:
 
     def _next_round(self) -> None:
         self._steps_left = 0
-        if self._owes_report or self._finished:
+        if self._owes_report or (self._finished and not self._order.lockstep):
             self._report()
         if self.scheduler:
             self.scheduler.pump()

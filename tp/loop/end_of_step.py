@@ -1,12 +1,14 @@
 """What follows a step: validation, a checkpoint and stopping, in an order that loses no step to the time limit."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import NoReturn
 
 from tp.device import world
 from tp.device.clock import Clock
 from tp.errors import Interrupted
+from tp.inference.sampler import RolloutPaused
 from tp.loop.config import LoopConfig
 from tp.loop.saving import SaveData, Saver
 from tp.runs.checkpoints import Checkpoint
@@ -25,6 +27,8 @@ class EndOfStep:
     validation: Callable[[], dict[str, float]] | None
     steps_in_validation: float
     """How many steps' time a validation is taken to need, until one has been timed."""
+    pausing: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Within it, sampling raises `RolloutPaused` when the job is told to stop."""
     _metrics: dict[str, float] = field(default_factory=dict)
     """Of the last step, by which a checkpoint of its weights is ranked."""
     _saved_step: int | None = None
@@ -50,7 +54,12 @@ class EndOfStep:
                 self._save(step, metrics, save_data, background=False, validation_due=True)
                 saved = True
                 self._stop_unless_fits("validation")
-            metrics = metrics | self._validate(step)
+            try:
+                with nullcontext() if saved else self.pausing():
+                    metrics = metrics | self._validate(step)
+            except RolloutPaused:
+                self._save(step, metrics, save_data, background=False, validation_due=True)
+                raise Interrupted from None
             if saved:
                 self.saver.add_metrics(step, metrics)
         self._metrics = metrics

@@ -21,10 +21,6 @@ _G = TypeVar("_G")
 Prompt = EncodedRow[list[int]]
 
 
-class RolloutPaused(Exception):
-    """The job is to stop, and the step has not got its groups."""
-
-
 @dataclass(frozen=True)
 class Label:
     prompt: Prompt
@@ -54,7 +50,6 @@ class GroupStream(Generic[_G]):
         entries: Callable[[Label], Sequence[Any]],
         scoring: Scoring,
         last_step: int,
-        must_stop: Callable[[], bool],
     ) -> None:
         """``entries`` gives one for each episode of a group, and ``scoring`` is handed the same label."""
         assert plan.size
@@ -65,7 +60,6 @@ class GroupStream(Generic[_G]):
         self._stream = sampler.stream(plan, scoring)
         self._entries = entries
         self._last_step = last_step
-        self._must_stop = must_stop
         self._outstanding = 0
         """All ranks' groups that have been read, and have been in no batch."""
         self._batches = 0
@@ -90,12 +84,10 @@ class GroupStream(Generic[_G]):
         return self._outstanding > 0
 
     def next(self) -> ScoredBatch[_G]:
-        """The groups of the step that is being taken. Raises `RolloutPaused` where the job is told to stop first."""
+        """The groups of the step that is being taken."""
         stream = self._stream
         stream.ask(batches_left=self._last_step - self._sampler.version)
-        batch = stream.wait(self._must_stop)
-        if batch is None:
-            raise RolloutPaused
+        batch = stream.wait()
         self._outstanding -= len(batch.groups) + len(batch.rejected)
         kept = [stream.take(number) for number in batch.groups if stream.owns(number)]
         rejected = [stream.take(number) for number in batch.rejected if stream.owns(number)]

@@ -27,12 +27,12 @@ from tp.inference.inbox import Scoring
 from tp.inference.letters import StreamPlan
 from tp.inference.limits import Limits
 from tp.inference.pool import PoolSampler, Start, start_pool
-from tp.inference.sampler import LocalSampler, Sampler, mail_prefix
+from tp.inference.sampler import LocalSampler, RolloutPaused, Sampler, mail_prefix
 from tp.loop.agreement import Agreement, Tolerance
 from tp.loop.config import LoopConfig, SampledPolicyConfig
 from tp.loop.data_loader import DataLoader, DataStream, EncodedRow
 from tp.loop.end_of_step import EndOfStep
-from tp.loop.group_stream import GroupStream, Label, Prompt, RolloutPaused
+from tp.loop.group_stream import GroupStream, Label, Prompt
 from tp.loop.models import model_folders
 from tp.loop.performance import PerformanceMetrics
 from tp.loop.placing import plan_here, require_room_for_reference
@@ -224,18 +224,17 @@ class Training:
         """As `run`, for a method whose step asks a `GroupStream` for its next batch."""
         loader, held_out = self._loaders(self.sampler.limits.prompt)
         last_step = self._loop.max_num_steps
-        stream: GroupStream[Any] = GroupStream(
-            self.sampler, loader, plan, entries, scoring, last_step, self._must_pause
-        )
+        stream: GroupStream[Any] = GroupStream(self.sampler, loader, plan, entries, scoring, last_step)
         validation = partial(self._validate_on, held_out, validate) if held_out else None
         end_of_step, resumed = self._resume(stream.restore, validation, stream.size, 0)
+        end_of_step.pausing = pausing = partial(self.sampler.pausing, self._must_pause)
         total = min(last_step, loader.steps(stream.size))
         with self._sampling(), closing(stream):
             self._begin(end_of_step, resumed, total)
             more = stream.read_ahead()
             while more:
                 try:
-                    with self._job._time_limit.timing("step"):
+                    with self._job._time_limit.timing("step"), pausing():
                         metrics = self._step(lambda: {**step(stream), "dropped_rows": loader.dropped}, total)
                         more = stream.read_ahead()
                 except RolloutPaused:
@@ -244,9 +243,8 @@ class Training:
         self._say_dropped(loader.dropped)
 
     def _must_pause(self) -> bool:
-        """`tp job stop` lets the step end, since there is time for that. Without checkpoints a pause saves nothing."""
-        job = self._job
-        return self._method.checkpointing.enabled and job.stop_requested() and not Run(job.dir).stop_request.exists()
+        """Without checkpoints a pause would save nothing."""
+        return self._method.checkpointing.enabled and self._job._must_stop_at_once()
 
     @contextmanager
     def _sampling(self) -> Iterator[None]:

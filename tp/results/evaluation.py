@@ -134,9 +134,9 @@ def _score(
         entries = requests_for(prompt.example, prompt.tokens, task, seeds, sampler.limits.tokenizer)
         return GroupRequest(prompt.number, entries, len(prompt.tokens), task)
 
-    def score_groups(groups: list[tuple[Task, list[Episode]]]) -> list[list[tuple[Episode, Score]]]:
+    def score_groups(count: int, groups: list[tuple[Task, list[Episode]]]) -> list[list[tuple[Episode, Score]]]:
         tasks, played = zip(*groups, strict=True)
-        scores = score_episodes(scorer if config.rewards else None, tasks, played)
+        scores = score_episodes(scorer if config.rewards else None, tasks, played, batch=count)
         return [list(zip(*pair, strict=True)) for pair in zip(played, scores, strict=True)]
 
     loader = DataLoader(rows, sampler.limits.prompt)
@@ -147,7 +147,8 @@ def _score(
     values: dict[str, list[float]] = defaultdict(list)
     while len(correct) < limit and (prompts := loader.take(min(batch, limit - len(correct)))) is not None:
         groups = [request(prompt) for prompt in prompts]
-        scored = sampler.submit(runner.work(sampler), groups, validation=True, scoring=Scoring(score_groups)).result()
+        scoring = Scoring(partial(score_groups, len(prompts) * size))
+        scored = sampler.submit(runner.work(sampler), groups, validation=True, scoring=scoring).result()
         runner.check([episode for group in scored for episode, _ in group])
         mine = [[record(p, *pair) for pair in group] for p, group in zip(prompts, scored, strict=True)]
         everyones = sorted((group for theirs in world.gather(mine) for group in theirs), key=lambda g: g[0][0]["row"])

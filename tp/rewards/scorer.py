@@ -116,8 +116,11 @@ class Scorer:
             if kind is None and part.errors_in_a_row and not part.succeeded:
                 raise part.broken()
 
-    def score(self, groups: Sequence[Sequence[Completion]]) -> list[list[Score]]:
-        """Raises `JobError` once a reward does nothing but fail."""
+    def score(self, groups: Sequence[Sequence[Completion]], batch: int = 0) -> list[list[Score]]:
+        """Raises `JobError` once a reward does nothing but fail.
+
+        Where the groups are only part of a batch, ``batch`` is its size in completions. A few bad rows then end no run.
+        """
         if not self._parts:
             raise RuntimeError("a Scorer works only inside its `with` block")
         columns = [part.score(groups) for part in self._parts]
@@ -126,7 +129,7 @@ class Scorer:
                 part.traceback_shown = True
                 self._show_traceback(part.name, part.pool.first_traceback)
         for part in self._parts:
-            if part.errors_in_a_row >= self._config.max_errors_in_a_row:
+            if part.errors_in_a_row >= max(self._config.max_errors_in_a_row, batch):
                 raise part.broken()
         scores = (self._combine(results) for results in zip(*columns, strict=True))
         return [list(islice(scores, len(group))) for group in groups]

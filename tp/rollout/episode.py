@@ -92,14 +92,17 @@ class Episode:
 
 
 def score_episodes(
-    scorer: Scorer | None, tasks: Sequence[Task], groups: Sequence[Sequence[Episode]]
+    scorer: Scorer | None, tasks: Sequence[Task], groups: Sequence[Sequence[Episode]], batch: int = 0
 ) -> list[list[Score]]:
-    """A single player's reward from the environment, plus the run's rewards for the reply that brought the outcome."""
+    """A single player's reward from the environment, plus the run's rewards for the reply that brought the outcome.
+
+    ``batch`` is as in `Scorer.score`.
+    """
     ended = [
         [episode.completion(task) for episode in group if episode.end == "outcome"]
         for task, group in zip(tasks, groups, strict=True)
     ]
-    scores = (score for group in (scorer.score(ended) if scorer else ()) for score in group)
+    scores = (score for group in (scorer.score(ended, batch) if scorer else ()) for score in group)
 
     def total(episode: Episode) -> Score:
         if episode.end == "error":

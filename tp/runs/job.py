@@ -14,7 +14,7 @@ from tp.errors import JobError
 from tp.runs.log import say
 from tp.runs.metrics import MetricsWriter
 from tp.runs.records import Progress
-from tp.runs.run import AttemptFolder
+from tp.runs.run import AttemptFolder, Run
 from tp.runs.time_limit import TimeLimit
 
 _Config = TypeVar("_Config", default=Any, covariant=True)
@@ -101,6 +101,13 @@ class Job(Generic[_Config]):
         if not self._time_limit.another_lap_fits():
             self._halt_for_time()
         return self.attempt.has("halt")
+
+    def _must_stop_at_once(self) -> bool:
+        """`tp job stop` leaves time to end the step. A pre-emption or the time limit may not."""
+        if not self.stop_requested():
+            return False
+        is_launched = (self.dir / "run.json").exists()
+        return not (is_launched and Run(self.dir).stop_request.exists())
 
     @cached_property
     def _time_limit(self) -> TimeLimit:

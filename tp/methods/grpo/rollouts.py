@@ -3,8 +3,10 @@
 Without an environment, an episode is one response to a prompt.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tp.data.order import draw
 from tp.device import world
@@ -59,7 +61,9 @@ class Rollouts:
         return self._entries(label, validation=False)
 
     def scoring(self) -> Scoring:
-        return Scoring(lambda groups: self._score(groups, validation=False), lambda group: not group.all_equal)
+        config = self.job.config.grpo
+        share = math.ceil(config.num_prompts_per_step / world.size()) * config.num_generations_per_prompt
+        return Scoring(partial(self._score, validation=False, batch=share), lambda group: not group.all_equal)
 
     def validate(self, prompts: Sequence[Prompt], step: int) -> list[Group]:
         labels = [Label(prompt, step) for prompt in prompts]
@@ -67,7 +71,7 @@ class Rollouts:
             GroupRequest(label.prompt.number, self._entries(label, validation=True), len(label.prompt.tokens), label)
             for label in labels
         ]
-        scoring = Scoring(lambda groups: self._score(groups, validation=True))
+        scoring = Scoring(partial(self._score, validation=True, batch=len(prompts)))
         return self.sampler.submit(self.runner.work(self.sampler), requests, validation=True, scoring=scoring).result()
 
     def _task(self, prompt: Prompt, validation: bool) -> Task:
@@ -80,11 +84,11 @@ class Rollouts:
         task = self._task(prompt, validation)
         return requests_for(prompt.example, prompt.tokens, task, seeds, self.sampler.limits.tokenizer)
 
-    def _score(self, groups: list[tuple[Label, list[Episode]]], validation: bool) -> list[Group]:
+    def _score(self, groups: list[tuple[Label, list[Episode]]], validation: bool, batch: int) -> list[Group]:
         prompts = [label.prompt for label, _ in groups]
         played = [episodes for _, episodes in groups]
         tasks = [self._task(prompt, validation) for prompt in prompts]
-        scored = score_episodes(self.scorer if self.job.config.rewards else None, tasks, played)
+        scored = score_episodes(self.scorer if self.job.config.rewards else None, tasks, played, batch)
         return [self._group(*parts) for parts in zip(prompts, played, scored, strict=True)]
 
     def _group(self, prompt: Prompt, episodes: list[Episode], scores: list[Score]) -> Group:
