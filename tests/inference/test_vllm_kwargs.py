@@ -1,13 +1,16 @@
 """`policy.generation.vllm_kwargs`, from `tp validate` to vLLM's own config."""
 
+import json
 import subprocess
 import sys
 
 import pytest
 
+from tests.support.jobs import grpo_config
 from tp.config import vllm_kwargs
 from tp.config.vllm_source import config_fields, engine_fields
 from tp.results.settings import EvalPolicy, inherited_settings
+from tp.results.tasks import Subject
 
 KEY = "policy.generation.vllm_kwargs"
 ACCEPTED = """
@@ -95,6 +98,15 @@ def test_an_evaluation_inherits_them():
     policy = {"model_name": "org/model", "generation": {"vllm_kwargs": {"max_num_seqs": 8}}}
     inherited = inherited_settings({"policy": policy}, own_data=True)
     assert EvalPolicy.model_validate(inherited["policy"]).generation.vllm_kwargs == {"max_num_seqs": 8}
+
+
+def test_benchmark_tasks_take_those_of_the_run(tp, experiment, tiny_model, monkeypatch):
+    made = experiment(method="grpo")
+    config = grpo_config(made.lab.root, tiny_model, policy={"generation": {"vllm_kwargs": {"max_num_seqs": 8}}})
+    made.config_file.write_text(json.dumps(config))
+    monkeypatch.setattr("tp.launch.dispatch.Dispatch.queue", lambda *_, **__: None)
+    run = tp("submit", "x", "--profile", "local", "--json").json()["dir"]
+    assert Subject(run=run).vllm_kwargs() == {"max_num_seqs": 8}
 
 
 def started_with(folder, kwargs):
