@@ -72,8 +72,9 @@ def test_a_methods_commands(tp, lab, page):
         assert code == 0 and all("checkpoints may take" in one for one in err.splitlines()), line  # that is the disk's
 
 
-def test_the_lora_example(tp, experiment):
-    experiment(*blocks("models.md", "yaml"))
+@pytest.mark.parametrize("example", blocks("models.md", "yaml"), ids=["vllm_kwargs", "lora"])
+def test_the_examples_of_models(tp, experiment, example):
+    experiment(example)
     assert tp("validate", "x", "--profile", "h200:8") == (0, "", "")
 
 
