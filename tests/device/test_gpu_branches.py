@@ -45,7 +45,7 @@ def as_on_a_gpu(folder, steps, **settings):
 
 @pytest.mark.parametrize(
     ("family", "count", "settings", "functions"),
-    [("qwen3", 1, {}, 6), ("qwen3_moe", 2, {"ep": 2}, 7), ("qwen3_5", 1, {}, 11)],
+    [("qwen3", 1, {}, 6), ("qwen3_moe", 2, {"ep": 2}, 9), ("qwen3_5", 1, {}, 11)],
 )
 def test_training_through_the_block_mask_and_the_compiled_functions(
     ranks, tiny_models, family, count, settings, functions
@@ -61,6 +61,7 @@ def generated_and_plain():
     compile_with("inductor")
     row, wide = torch.rand(6), torch.randn(6, 16).bfloat16()
     taps, places = torch.randn(16, 4).bfloat16(), torch.randint(-1, 6, (4, 6))
+    logits, shares, chosen = torch.randn(6, 8), torch.rand(6, 2), torch.rand(6, 8).topk(2).indices
     calls = [
         (layers._gated, wide),
         (layers._gated_gradient, wide, wide[..., :8]),
@@ -74,6 +75,10 @@ def generated_and_plain():
         (norms._normalised, wide, wide[0], wide.flip(0), False, 1e-6),
         (norms._normalised_gradients, wide, wide[0], None, True, 1e-6, wide.flip(1)),
         (norms._normalised_gradients, wide, wide[0], wide.flip(0), False, 1e-6, wide.flip(1)),
+        (experts._shares, logits, chosen, True),
+        (experts._shares, logits, chosen, False),
+        (experts._shares_gradient, shares, chosen, None, shares.flip(0), 8),
+        (experts._shares_gradient, shares, chosen, logits, shares.flip(0), 8),
         (experts._added, wide, torch.randperm(6).view(3, 2)),
         (experts._weighted_swiglu, wide, row),
         (experts._weighted_swiglu_gradients, wide, row, wide[..., :8]),

@@ -91,8 +91,8 @@ def keep_the_routers_output(rank):
 
     forward = Router.forward
 
-    def keeping(self, tokens):
-        self.kept = forward(self, tokens)
+    def keeping(self, *arguments):
+        self.kept = forward(self, *arguments)
         return self.kept
 
     Router.forward = keeping

@@ -1,6 +1,6 @@
 """Small operations that each device does in its own way."""
 
-from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -32,6 +32,13 @@ def grouped_linear(inputs: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return F.grouped_mm(inputs, weights.mT, offs=ends)
 
 
+def grouped_weight_gradient(inputs: Tensor, upstream: Tensor, ends: Tensor) -> Tensor:
+    """That of `grouped_linear`, by the call that autograd would make."""
+    if inputs.is_meta and inputs.dtype != torch.bfloat16:
+        return inputs.new_empty(len(ends), upstream.shape[1], inputs.shape[1])
+    return F.grouped_mm(upstream.T, inputs, offs=ends)
+
+
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
     if inputs.is_meta:
         return stand_ins.rms_norm(inputs, weight)
@@ -55,10 +62,22 @@ class _Permute(torch.autograd.Function):
         return upstream.index_select(0, *ctx.saved_tensors), None, None
 
 
-def counts_on_host(counts: Tensor, total: int) -> Sequence[list[int]]:
-    """The rows of a matrix of counts, for which a GPU must catch up. With no data, each row shares ``total`` evenly."""
-    if not counts.is_meta:
-        return counts.tolist()
-    rows, columns = counts.shape
-    each, rest = divmod(total, columns)
-    return [[each + (column < rest) for column in range(columns)]] * rows
+class HostCounts:
+    """A matrix of counts on its way to the host. Reading it waits only for what the GPU had queued before."""
+
+    def __init__(self, counts: Tensor, total: int) -> None:
+        self._total = total
+        self._counts = counts.to("cpu", non_blocking=True) if counts.is_cuda else counts
+        self._copied = torch.cuda.current_stream().record_event() if counts.is_cuda else None
+
+    @cached_property
+    def rows(self) -> list[list[int]]:
+        """With no data, each row shares ``total`` evenly."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        if not self._counts.is_meta:
+            return self._counts.tolist()
+        self._counts[0, 0].item()  # for the recorder, which counts the waits
+        rows, columns = self._counts.shape
+        each, rest = divmod(self._total, columns)
+        return [[each + (column < rest) for column in range(columns)]] * rows

@@ -1,6 +1,7 @@
 """The third device: one rank of a job of any size, on tensors that hold no data and with peers that do not exist.
 
-The trainer takes the GPU's path here, with `stand_ins` for the kernels. A `Recorder` notes its memory and collectives.
+The trainer takes the GPU's path here, with `stand_ins` for the kernels. A `Recorder` notes its memory, its collectives
+and its waits for the device.
 """
 
 import weakref
@@ -45,6 +46,20 @@ def _one_by_one(p2p_op_list: list[Any]) -> list[Any]:
     return [call.op(call.tensor, call.peer, call.group) for call in p2p_op_list]
 
 
+def _waits_for_the_device(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Reading a number does, and so does a blocking copy from the host. Any other read fails on this device.
+
+    ``torch.tensor(values, device=...)`` does too, but for this device it dispatches nothing.
+    """
+    if operation is _aten._local_scalar_dense.default:
+        return bool(args[0].is_meta)
+    if operation is _aten._to_copy.default:
+        return args[0].is_cpu and kwargs.get("device") == torch.device("meta") and not kwargs.get("non_blocking")
+    if operation is _aten.copy_.default:
+        return args[0].is_meta and args[1].is_cpu and not any(args[2:])
+    return False
+
+
 class Recorder(TorchDispatchMode):
     """While it is entered, it counts the bytes of meta tensors and takes the place of the network."""
 
@@ -53,11 +68,14 @@ class Recorder(TorchDispatchMode):
         self.held = 0
         self.peak = 0
         self.collectives: list[Collective] = []
+        self.host_syncs = 0
+        """How often the host would have waited for a GPU to finish its queue."""
         self._storages: dict[int, weakref.ref[Any]] = {}
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operation.namespace == "c10d":
             return self._communicate(operation, args)
+        self.host_syncs += _waits_for_the_device(operation, args, kwargs or {})
         if operation is _aten._local_scalar_dense.default and args[0].is_meta:
             return 1.0  # a loss or a norm; the trainer asks only whether it is finite
         if operation in _IN_PLACE_WITHOUT_META_KERNEL:

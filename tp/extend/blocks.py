@@ -222,12 +222,15 @@ class Experts(Block):
         yield Weight("experts.fc2", tuple(self.tensor(name, self.hidden, self.ffn) for name in outer), "experts")
 
     def kept_bytes(self, step: StepSettings) -> float:
-        """The router's probabilities and orders, and for each copy of a token its input, gate, up and their product."""
-        routing = (4 * self.count + 32 * self.active) / step.token_sharers
+        """The router's choices and orders, and for each copy of a token its input, gate, up and their product."""
+        logits = 0 if self.renormalize else 4 * self.count
+        routing = (logits + 32 * self.active) / step.token_sharers
         return routing + self._copies(step) * ((self.hidden + 3 * self.ffn) * step.width + 20)
 
     def backward_bytes(self, step: StepSettings) -> float:
-        return self._copies(step) * (self.hidden + 2 * self.ffn) * step.width
+        """Copies that travel have their gradient twice. By then their gate, up and product are gone."""
+        travelling = 2 * self.hidden - self.ffn if step.ep > 1 else 0
+        return self._copies(step) * max(self.hidden + 2 * self.ffn, travelling) * step.width
 
     def crowding(self, ep: int) -> float:
         """An allowance for the busiest rank's tokens over the mean, which grows as each rank has fewer experts."""
