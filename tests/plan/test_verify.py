@@ -25,7 +25,7 @@ JOBS = {
 
 
 def planned(model, layers, devices, length, settings, **more):
-    shape = shipped_shape(model, num_hidden_layers=layers)
+    shape = shipped_shape(model, num_hidden_layers=layers, **settings.get("shape", {}))
     megatron = {key: settings[name] for name, key in SIZES.items() if name in settings}
     megatron["activation_checkpointing"] = settings.get("recompute", False)
     given = {"model_name": model, "max_total_sequence_length": length, "megatron_cfg": megatron, **more}
@@ -65,6 +65,13 @@ def test_an_adapter_with_dropout_stays_under_the_plan(ranks):
         ranks, planned("Qwen/Qwen3-8B", 2, 2, 8192, {"tp": 2}, lora_cfg={"enabled": True, "dropout": 0.1})
     )
     assert findings.failures() == findings.warnings() == []
+
+
+@pytest.mark.slow
+def test_linear_attention_beside_a_narrow_mlp_keeps_to_the_plan(ranks):
+    settings = {"recompute": True, "shape": {"intermediate_size": 4096, "vocab_size": 32000}}
+    (rank,) = verified(ranks, planned("Qwen/Qwen3.5-9B", 4, 1, 65536, settings)).summary()["ranks"]
+    assert 0.85 * rank["planned_gib"] <= rank["peak_gib"] <= rank["planned_gib"]
 
 
 def branch_off_one_prompt(own, rank):

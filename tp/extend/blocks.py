@@ -165,6 +165,15 @@ class LinearAttention(Block):
         around_the_norm = 2 * values * step.width
         return projected + rule + around_the_norm
 
+    def backward_bytes(self, step: StepSettings) -> float:
+        """fla's states for each chunk, its transformed keys and values, and the gradients of those and its inputs."""
+        if not step.gpu:
+            return 0.0
+        values = self.value_heads * self.value_dim / step.tp
+        repeated_keys = self.value_heads * self.key_dim / step.tp
+        states = values * self.key_dim / DELTA_CHUNK
+        return (2 * states + 6 * repeated_keys + 3 * values) * step.width
+
     def allows_tp(self, size: int) -> bool:
         return self.key_heads % size == 0 and self.value_heads % size == 0
 

@@ -28,5 +28,10 @@ class Activations:
     @property
     def backward(self) -> float:
         """What exists for a moment beside those: the gradients of the widest block, and of its input and output."""
-        widest = max(block.backward_bytes(self.step) for block in self.shape.block_counts)
+        widest = max(self._widest(spec) for spec in self.shape.kinds)
         return widest + self.shape.hidden * self.step.width + 2 * self.between
+
+    def _widest(self, spec: LayerSpec) -> float:
+        sizes = {slot: block.backward_bytes(self.step) for slot, block in spec.blocks().items()}
+        sizes["self_attention"] -= spec.mlp.kept_bytes(self.step)  # which is freed by then
+        return max(sizes.values())
