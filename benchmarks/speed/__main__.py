@@ -16,9 +16,10 @@ import yaml
 
 from benchmarks.speed import run_tp, run_trl, survey
 from benchmarks.speed.flops import step_flops
-from benchmarks.speed.report import Run, render, summarise
+from benchmarks.speed.report import SIDES, Run, render, summarise
 from benchmarks.speed.work import GSM8K, INSTRUCTIONS, MODELS, TABLE, Task, write_rows
 
+_PARTIAL = "grpo.partial_rollouts={enabled: true, oversampling: 3, max_trajectory_age_steps: 4}"
 _SIZES = {
     "repeats": "runs of each side",
     "steps": "steps in a run, of which the first is not timed",
@@ -31,7 +32,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     add, rows = parser.add_argument, [work.name for work in TABLE["cpu"]]
     add("--rows", nargs="+", choices=rows, default=rows)
-    add("--sides", nargs="+", choices=["tp", "trl"], default=["tp", "trl"])
+    add("--sides", nargs="+", choices=SIDES, default=SIDES, help="partial is tp with partial rollouts, in grpo-tail")
     for name, meaning in _SIZES.items():
         add(f"--{name.replace('_', '-')}", type=int, metavar="N", help=meaning)
     add("--profile", default="local:1", metavar="local:N", help="tp's ranks; default local:1")
@@ -61,9 +62,10 @@ def measure(task: Task, options: argparse.Namespace, scratch: Path) -> dict[str,
     changes = {key: yaml.safe_load(value) for key, _, value in (change.partition("=") for change in options.trl)}
     sides = {
         "tp": lambda folder: run_tp.measure(task, folder, options.profile, options.set),
+        "partial": lambda folder: run_tp.measure(task, folder, options.profile, [_PARTIAL, *options.set]),
         "trl": lambda folder: run_trl.measure(task, folder, ranks, changes),
     }
-    runs: dict[str, list[Run]] = {side: [] for side in options.sides}
+    runs: dict[str, list[Run]] = {side: [] for side in options.sides if side != "partial" or task.work.long_tail}
     for repeat in range(task.work.repeats):
         for side in sorted(runs, reverse=repeat % 2 == 1):  # so that a drift in the machine's speed favours neither
             run = sides[side](Path(mkdtemp(dir=scratch)))
@@ -79,7 +81,7 @@ def earlier_runs(file: Path, task: Task, model: str) -> dict[str, list[Run]]:
     row = results["rows"].get(task.work.name, {"work": {}})
     if results["model"] != model or row["work"] | {"repeats": task.work.repeats} != vars(task.work):
         raise SystemExit(f"{file} has no runs of {task.work.name} with this model and these sizes")
-    return {side: [Run(**run) for run in row[side]["runs"]] for side in ("tp", "trl") if side in row}
+    return {side: [Run(**run) for run in row[side]["runs"]] for side in SIDES if side in row}
 
 
 def _ranks(options: argparse.Namespace) -> int:

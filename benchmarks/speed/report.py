@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 from typing import Any
 
+SIDES = ("tp", "partial", "trl")
+"""The second is tp with partial rollouts."""
 _COMPUTE = ("sample", "logprobs", "train")
 
 
@@ -22,6 +24,10 @@ class Run:
     new_tokens: float = 0
     """In one completion."""
     phases: dict[str, float] = field(default_factory=dict)
+    trained_per_s: float = 0
+    """Response tokens. tp's counts its first step too, in which partial rollouts sample for later ones."""
+    longest: float = 0
+    """The longest completion of a step."""
 
     @property
     def step_s(self) -> float:
@@ -49,19 +55,30 @@ def summarise(runs: Mapping[str, Sequence[Run]], flops: float, rate: float) -> d
             "gpu_memory_gib": max(run.gpu_memory_gib or 0 for run in own) or None,
             "share_of_rate": flops / seconds["median"] / rate,
             "tokens": fmean(run.tokens for run in own),
+            "trained_per_s": spread([run.trained_per_s for run in own]),
+            "new_tokens": fmean(run.new_tokens for run in own),
+            "longest": fmean(run.longest for run in own),
             "first_loss": fmean(run.first_loss for run in own),
             "runs": list(map(vars, own)),
         }
-    if own := runs.get("tp"):
-        phases = {name: fmean(run.phases[name] for run in own) for name in own[0].phases}
-        wall = fmean(run.step_s for run in own)
-        row["tp"]["phases_s"] = phases | {"other": wall - sum(phases.values())}
-        row["tp"]["overhead"] = 1 - sum(phases.get(name, 0) for name in _COMPUTE) / wall
-    if len(runs) == 2:
-        ours, theirs = row["tp"]["step_s"], row["trl"]["step_s"]
-        extremes = {"min": theirs["min"] / ours["max"], "max": theirs["max"] / ours["min"]}
-        row["ratio"] = {"median": theirs["median"] / ours["median"], **extremes}
+        if side != "trl":
+            phases = {name: fmean(run.phases[name] for run in own) for name in own[0].phases}
+            wall = fmean(run.step_s for run in own)
+            row[side]["phases_s"] = phases | {"other": wall - sum(phases.values())}
+            row[side]["overhead"] = 1 - sum(phases.get(name, 0) for name in _COMPUTE) / wall
+    if "partial" in runs:
+        others = [side for side in runs if side != "partial"]
+        ours = row["partial"]["trained_per_s"]
+        row["partial_over"] = {side: ratio(ours, row[side]["trained_per_s"]) for side in others}
+    elif len(runs) == 2:
+        row["ratio"] = ratio(row["trl"]["step_s"], row["tp"]["step_s"])
     return row
+
+
+def ratio(above: Mapping[str, float], below: Mapping[str, float]) -> dict[str, float]:
+    """Of two spreads' medians, with the least and the most that any two runs give."""
+    extremes = {"min": above["min"] / below["max"], "max": above["max"] / below["min"]}
+    return {"median": above["median"] / below["median"], **extremes}
 
 
 def render(results: Mapping[str, Any]) -> str:
@@ -70,19 +87,27 @@ def render(results: Mapping[str, Any]) -> str:
     speeds = [["Work", "tp's steps per hour over TRL's", "Useful TFLOP a step"]]
     sides = [["Work", "Side", "Runs", "Seconds a step", "Start-up, s", "Peak GiB", "Of the product rate"]]
     sides[0] += ["Tokens a step", "First loss"]
-    phases = [["Work", "tp's seconds by phase", "Weight update, scoring and logging"]]
+    phases = [["Work", "Side", "Seconds by phase", "Weight update, scoring and logging"]]
+    tails = [["Work", "Side", "Trained tokens a second", "Partial over it", "Mean response", "A step's longest"]]
     for name, row in rows.items():
         speeds += [[name, _range(row["ratio"], " ×"), f"{row['useful_tflop']:.2f}"]] if "ratio" in row else []
-        sides += [[name, side, *_cells(row[side])] for side in ("tp", "trl") if side in row]
-        if ours := row.get("tp"):
-            listed = ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in ours["phases_s"].items())
-            phases.append([name, listed, f"{ours['overhead']:.1%}"])
+        sides += [[name, side, *_cells(row[side])] for side in SIDES if side in row]
+        for side in [side for side in SIDES if "phases_s" in row.get(side, ())]:
+            listed = ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in row[side]["phases_s"].items())
+            phases.append([name, side, listed, f"{row[side]['overhead']:.1%}"])
+        if "partial_over" in row:
+            tails += [[name, side, *_tail_cells(row, side)] for side in SIDES if side in row]
     heading = (
         f"{results['model']} in {machine['precision']} on {machine['name']}, where a large matrix product reaches "
         f"{machine['rate'] / 1e9:,.0f} GFLOP/s.\ntp {machine['tp']} as {results['profile']}; TRL {machine['trl']}. "
         "Medians, with the extremes in brackets."
     )
-    return "\n\n".join([heading, *(_table(table) for table in (speeds, sides, phases) if table[1:])])
+    return "\n\n".join([heading, *(_table(table) for table in (speeds, tails, sides, phases) if table[1:])])
+
+
+def _tail_cells(row: Mapping[str, Any], side: str) -> list[str]:
+    gain = _range(row["partial_over"][side], " ×") if side != "partial" else ""
+    return [_range(row[side]["trained_per_s"]), gain, f"{row[side]['new_tokens']:.0f}", f"{row[side]['longest']:.0f}"]
 
 
 def _cells(side: Mapping[str, Any]) -> list[str]:

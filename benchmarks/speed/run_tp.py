@@ -57,10 +57,13 @@ def measure(task: Task, folder: Path, profile: str, settings: Sequence[str]) -> 
         return fmean(row.get(name, 0) for row in timed)
 
     names = [name for name in timed[0] if name.startswith("perf/") and name.endswith("_s") and name != "perf/step_s"]
+    trained = sum(row.get("train/response_tokens", 0) for row in (first, *timed))
     return Run(
         **vars(watched),
         tokens=mean("perf/tokens"),
         first_loss=first["train/loss"],
         new_tokens=mean("train/response_length"),
+        trained_per_s=trained / (first["perf/step_s"] + watched.ends[-1] - watched.ends[0]),
+        longest=mean("train/longest_response"),
         phases={name.removeprefix("perf/").removesuffix("_s"): mean(name) for name in names},
     )

@@ -60,6 +60,7 @@ def arguments(task: Task, ranks: int, changes: Mapping[str, Any]) -> dict[str, A
         "disable_tqdm": True,
         **own[work.method],
         **FASTEST[task.device][work.method],
+        **({_MICRO_BATCH: 2} if work.long_tail and not on_gpu else {}),  # TRL sorts by length, and trims the padding
         **({"ddp_backend": "nccl" if on_gpu else "gloo", "ddp_find_unused_parameters": False} if ranks > 1 else {}),
         **changes,
     }
@@ -87,11 +88,15 @@ def measure(task: Task, folder: Path, ranks: int, changes: Mapping[str, Any]) ->
         env["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[:ranks])
     watched = watch(command, folder, "steps.jsonl", env, task.device == "cuda")
     first, *timed = map(json.loads, (folder / "steps.jsonl").read_text().splitlines())
+    new_tokens = fmean(row.get("completions/mean_length", 0) for row in timed)
+    trained = new_tokens * task.work.batch * task.work.samples * len(timed)
     return Run(
         **vars(watched),
         tokens=(timed[-1]["num_tokens"] - first["num_tokens"]) / len(timed),
         first_loss=first["loss"],
-        new_tokens=fmean(row.get("completions/mean_length", 0) for row in timed),
+        new_tokens=new_tokens,
+        trained_per_s=trained / (watched.ends[-1] - watched.ends[0]),
+        longest=fmean(row.get("completions/max_length", 0) for row in timed),
     )
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -27,19 +28,27 @@ class Work:
     length: int = 1024
     learning_rate: float = 1e-6
     weight_decay: float = 0.01
+    long_tail: bool = False
+    """Responses end by themselves, so sides are compared by tokens. tp also runs with partial rollouts."""
 
 
+_BRIEF = "\nAnswer in one sentence."
+"""With a long tail it follows three questions of four, which then stand for the easy ones."""
+# The weights hardly move, so whole and partial rollouts sample the same responses.
+_LONG_TAIL: dict[str, Any] = {"long_tail": True, "learning_rate": 1e-12}
 MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": "Qwen/Qwen2.5-1.5B-Instruct"}
 TABLE = {
     "cpu": [
         Work("grpo", "grpo", batch=4, steps=3, repeats=3, samples=8, new_tokens=64),
         Work("grpo-kl", "grpo", batch=4, steps=3, repeats=3, samples=8, new_tokens=64, kl=0.01),
+        Work("grpo-tail", "grpo", batch=2, steps=12, repeats=3, samples=4, new_tokens=768, **_LONG_TAIL),
         Work("dpo", "dpo", batch=8, steps=3, repeats=3, kl=0.1),
         Work("sft", "sft", batch=16, steps=3, repeats=3),
     ],
     "cuda": [
         Work("grpo", "grpo", batch=32, steps=6, repeats=3, samples=8, new_tokens=512),
         Work("grpo-kl", "grpo", batch=32, steps=6, repeats=3, samples=8, new_tokens=512, kl=0.01),
+        Work("grpo-tail", "grpo", batch=32, steps=12, repeats=3, samples=8, new_tokens=768, **_LONG_TAIL),
         Work("dpo", "dpo", batch=128, steps=8, repeats=3, kl=0.1),
         Work("sft", "sft", batch=128, steps=8, repeats=3),
     ],
@@ -58,7 +67,9 @@ class Task:
 
 def write_rows(work: Work, source: Path | None, file: Path) -> None:
     """The first rows, as conversations. Each step's are in order of length, which leaves TRL the least padding."""
-    rows, wanted = [_row(work.method, record) for record in _records(source)], work.steps * work.batch
+    instructions = cycle(["", _BRIEF, _BRIEF, _BRIEF] if work.long_tail else [""])
+    rows = [_row(work.method, record, next(instructions)) for record in _records(source)]
+    wanted = work.steps * work.batch
     if len(rows) < wanted:
         raise SystemExit(f"{work.name} needs {wanted} rows, and {source or 'GSM8K'} has {len(rows)}; lower --steps")
     steps = [sorted(rows[at : at + work.batch], key=_characters) for at in range(0, wanted, work.batch)]
@@ -77,11 +88,11 @@ def _records(source: Path | None) -> list[dict[str, str]]:
     return json.loads(text) if text.lstrip().startswith("[") else list(map(json.loads, text.strip().split("\n")))
 
 
-def _row(method: str, record: dict[str, str]) -> dict[str, Any]:
+def _row(method: str, record: dict[str, str], instruction: str) -> dict[str, Any]:
     prompt = record["question"] if method == "grpo" else f"{record['instruction']}\n\n{record['input']}".strip()
     replies = {"grpo": {}, "sft": {"completion": "output"}, "dpo": {"chosen": "chosen", "rejected": "rejected"}}[method]
     row = {name: [{"role": "assistant", "content": record[column]}] for name, column in replies.items()}
-    return {"prompt": [{"role": "user", "content": prompt}], **row}
+    return {"prompt": [{"role": "user", "content": prompt + instruction}], **row}
 
 
 def _characters(row: dict[str, Any]) -> int:

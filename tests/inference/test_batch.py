@@ -39,7 +39,9 @@ def variants(folder, config):
     return found | {"stopped": sample(batch, seed=seed), "stopped across a pause": sample(batch, (at,), seed)}
 
 
-@pytest.fixture(scope="module", params=[{}, {"max_num_batched_tokens": 8, "max_num_seqs": 4}], ids=["at once", "chunks"])
+@pytest.fixture(
+    scope="module", params=[{}, {"max_num_batched_tokens": 8, "max_num_seqs": 4}], ids=["at once", "chunks"]
+)
 def found(request, ranks, tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("batch")
     config = grpo_config(folder, tiny_model, policy={"generation": {"vllm_kwargs": request.param}})

@@ -51,6 +51,11 @@ def plant(after_updates, rank=None):
     return updates
 
 
+def planted(after_updates, run, *arguments):
+    plant(after_updates)
+    return run(*arguments)
+
+
 def planted_in_a_fast_pool(after_updates, run, *arguments):
     """The pool ends each batch before the next weights come, so no token after the first step is fresh."""
     from tp.inference.pool import PoolSampler
@@ -62,8 +67,7 @@ def planted_in_a_fast_pool(after_updates, run, *arguments):
         push(sampler)
 
     PoolSampler._push = after_the_batch
-    plant(after_updates)
-    return run(*arguments)
+    return planted(after_updates, run, *arguments)
 
 
 def with_a_wrong_weight(after_updates, rank, run, *arguments):

@@ -141,7 +141,8 @@ def test_a_synchronous_run_that_is_saved_in_a_rollout_takes_the_unbroken_runs_st
 
 def test_a_warning_in_a_validation_saves_its_step(ranks, tiny_model, tmp_path):
     config = uneven_config(tmp_path, tiny_model, grpo={"max_num_steps": 2, "val_period": 1})
-    assert all(ranks(1, disturbed, "warned", 2, 1, run := tmp_path / "run", config))
+    run = tmp_path / "run"
+    assert all(ranks(1, disturbed, "warned", 2, 1, run, config))
     assert Checkpoints(run).latest().step == 1
     assert column(run, "val/accuracy") == []
     ranks(1, run_method, "grpo", run, config)
@@ -150,7 +151,8 @@ def test_a_warning_in_a_validation_saves_its_step(ranks, tiny_model, tmp_path):
 
 def test_tokens_that_a_resumed_run_may_not_use_are_counted_and_their_prompts_kept(ranks, tiny_model, tmp_path):
     config = uneven_config(tmp_path, tiny_model, grpo=PARTIAL)
-    assert all(ranks(1, disturbed, "warned", 2, 1, run := tmp_path / "run", config))
+    run = tmp_path / "run"
+    assert all(ranks(1, disturbed, "warned", 2, 1, run, config))
     step = Checkpoints(run).latest().step
     ranks(1, run_method, "grpo", run, merged(config, {"grpo": {"partial_rollouts": {"enabled": False}}}))
     assert_each_prompt_once(run)
@@ -177,7 +179,8 @@ def test_episodes_pause_and_are_played_again_from_a_checkpoint(ranks, tiny_model
     loop = LOOP | PARTIAL | {"val_period": 2}
     config = episodes_config(tmp_path, tiny_model, {"turns": 2}, data=True, grpo=loop, checkpointing={"enabled": True})
     config = merged(config, {"policy": {"generation": UNEVEN["generation"] | {"max_new_tokens": 20}}})
-    assert all(ranks(1, disturbed, "warned", 2, 2, run := tmp_path / "run", config))
+    run = tmp_path / "run"
+    assert all(ranks(1, disturbed, "warned", 2, 2, run, config))
     assert saved_responses(run)
     ranks(2, run_method, "grpo", run, config)
     assert sorted(Counter(str(one["prompt"]) for one in trained(run)).values()) == [2] * len(SUMS)

@@ -42,14 +42,15 @@ def token_metrics(step: int, sampled: Sequence[Group], trained: Sequence[Group],
     ages = [step - 1 - np.asarray(trace.versions) for episode in episodes for trace in episode.traces[0]]
     kept = sum(map(len, ages))
     discarded += sum(episode.tokens for group in sampled for episode in group.episodes) - kept
-    ours = (kept, discarded, sum(int(age.sum()) for age in ages), max((int(age.max()) for age in ages), default=0))
-    tokens, discards, total_ages, oldest = zip(*world.gather(ours), strict=True)
-    return {
-        "response_tokens": sum(tokens),
-        "discarded_tokens": sum(discards),
-        "token_age": sum(total_ages) / max(1, sum(tokens)),
-        "trajectory_age": max(oldest),
+    sums = {"response_tokens": kept, "discarded_tokens": discarded, "token_age": sum(int(age.sum()) for age in ages)}
+    greatest = {
+        "trajectory_age": max((int(age.max()) for age in ages), default=0),
+        "longest_response": max((episode.tokens for episode in episodes), default=0),
     }
+    everyones = world.gather(sums | greatest)
+    metrics: dict[str, float] = {name: sum(theirs[name] for theirs in everyones) for name in sums}
+    metrics["token_age"] /= max(1, metrics["response_tokens"])
+    return metrics | {name: max(theirs[name] for theirs in everyones) for name in greatest}
 
 
 def _log_failures(step: int, groups: Sequence[Group], split: str) -> None:
