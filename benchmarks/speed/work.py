@@ -32,7 +32,7 @@ class Work:
     """Responses end by themselves, so sides are compared by tokens. tp also runs with partial rollouts."""
 
 
-_BRIEF = "\nAnswer in one sentence."
+BRIEF = "\nAnswer in one sentence."
 """With a long tail it follows three questions of four, which then stand for the easy ones."""
 # The weights hardly move, so whole and partial rollouts sample the same responses.
 _LONG_TAIL: dict[str, Any] = {"long_tail": True, "learning_rate": 1e-12}
@@ -67,7 +67,7 @@ class Task:
 
 def write_rows(work: Work, source: Path | None, file: Path) -> None:
     """The first rows, as conversations. Each step's are in order of length, which leaves TRL the least padding."""
-    instructions = cycle(["", _BRIEF, _BRIEF, _BRIEF] if work.long_tail else [""])
+    instructions = cycle(["", BRIEF, BRIEF, BRIEF] if work.long_tail else [""])
     rows = [_row(work.method, record, next(instructions)) for record in _records(source)]
     wanted = work.steps * work.batch
     if len(rows) < wanted:
