@@ -122,3 +122,16 @@ def test_bounds_are_warned_of_where_the_profile_makes_the_run_float32(experiment
     experiment()
     said = tp("validate", "x", "--profile", profile, "-s", f"{HIGH}=5").err
     assert ("the correction is off here" in said) is warned
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["grpo.partial_rollouts.oversampling=5"], "lower it to 4"),
+        (["loss_fn.use_importance_sampling_correction=false"], "grpo.partial_rollouts trains on samples of older"),
+        (["grpo.async_grpo={enabled: true, max_trajectory_age_steps: 4}"], "is below async_grpo"),
+    ],
+)
+def test_partial_rollouts_refuse_what_would_break_their_bound(experiment, settings, message):
+    with pytest.raises(InputError, match=message):
+        resolve(experiment(), overrides=["grpo.partial_rollouts.enabled=true", *settings])

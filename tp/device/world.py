@@ -127,7 +127,9 @@ def exchange(outgoing: Mapping[int, _T]) -> dict[int, _T]:
     pickled = {key: pickle.dumps(value) for key, value in distinct.items()}
     messages = [pickled[id(leaving[to])] if to in leaving else b"" for to in range(size())]
     sent = [len(message) for message in messages]
-    lengths = [row[rank()] for row in gather(sent)]
+    incoming_lengths = torch.empty(size(), dtype=torch.long)
+    dist.all_to_all_single(incoming_lengths, torch.tensor(sent), group=everyone())
+    lengths = incoming_lengths.tolist()
     received = torch.empty(sum(lengths), dtype=torch.uint8)
     buffer = torch.frombuffer(bytearray().join([*messages, b"\0"]), dtype=torch.uint8)
     dist.all_to_all_single(received, buffer[:-1], lengths, sent, everyone())  # frombuffer refuses to be empty

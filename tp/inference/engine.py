@@ -93,7 +93,7 @@ class Engine:
         self._scratch = tempfile.TemporaryDirectory(prefix="tp-adapter-")
 
     def ready(self, policy: WeightSource) -> None:
-        """Wakes the engine with the policy's current weights and an empty prefix cache."""
+        """Wakes the engine with the policy's current weights and an empty prefix cache. It must have no request."""
         woke = self._colocation.take(self, self._sleep)
         if woke:
             self._llm.wake_up(tags=["weights"])
@@ -108,7 +108,7 @@ class Engine:
                 torch.cuda.empty_cache()
             self._llm.wake_up()  # the KV cache comes last, when the gathered weights are freed
         # Also with unchanged weights: what is cached decides the last bits, and a resumed run must repeat them.
-        if not self._llm.reset_prefix_cache(reset_running_requests=self.core.has_unfinished_requests()):
+        if not self._llm.reset_prefix_cache():
             raise JobError("vLLM kept its prefix cache, which holds the old weights' values; please report this")
 
     def lora(self, weights: Weights) -> Any:

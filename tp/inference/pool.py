@@ -81,7 +81,7 @@ class PoolSampler(Sampler):
 
     def _push(self) -> None:
         """An engine that is at work takes it between two of its rounds."""
-        base = self._pushed is None or not self._adapted
+        base = self._pushed is None or (not self._adapted and self._pushed[0] != self.policy.updates)
         if world.rank() == 0:
             self._command(Push(self.policy.updates, self.version, self._adapted, base))
         world.await_others(self.clock.beat)  # here, and not in an NCCL call that would time out

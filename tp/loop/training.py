@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -21,13 +20,9 @@ from tp.device.rate import peak_rate
 from tp.device.weight_sync import WeightSyncGroup
 from tp.envs.tasks import blank_data
 from tp.errors import InputError, Interrupted
-from tp.inference.batch import ContinuousBatch
-from tp.inference.engine import Engine, EngineSetup
 from tp.inference.inbox import Scoring
 from tp.inference.letters import StreamPlan
-from tp.inference.limits import Limits
-from tp.inference.pool import PoolSampler, Start, start_pool
-from tp.inference.sampler import LocalSampler, RolloutPaused, Sampler, mail_prefix
+from tp.inference.sampler import RolloutPaused, Sampler
 from tp.loop.agreement import Agreement, Tolerance
 from tp.loop.config import LoopConfig, SampledPolicyConfig
 from tp.loop.data_loader import DataLoader, DataStream, EncodedRow
@@ -36,6 +31,7 @@ from tp.loop.group_stream import GroupStream, Label, Prompt
 from tp.loop.models import model_folders
 from tp.loop.performance import PerformanceMetrics
 from tp.loop.placing import plan_here, require_room_for_reference
+from tp.loop.sampling import start_with_sampler
 from tp.loop.saving import RestoreData, SaveData, Saver
 from tp.loop.undeclared import UndeclaredMethod, as_method
 from tp.models.faults import require_faithful
@@ -74,7 +70,7 @@ class Training:
         requirements = replace(declared, loop=loop or declared.loop, reference=reference or declared.reference)
         self._job = job
         self._method = method
-        self._samples = isinstance(method.policy, SampledPolicyConfig)
+        self._has_sampler = isinstance(method.policy, SampledPolicyConfig)
         self._loop = requirements.loop
         self.step = 0
         """The step that is being taken, from 1, or the one that is being validated."""
@@ -122,7 +118,10 @@ class Training:
             clock=self.clock,
         )
         if isinstance(policy, SampledPolicyConfig):
-            self._start_with_sampler(setup, policy, folders["policy"], sync_group)
+            self.trainer, self.sampler = start_with_sampler(job, setup, self.tokenizer, folders["policy"], sync_group)
+            dropout = policy.lora_cfg.enabled and policy.lora_cfg.dropout > 0
+            tolerance = Tolerance(policy.generation, work.shape, dtype, self.state)
+            self.agreement = Agreement(self.trainer, tolerance, dropout=dropout)
         else:
             self.trainer = Trainer(setup)
 
@@ -133,36 +132,6 @@ class Training:
             self._data = (
                 open_data(data, self._job.context, seed=loop.seed) if data else blank_data(loop.max_val_samples)
             )
-
-    def _start_with_sampler(
-        self, setup: Setup, policy: SampledPolicyConfig, folder: Path, sync_group: WeightSyncGroup | None
-    ) -> None:
-        """vLLM starts first, since it insists on finding its share of a GPU free."""
-        generation = policy.generation
-        engine_setup = EngineSetup(
-            model=folder,
-            tokenizer=self.tokenizer.folder,
-            shape=setup.shape,
-            generation=generation,
-            length=policy.max_total_sequence_length,
-            device=setup.device,
-            dtype=world.precision(policy.precision, setup.device),
-            adapter=policy.lora_cfg.adapter(setup.shape),
-        )
-        setup = replace(setup, temperature=generation.temperature, offload=generation.offload_optimizer)
-        limits = Limits(self.tokenizer, generation, engine_setup.length, self._job.beat)
-        if sync_group:
-            start = Start(engine_setup, (policy.tokenizer, policy.model_name, self._job.context), mail_prefix())
-            start_pool(sync_group, start)
-            self.trainer = Trainer(setup)
-            self.sampler = PoolSampler(self.trainer, limits, self.clock, sync_group, start)
-        else:
-            batch = ContinuousBatch(Engine(engine_setup, setup.colocation), self.tokenizer, generation, world.rank())
-            self.trainer = Trainer(setup)
-            self.sampler = LocalSampler(self.trainer, limits, self.clock, batch)
-        dropout = policy.lora_cfg.enabled and policy.lora_cfg.dropout > 0
-        tolerance = Tolerance(generation, setup.shape, engine_setup.dtype, self.state)
-        self.agreement = Agreement(self.trainer, tolerance, dropout=dropout)
 
     def run(
         self,
@@ -311,19 +280,19 @@ class Training:
             own = {**work(), "lr": self.trainer.learning_rate}
         self._note_version()
         own.setdefault("dropped_rows", 0)
-        engines = self.sampler.take_usage() if self._samples else []
+        engines = self.sampler.take_usage() if self._has_sampler else []
         metrics = {f"train/{name}": value for name, value in own.items()} | self._performance.read(engines)
         self._job.log(self.step, metrics)
         return metrics
 
     def _note_version(self) -> None:
-        if self._samples:
+        if self._has_sampler:
             self.sampler.version = self.step
 
     def _validate(self, work: _Metrics) -> dict[str, float]:
         with self.clock.phase("validation"):
             own = dict(work())
-        if self._samples:
+        if self._has_sampler:
             self.sampler.take_usage()  # which is not the next step's
         own.setdefault("dropped_rows", 0)
         seconds = {"perf/validation_s": self.clock.read()["perf/validation_s"]}

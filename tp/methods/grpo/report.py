@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import fmean
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from tp.runs.job import Job
 def report(
     job: Job[GRPOConfig], tokenizer: ChatTokenizer, step: int, groups: Sequence[Group], split: str
 ) -> dict[str, float]:
-    """Keeps the first few episodes, and returns the means over all ranks."""
+    """Keeps the first few episodes. The first rank, which logs, gets the means over all ranks."""
     values: dict[str, list[float]] = defaultdict(list)
     shown: list[tuple[int, dict[str, object]]] = []
     most = job.config.grpo.samples_to_log
@@ -30,14 +31,16 @@ def report(
                 shown.append((group.prompt.number, {"split": split, **_texts(group, i, tokenizer, in_environment)}))
         if split == "train":
             values["all_equal_groups"].append(group.all_equal)
-    everyones = sorted((entry for theirs in world.to_first(shown) for entry in theirs), key=lambda entry: entry[0])
-    job.log_samples(step, [sample for _, sample in everyones[:most]])
+    everyones = world.to_first((shown, values))
+    in_order = sorted((entry for theirs, _ in everyones for entry in theirs), key=lambda entry: entry[0])
+    job.log_samples(step, [sample for _, sample in in_order[:most]])
     _log_failures(step, groups, split)
-    return world.means(values)
+    names = dict.fromkeys(name for _, theirs in everyones for name in theirs)
+    return {name: fmean(value for _, theirs in everyones for value in theirs.get(name, ())) for name in names}
 
 
 def token_metrics(step: int, sampled: Sequence[Group], trained: Sequence[Group], discarded: int) -> dict[str, float]:
-    """How old the tokens are that go to the trainer, and how many were sampled for nothing, over all ranks."""
+    """The age of the trained tokens, and how many were sampled for nothing. Only the first rank learns it."""
     episodes = [group.episodes[i] for group in trained for i in group.rewards]
     ages = [step - 1 - np.asarray(trace.versions) for episode in episodes for trace in episode.traces[0]]
     kept = sum(map(len, ages))
@@ -47,7 +50,8 @@ def token_metrics(step: int, sampled: Sequence[Group], trained: Sequence[Group],
         "trajectory_age": max((int(age.max()) for age in ages), default=0),
         "longest_response": max((episode.tokens for episode in episodes), default=0),
     }
-    everyones = world.gather(sums | greatest)
+    if not (everyones := world.to_first(sums | greatest)):
+        return {}
     metrics: dict[str, float] = {name: sum(theirs[name] for theirs in everyones) for name in sums}
     metrics["token_age"] /= max(1, metrics["response_tokens"])
     return metrics | {name: max(theirs[name] for theirs in everyones) for name in greatest}
