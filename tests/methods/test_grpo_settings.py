@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tp.config.schema import Section
+from tp.errors import InputError
 from tp.extend.recipe import Recipe
 from tp.lab.lab import Lab
 from tp.lab.lock import LOCK_FILE, Lock
