@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from tests.methods.test_grpo_episodes import TP2, episodes_config
-from tests.support.jobs import SUMS, grpo_config, merged, run_method
+from tests.support.jobs import SUMS, grpo_config, merged, run_method, saved_responses
 from tests.support.pool import run_with_pool
 from tp.errors import Interrupted
 from tp.runs.checkpoints import Checkpoints
@@ -62,15 +62,6 @@ def disturbed(how, step, engine_steps, folder, config, pool=False):
     except (Interrupted, KeyboardInterrupt):
         return True
     return False
-
-
-def saved_responses(run):
-    from tp.loop import saved_rollouts
-
-    latest = Checkpoints(run).latest()
-    assert not latest.faults()
-    groups = [group for file in latest.state["data"]["rollouts"] for group in saved_rollouts.read(latest.path / file)]
-    return [one for group in groups for progress in group.progress.values() for one in progress.values()]
 
 
 def noting_samples(folder, config):

@@ -3,14 +3,17 @@
 import json
 import os
 import signal
+import time
+from contextlib import suppress
 from pkgutil import resolve_name
 
 import pytest
 
 from tests.fixtures.models import load_model, save_model
 from tests.support.games import run_selfplay, selfplay_config
-from tests.support.jobs import make_job
+from tests.support.jobs import make_job, merged, saved_responses
 from tests.support.pool import run_with_pool
+from tp.runs.checkpoints import Checkpoints
 from tp.runs.metrics import read_metrics, read_samples
 
 pytestmark = pytest.mark.slow
@@ -66,6 +69,81 @@ def test_a_killed_run_resumes_exactly_and_another_run_continues_it(ranks, tiny_m
     saved = json.loads((tmp_path / "unbroken/checkpoints/step_2/selfplay.json").read_bytes())
     assert sum(saved["buffer_parts"]) and len(saved["states"]["final.role_advantage RoleAdvantage"]) == 2
     assert len({one["mu"] for one in saved["ladder"]["rated"]}) > 1
+
+
+def _warned(folder, config, step, engine_steps, pool):
+    """That many engine steps after the trainer has taken that step."""
+    from tp.errors import Interrupted
+    from tp.inference import sampler
+    from tp.inference.batch import ContinuousBatch
+    from tp.runs.job import Job
+
+    real, taken = ContinuousBatch.step, []
+    sampler._SECONDS_BETWEEN_LOOKS = 0
+    warning = folder.with_name("warning")
+    warning.unlink(missing_ok=True)
+
+    def counted(batch):
+        taken.extend([None] * (folder / f"outputs/default/iteration-{step}").exists())
+        if len(taken) == engine_steps:
+            warning.touch()
+        time.sleep(0.05 * warning.exists())
+        return real(batch)
+
+    ContinuousBatch.step = counted
+    Job.stop_requested = lambda self: warning.exists()
+    with suppress(Interrupted):
+        run_with_pool(1, "reinforce", folder, config) if pool else run_selfplay(folder, config)
+
+
+def _noting_resumed_replies(folder, config):
+    """The tokens with which replies come to vLLM."""
+    from tp.inference.batch import ContinuousBatch
+
+    real, begun = ContinuousBatch.change, []
+
+    def noted(batch, update):
+        begun.extend(list(one.begun.ids) for one in update.adds.values() if one.begun.ids)
+        real(batch, update)
+
+    ContinuousBatch.change = noted
+    run_selfplay(folder, config)
+    return begun
+
+
+def _long_games(folder, model, **changes):
+    game = {"options": {"rounds": 2, "fresh": False}, "invalid_move_loses": False}
+    learner = {"max_generation_len": 12, "local_batch_size": 12}  # the first round has two games of 48 engine steps
+    base = {"training_iterations": 2, "evaluation_every_iterations": 0, "learner": learner}
+    return selfplay_config(folder, model, game, **merged(base | {"collection_workers": 2}, changes))
+
+
+@pytest.mark.parametrize(
+    ("step", "engine_steps"), [(1, 16), (0, 64)], ids=["into the step's checkpoint", "in a second round of games"]
+)
+def test_a_warning_saves_the_games_in_flight(ranks, tiny_model, tmp_path, step, engine_steps):
+    def outcome(name):
+        rows = read_metrics(tmp_path / name)
+        return {(row["step"], key): value for row in rows for key, value in row.items() if key.startswith("train/")}
+
+    config = _long_games(tmp_path, tiny_model, checkpointing={"save_period": 1})
+    ranks(1, run_selfplay, tmp_path / "unbroken", config)
+    ranks(1, _warned, run := tmp_path / "warned", config, step, engine_steps, False)
+    assert Checkpoints(run).latest().step == step
+    saved = saved_responses(run)
+    assert {one.paused for one in saved if one.ids} == {True, False}
+    [begun] = ranks(1, _noting_resumed_replies, run, config)
+    assert sorted(begun) == sorted(list(one.ids) for one in saved if one.paused and one.ids)
+    assert outcome("warned") == pytest.approx(outcome("unbroken"), abs=1e-5)
+
+
+def test_a_pools_games_are_saved_too_and_go_on_on_other_ranks(ranks, tiny_model, tmp_path):
+    config = _long_games(tmp_path, tiny_model, learner={"num_gpus": 1})
+    ranks(2, _warned, run := tmp_path / "run", config, 1, 3, True)
+    paused = [list(one.ids) for one in saved_responses(run) if one.paused and one.ids]
+    assert paused
+    begun = ranks(2, _noting_resumed_replies, run, merged(config, {"learner": {"num_gpus": None}}))
+    assert sorted(ids for theirs in begun for ids in theirs) == sorted(paused)
 
 
 def test_with_a_rollout_pool_the_next_games_are_played_while_it_trains(ranks, tiny_model, tmp_path):

@@ -70,3 +70,13 @@ def grpo_config(folder, model, **changes):
         "checkpointing": {"enabled": False},
     }
     return merged(config, changes)
+
+
+def saved_responses(run):
+    from tp.loop import saved_rollouts
+    from tp.runs.checkpoints import Checkpoints
+
+    latest = Checkpoints(run).latest()
+    assert not latest.faults()
+    groups = [group for file in latest.state["data"]["rollouts"] for group in saved_rollouts.read(latest.path / file)]
+    return [one for group in groups for progress in group.progress.values() for one in progress.values()]

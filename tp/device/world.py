@@ -108,10 +108,32 @@ def gather(value: _T, group: Any = None) -> list[_T]:
     """Every rank's value, on every rank. A thread that writes a checkpoint gives its own ``group``."""
     if simulated():
         return [value if other == rank() else type(value)() for other in range(size())]
-    values: list[Any] = [value] * size()
-    if size() > 1:
-        dist.all_gather_object(values, value, group or everyone())
-    return values
+    if size() == 1:
+        return [value]
+    box = [_collect(value, group or everyone())]
+    dist.broadcast_object_list(box, 0, group or everyone())
+    return [pickle.loads(message) for message in box[0]]
+
+
+def anyone(condition: bool) -> bool:
+    """Whether it holds on any rank."""
+    return any(gather(condition))
+
+
+def _collect(value: object, group: Any) -> list[bytes]:
+    """All ranks' values on the first, pickled. They go up a binary tree, where gloo's all-gather goes round a ring."""
+    messages = [pickle.dumps(value)]
+    distance = 1
+    while distance < size():
+        if rank() % (2 * distance):
+            dist.send_object_list([messages], rank() - distance, group)
+            return []
+        if rank() + distance < size():
+            box: list[Any] = [None]
+            dist.recv_object_list(box, rank() + distance, group)
+            messages += box[0]
+        distance *= 2
+    return messages
 
 
 def exchange(outgoing: Mapping[int, _T]) -> dict[int, _T]:
@@ -143,9 +165,7 @@ def to_first(value: _T) -> list[_T]:
     """Every rank's value, on the first rank. The others get an empty list."""
     if size() == 1 or simulated():
         return [value]
-    values: list[Any] | None = [None] * size() if rank() == 0 else None
-    dist.gather_object(value, values, 0, everyone())
-    return values or []
+    return [pickle.loads(message) for message in _collect(value, everyone())]
 
 
 def from_first(value: _T, count: int) -> _T:

@@ -173,7 +173,7 @@ class LiveEpisodes:
         episode = self._episodes[key]
         self._withdraw(episode)  # one whose time is up may still be waiting for a reply
         del self._episodes[key]
-        for_checkpoints = episode.progress if episode.plan.size else {}
+        for_checkpoints = {} if episode.plan.validation else episode.progress
         return episode.assignment.owner, Played(key, result, for_checkpoints, tokens_in(episode.unused))
 
     def _withdraw(self, episode: _Episode) -> None:

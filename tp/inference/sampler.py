@@ -163,6 +163,8 @@ class Stream:
         self._offers: list[Offer] = []
         self._is_known = False
         """To the scheduler."""
+        self._is_asked = False
+        """For a batch that has not been waited for."""
 
     def offer(self, group: GroupRequest, saved: dict[int, Progress] | None = None) -> None:
         """The scheduler learns of it with the next `ask`. ``saved`` is what `progress` gave for it."""
@@ -189,16 +191,27 @@ class Stream:
             sampler._mail.send(letters.SCHEDULER, demand)
         self._offers = []
         self._is_known = True
+        self._is_asked = True
 
     def wait(self) -> Batch:
         """All ranks' groups."""
         with self._sampler.clock.phase("sample"):
             batch = self._sampler._await(self._number)
+        self._is_asked = False
         if not self.plan.overlaps:
             self._inbox.unwatch(self._number)
         if batch is None:
             raise RolloutPaused
         return batch
+
+    def interrupt(self) -> None:
+        """In place of `wait`, where the job stops. `progress` then has all that was sampled."""
+        if not self._is_asked:
+            return
+        if world.rank() == 0:
+            self._sampler._mail.send(letters.SCHEDULER, Interrupt(self._number))
+        self._sampler._await(self._number)
+        self._is_asked = False
 
     def owns(self, number: int) -> bool:
         return (self._number, number) in self._inbox.groups

@@ -174,7 +174,8 @@ class Scheduler:
         """Ends the demand that is being met, or else deals what there is room for."""
         if self._served is not None:
             batch = self._streams[self._served].quota.take()
-            if batch or self._served in self._interrupted:
+            owed = [self._served, *(demand.stream for demand in self._demands)]
+            if batch or self._interrupted.intersection(owed):
                 self._close(self._served, batch)
                 return
         self._deal()

@@ -69,7 +69,7 @@ class EndOfStep:
         if urgent and not last:
             if saving.enabled:  # or else stopping early would gain nothing
                 self._stop_unless_fits("step")
-            if _on_any_rank(self.job.stop_requested()):
+            if world.anyone(self.job.stop_requested()):
                 raise Interrupted
 
     def interrupt(self, step: int, save_data: SaveData) -> NoReturn:
@@ -99,15 +99,11 @@ class EndOfStep:
 
     def _at_risk(self, work: Work, guess: float = 0.0) -> bool:
         """Whether the job might end before that work does."""
-        return _on_any_rank(self.job.stop_requested() or not self.job._time_limit.is_safe(work, guess))
+        return world.anyone(self.job.stop_requested() or not self.job._time_limit.is_safe(work, guess))
 
     def _stop_unless_fits(self, work: Work) -> None:
         fits = self.job._time_limit.fits(work)
         if not fits:
             self.job._halt_for_time()
-        if _on_any_rank(not fits):
+        if world.anyone(not fits):
             raise Interrupted
-
-
-def _on_any_rank(condition: bool) -> bool:
-    return any(world.gather(condition))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -99,30 +98,16 @@ class GroupStream(Generic[_G]):
         self._stream.close()
 
     def save(self, checkpoint: Path) -> Mapping[str, Any]:
-        """A checkpoint that is there already gets new files beside those that it has, which someone may be reading."""
         groups = [SavedGroup(own.label.prompt.number, own.label.batch, own.progress) for own in self._stream.progress()]
-        names = (f"rollouts-{number}" for number in count(1))
-        folder = world.from_first(next(name for name in names if not (checkpoint / name).exists()), world.size())
-        file = f"{folder}/rank-{world.rank()}.safetensors" if groups else None
-        failure = None
-        try:
-            if file:
-                (checkpoint / folder).mkdir(exist_ok=True)
-                saved_rollouts.write(checkpoint / file, groups)
-        except OSError as error:
-            failure = error
-        files, failures = zip(*world.gather((file, failure)), strict=True)
-        if failure := next(filter(None, failures), None):
-            raise failure
-        return self._loader.state() | {"batches": self._batches, "rollouts": [*filter(None, files)]}
+        files = saved_rollouts.write_shares(checkpoint, saved_rollouts.new_folder(checkpoint), groups)
+        return self._loader.state() | {"batches": self._batches, "rollouts": files}
 
     def restore(self, saved: Mapping[str, Any], checkpoint: Path) -> None:
         """On any number of ranks."""
         step = step_of(checkpoint)
         self._loader.restore(saved, checkpoint)
         self._batches = saved.get("batches", step)  # a checkpoint of tp 0.1 holds no groups
-        files = saved.get("rollouts", [])[world.rank() :: world.size()]
-        groups = [group for file in files for group in saved_rollouts.read(checkpoint / file)]
+        groups = saved_rollouts.read_share(checkpoint, saved.get("rollouts", []))
         began = [(oldest_version(group.progress), group.number) for group in groups]
         fresh_enough = self._fresh_enough([pair for theirs in world.gather(began) for pair in theirs], step)
         offered = too_long = 0

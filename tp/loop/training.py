@@ -196,18 +196,14 @@ class Training:
         stream: GroupStream[Any] = GroupStream(self.sampler, loader, plan, entries, scoring, last_step)
         validation = partial(self._validate_on, held_out, validate) if held_out else None
         end_of_step, resumed = self._resume(stream.restore, validation, stream.size, 0)
-        end_of_step.pausing = pausing = partial(self.sampler.pausing, self._must_pause)
         total = min(last_step, loader.steps(stream.size))
-        with self._sampling(), closing(stream):
+        with self._sampling(end_of_step), closing(stream):
             self._begin(end_of_step, resumed, total)
             more = stream.read_ahead()
             while more:
-                try:
-                    with self._job._time_limit.timing("step"), pausing():
-                        metrics = self._step(lambda: {**step(stream), "dropped_rows": loader.dropped}, total)
-                        more = stream.read_ahead()
-                except RolloutPaused:
-                    end_of_step.interrupt(self.step - 1, stream.save)
+                with self._pausable_step(end_of_step, stream.save):
+                    metrics = self._step(lambda: {**step(stream), "dropped_rows": loader.dropped}, total)
+                    more = stream.read_ahead()
                 end_of_step.conclude(self.step, metrics, stream.save, last=not more)
         self._say_dropped(loader.dropped)
 
@@ -216,8 +212,17 @@ class Training:
         return self._method.checkpointing.enabled and self._job._must_stop_at_once()
 
     @contextmanager
-    def _sampling(self) -> Iterator[None]:
+    def _pausable_step(self, end_of_step: EndOfStep, save: SaveData) -> Iterator[None]:
+        try:
+            with self._job._time_limit.timing("step"), end_of_step.pausing():
+                yield
+        except RolloutPaused:
+            end_of_step.interrupt(self.step - 1, save)
+
+    @contextmanager
+    def _sampling(self, end_of_step: EndOfStep) -> Iterator[None]:
         """A job that fails does not wait for its pool."""
+        end_of_step.pausing = partial(self.sampler.pausing, self._must_pause)
         try:
             yield
         except Interrupted:
@@ -235,10 +240,10 @@ class Training:
         """As `run_on`, for a method that makes its own samples, ``size`` a step, and saves those that it holds."""
         end_of_step, resumed = self._resume(restore, validate, size, start)
         total = self._loop.max_num_steps
-        with self._sampling():
+        with self._sampling(end_of_step):
             self._begin(end_of_step, resumed, total)
             while self.step < total:
-                with self._job._time_limit.timing("step"):
+                with self._pausable_step(end_of_step, save):
                     metrics = self._step(step, total)
                 end_of_step.conclude(self.step, metrics, save, last=self.step == total)
 

@@ -158,7 +158,7 @@ def _score(
             unscored.update(sample["error"] for sample, numbers in group if "reward" not in numbers)
             for name, value in (item for _, numbers in group for item in numbers.items()):
                 values[name].append(value)
-        if any(world.gather(job.stop_requested())):
+        if world.anyone(job.stop_requested()):
             raise Interrupted
     if job.rank == 0:
         say_failures(step, split, "samples could not be scored, and are not correct", unscored, len(correct) * size)

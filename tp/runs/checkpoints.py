@@ -18,6 +18,8 @@ from tp.runs.holds import holders
 from tp.runs.log import say
 
 __all__ = ["Checkpoint", "Checkpoints"]
+ROLLOUTS = "rollouts-"
+"""Begins the name of each folder in a checkpoint that holds responses in flight."""
 
 
 class Checkpoints:
@@ -130,9 +132,10 @@ class Checkpoints:
         _check_ranking(checkpoint.metrics, checkpoint.state)
 
     def replace_data(self, step: int, data: Mapping[str, Any]) -> None:
-        """``data`` is where the run's data stands now. The files that it names under ``rollouts`` are in the folder."""
+        """``data`` is where the run's data stands now. Its new files are in the folder, under `ROLLOUTS`."""
         checkpoint = Checkpoint.read(self.path(step))
-        added = {name: read_digest(checkpoint.path / name) for name in data["rollouts"]}
+        names = [name for name in files_under(checkpoint.path) if name.startswith(ROLLOUTS)]
+        added = {name: read_digest(checkpoint.path / name) for name in names if name not in checkpoint.files}
         replace(checkpoint, state={**checkpoint.state, "data": data}, files={**checkpoint.files, **added}).write()
 
     def spare(self, keep: int) -> list[Checkpoint]:

@@ -1,6 +1,5 @@
 """The league as all ranks see it: the first decides, and every rank plays and keeps its share of the games."""
 
-import math
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -10,19 +9,19 @@ from typing import Any, TypeVar
 from tp.device import world
 from tp.envs.pool import EnvironmentPools
 from tp.errors import JobError
-from tp.inference.sampler import GroupRequest
+from tp.loop import saved_rollouts
 from tp.loop.failures import log_failures
+from tp.loop.saved_rollouts import SavedGroup
 from tp.loop.training import Training
 from tp.methods.reinforce import report, storage
-from tp.methods.reinforce.components import ActionSamplerConfig, named
 from tp.methods.reinforce.config import ReinforceConfig
+from tp.methods.reinforce.games import Games, SavedGames, owner, plan_games
 from tp.methods.reinforce.league import League
-from tp.methods.reinforce.match import Match, Referee
+from tp.methods.reinforce.match import Match
 from tp.methods.reinforce.opponents import WEIGHTS, adapter_folder
 from tp.methods.reinforce.result import Result
 from tp.methods.reinforce.start import adopt
 from tp.methods.reinforce.turn_store import TurnStore
-from tp.rollout.player import Rollout
 from tp.rollout.runner import Watch
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.job import Job
@@ -46,8 +45,9 @@ class Collector:
         training.sampler.limits.keep(EnvironmentPools, lambda: pools)
         self._watch = Watch("self-play")
         self._turn_store = TurnStore()
-        self._results: Callable[[], list[Result]] | None = None
-        """Of the games in flight."""
+        self._in_flight: Games | None = None
+        self._saved: SavedGames = {}
+        """Of this rank's share of the league's pending matches, while those are not in flight."""
 
     def begin(self) -> None:
         """Takes up ``checkpoint.policy``, unless the run has a checkpoint of its own by now."""
@@ -64,20 +64,19 @@ class Collector:
 
     def play_ahead(self) -> None:
         """Starts the games that the next batch lacks."""
-        if not self._results and (matches := self._ask(League.arrange)):
-            self._results = self._start(matches, validation=False)
+        if not self._in_flight and (matches := self._ask(League.arrange)):
+            self._in_flight = self._start(matches, validation=False)
+            self._saved = {}
 
     def fill(self) -> dict[str, float]:
         """Plays until the buffer holds a batch, and returns the games' metrics."""
-        played: list[Result] = []
         idle = 0
         lacking = self._ask(lambda league: league.lacking)
         self.play_ahead()
-        while self._results:
-            results = self._results()
-            self._results = None
+        while self._in_flight:
+            results = self._results(self._in_flight, validation=False)
+            self._in_flight = None
             before = lacking
-            played += results
             self._ask(partial(League.record, results=results, stub=self._turn_store.stub))
             lacking = self._ask(lambda league: league.lacking)
             made_progress = before == 0 or lacking < before
@@ -85,7 +84,7 @@ class Collector:
             if idle == _PATIENCE:
                 raise JobError("the buffer does not fill; check that the learner gets turns, and the buffer keeps them")
             self.play_ahead()
-        return self._report(played, "train")
+        return self._report(self._league.take_results() if self._league else [], "train")
 
     def batch(self) -> list[Turn]:
         """This rank's share of it."""
@@ -94,7 +93,7 @@ class Collector:
         return self._turn_store.distribute(turns)
 
     def evaluate(self) -> dict[str, float]:
-        results = self._start(self._ask(League.trials), validation=True)()
+        results = self._results(self._start(self._ask(League.trials), validation=True), validation=True)
         for result in results:
             if self._league and result.error is None:
                 self._league.opponent_pool.rate(result.match.players, result.rewards)
@@ -116,37 +115,24 @@ class Collector:
             answer: Any = question(self._league) if self._league else None
         return world.from_first(answer, world.size())
 
-    def _start(self, matches: Sequence[Match], *, validation: bool) -> Callable[[], list[Result]]:
-        """Returns what waits for the results. Only the first rank gets any."""
-        config = self._config
-        context = self._job.context
+    def _start(self, matches: Sequence[Match], *, validation: bool) -> Games:
         sampler = self._training.sampler
-        games = named(config.env_sampler.eval if validation else config.env_sampler.train)
-        rules = {name: (game, config.environment_of(game)) for name, game in games.items()}
-        voter = config.action_sampler if validation else ActionSamplerConfig()
-        engines = (self._job.samplers or world.size()) // sampler.limits.config.vllm_cfg.tensor_parallel_size
-        workers = math.ceil((config.evaluation_workers if validation else config.collection_workers) / engines)
-        reproducible = all(environment.reproducible for _, environment in rules.values())
-        referee = Referee(rules, voter, config.opponent_endpoint, context)
-        own = slice(world.rank(), None, world.size())
-        groups = [GroupRequest(number, [match]) for number, match in enumerate(matches)][own]
-        # Every player's adapter is a file, so the engines need none from the trainer.
-        rollout = Rollout(referee, self._pools, workers, reproducible, uses_policy=False)
-        future = sampler.submit(rollout, groups, validation=validation)
+        plan = plan_games(self._job, sampler, self._pools, validation=validation)
+        return Games(sampler, plan, matches, {} if validation else self._saved)
 
-        def results() -> list[Result]:
-            episodes = [episode for [episode] in future.result()]
-            if not validation:
-                self._watch.check(episodes)
-            games = zip(matches[own], episodes, [*report.shown(matches, config.games_to_log)][own], strict=True)
-            turn_store = None if validation else self._turn_store
-            ours = [Result.of(match, episode, turn_store, shown=shown) for match, episode, shown in games]
-            theirs = world.exchange({0: ours})
-            if not theirs:
-                return []
-            return [theirs[i % world.size()][i // world.size()] for i in range(len(matches))]
-
-        return results
+    def _results(self, games: Games, *, validation: bool) -> list[Result]:
+        """Waits for them. Only the first rank gets any."""
+        episodes = games.episodes()
+        if not validation:
+            self._watch.check(episodes)
+        shown = [*report.shown(games.matches, self._config.games_to_log)]
+        turn_store = None if validation else self._turn_store
+        ours = {
+            place: Result.of(games.matches[place], episode, turn_store, shown=shown[place])
+            for place, episode in zip(games.own, episodes, strict=True)
+        }
+        everyones = {place: result for theirs in world.to_first(ours) for place, result in theirs.items()}
+        return [everyones[place] for place in sorted(everyones)]
 
     def _report(self, results: Sequence[Result], split: str) -> dict[str, float]:
         self._job.log_samples(self._training.step, report.samples(results, split, self._config.games_to_log))
@@ -154,13 +140,25 @@ class Collector:
         return self._ask(lambda league: report.metrics(results) | league.opponent_pool.report())
 
     def save(self, checkpoint: Path) -> Mapping[str, Any]:
+        if self._in_flight and world.anyone(self._job.stop_requested()):
+            self._in_flight.interrupt()
+            self._saved = self._in_flight.progress()
+            self._in_flight = None
+        progress = self._in_flight.progress() if self._in_flight else self._saved
+        games_folder = saved_rollouts.new_folder(checkpoint)
+        league_folder = games_folder if storage.is_written(checkpoint) else "."
         league = self._league
         turns = self._turn_store.distribute(league.replay.buffer.turns if league else [])
-        storage.write(checkpoint, league.save(checkpoint) if league else None, turns)
-        return {}
+        storage.write(checkpoint / league_folder, league.save(checkpoint) if league else None, turns)
+        games = [SavedGroup(place, 0, sampled) for place, sampled in progress.items()]
+        return {"league": league_folder, "rollouts": saved_rollouts.write_shares(checkpoint, games_folder, games)}
 
     def restore(self, saved: Mapping[str, Any], checkpoint: Path) -> None:
-        state, turns = storage.read(checkpoint)
+        state, turns = storage.read(checkpoint / saved.get("league", "."))
         receipts = world.exchange({0: [*map(self._turn_store.deposit, turns)]})
         stubs = [self._turn_store.stub(receipt) for rank in sorted(receipts) for receipt in receipts[rank]]
         self._ask(lambda league: league.restore(state, stubs, checkpoint))
+        parcels: dict[int, list[SavedGroup]] = {}
+        for game in saved_rollouts.read_share(checkpoint, saved.get("rollouts", [])):
+            parcels.setdefault(owner(game.number), []).append(game)
+        self._saved = {game.number: game.progress for parcel in world.exchange(parcels).values() for game in parcel}

@@ -40,6 +40,7 @@ class League:
         self._games = {name: Game(name, one.num_players, one.options) for name, one in self._train.items()}
         self.pending: list[Match] = []
         """Matches that are arranged, and whose results are not in."""
+        self._unreported: list[Result] = []
         self._played = 0
         self._turns_per_game: float | None = None
 
@@ -68,9 +69,15 @@ class League:
                 self._model_sampler.update(match.players[seat].name, fmean(ours), rewards[seat])
             self.opponent_pool.rate(match.players, rewards)
             self.replay.add(result, [*map(stub, result.turns)], self._random("buffer", match.number))
+        self._unreported += [replace(result, turns=[]) for result in results]
         self._played += len(results)
         self._turns_per_game = fmean(len(result.turns) for result in results)
         self.pending = []
+
+    def take_results(self) -> list[Result]:
+        """Those that have been recorded since the last call."""
+        results, self._unreported = self._unreported, []
+        return results
 
     def batch(self, step: int) -> list[Turn]:
         return self.replay.take(self._config.batch_size, self._random("batch", step), jitter=self._job.rehearsal)
@@ -146,6 +153,7 @@ class League:
             "played": self._played,
             "turns_per_game": self._turns_per_game,
             "pending": [*map(asdict, self.pending)],
+            "unreported": [*map(asdict, self._unreported)],
             "ladder": self.opponent_pool.save(checkpoint),
             "states": {key: _storable(key, part.state) for key, part in self._stateful()},
         }
@@ -157,11 +165,14 @@ class League:
         for key, part in self._stateful():
             part.state = saved["states"].get(key, part.state)
         self.replay.buffer.turns[:] = turns
-        self.pending = [
-            Match(**match | {"players": tuple(self._own(Player(**player)) for player in match["players"])})
-            for match in saved["pending"]
-            if match["game"] in self._games
+        self.pending = [self._saved_match(match) for match in saved["pending"] if match["game"] in self._games]
+        self._unreported = [
+            Result(**result | {"match": self._saved_match(result["match"])}) for result in saved.get("unreported", [])
         ]
+
+    def _saved_match(self, saved: dict[str, Any]) -> Match:
+        players: Any = tuple(self._own(Player(**player)) for player in saved["players"])
+        return Match(**saved | {"players": players})
 
 
 def _folder(job: Job[ReinforceConfig]) -> Path:

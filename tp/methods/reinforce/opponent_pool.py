@@ -82,7 +82,8 @@ class OpponentPool:
     def save(self, checkpoint: Path) -> dict[str, Any]:
         """The checkpoint gets hard links, so it stays whole when the run prunes these adapters."""
         for own, theirs in self._copies(checkpoint):
-            shutil.copytree(own, theirs, copy_function=link)
+            if not theirs.exists():  # as it does in a checkpoint that only gets the games in flight
+                shutil.copytree(own, theirs, copy_function=link)
         return {"rated": [*map(asdict, self.rated.values())], "fixed": self.fixed, "stored": self.stored}
 
     def restore(self, saved: Mapping[str, Any], checkpoint: Path) -> None:

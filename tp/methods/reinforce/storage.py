@@ -1,5 +1,6 @@
 """Self-play's part of a checkpoint: the league in ``selfplay.json``, and the buffer in a file from each rank.
 
+A checkpoint that later gets the games in flight gets both anew, in the folder of those games.
 In format 1 the buffer's turns stand in ``selfplay.json`` too.
 """
 
@@ -18,9 +19,14 @@ from tp.selfplay import Turn
 _FILE, _FORMAT = "selfplay.json", 2
 
 
+def is_written(checkpoint: Path) -> bool:
+    return world.from_first((checkpoint / _FILE).exists(), world.size())
+
+
 def write(checkpoint: Path, league: dict[str, Any] | None, turns: Sequence[Turn]) -> None:
     """Every rank gives its share of the buffer, and the first the league."""
     lengths = world.gather(len(turns))
+    checkpoint.mkdir(exist_ok=True)
     if turns:
         _write_lines(_part(checkpoint, world.rank()), map(vars, turns))
     if league:
