@@ -1,6 +1,8 @@
 """The scheduler on real ranks, with engines that count instead of sampling."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from random import Random, SystemRandom
 from types import SimpleNamespace
 
@@ -70,10 +72,12 @@ def rollout(size, replacements):
     world.start("cpu")
     engine, scored_at = Counting(), {}
 
-    def score(groups):
+    def slowly(number, responses):
         time.sleep(SystemRandom().random() / 50)
-        scored_at.update({number: len(engine.batches) for number, _ in groups})
-        return groups
+        scored_at[number] = len(engine.batches)
+        return number, responses
+
+    score = partial(ThreadPoolExecutor(4).submit, slowly)
 
     limits = Limits(None, GenerationConfig(vllm_cfg=VllmConfig(tensor_parallel_size=1)), 1000)
     sampler = LocalSampler(SimpleNamespace(updates=0), limits, Clock(), engine)

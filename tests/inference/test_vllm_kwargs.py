@@ -46,6 +46,10 @@ def test_each_argument_of_the_installed_vllm_is_refused_or_known_to_be_safe():
         ("compilation_config: {pass_config: {fuse_allreduce_rm: true}}", "did you mean fuse_allreduce_rms?"),
         ("compilation_config: 3", "3 is not a mapping"),
         ("max_num_seqs: many", "give a value of type int | None"),
+        ("max_num_seqs: 0", "give at least 1"),
+        ("block_size: 0", "give at least 1"),
+        ("performance_mode: fast", "give one of balanced, interactivity, throughput"),
+        ("compilation_config: {cudagraph_mode: FOO}", "give one of NONE, PIECEWISE, FULL,"),
     ],
 )
 def test_validate_refuses(tp, experiment, given, said):

@@ -15,6 +15,7 @@ from tests.support.jobs import merged, run_method, write_rows
 from tests.support.parity import by_transformers, policy, token_logprobs
 from tp.errors import InputError, JobError
 from tp.runs.checkpoints import Checkpoints
+from tp.runs.run import Run
 from tp.trainer.batch import Sample
 from tp.trainer.stored import Safetensors, Trained
 
@@ -117,6 +118,18 @@ def test_resuming_at_the_end_of_an_epoch_is_exact(ranks, tiny_model, tmp_path, m
     second = results(ranks(2, run_method, method, tmp_path / "b", config)[0])
     assert (list(first), list(second)) == ([0, 1, 2, 3], [4, 5, 6])
     assert first | second == unbroken
+
+
+def test_the_rate_decays_to_the_last_step_after_a_change_of_batch_size(ranks, tiny_model, tmp_path):
+    policy = {"megatron_cfg": {"scheduler": {"lr_decay_style": "linear", "min_lr": 0, "lr_warmup_iters": 0}}}
+    config = config_for("sft", tmp_path, tiny_model, policy=policy, checkpointing={"enabled": True})
+    run = tmp_path / "run"
+    for size, steps in ((3, 1), (1, 2), (1, 99)):
+        changes = {"policy": {"train_global_batch_size": size}, "sft": {"max_num_steps": steps, "max_num_epochs": 1}}
+        logged = ranks(1, run_method, "sft", run, merged(config, changes))[0]
+    assert list(logged) == [3, 4]
+    assert Run(run).progress().total == 4
+    assert logged[4]["train/lr"] == pytest.approx(logged[3]["train/lr"] / 2)
 
 
 def test_long_rows_are_dropped_and_counted(ranks, tiny_model, tmp_path):

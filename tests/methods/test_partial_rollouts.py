@@ -140,6 +140,21 @@ def test_a_warning_in_a_validation_saves_its_step(ranks, tiny_model, tmp_path):
     assert len(column(run, "val/accuracy")) == 2
 
 
+def test_a_warning_does_not_wait_for_a_slow_reward(ranks, tiny_model, tmp_path):
+    config = uneven_config(tmp_path, tiny_model, grpo={"max_num_steps": 1}, scoring={"timeout_seconds": 600})
+    reward = tmp_path / "common/rewards/vowels.py"
+    quick = reward.read_text()
+    warn = f"open({str(tmp_path / 'warning')!r}, 'w')"
+    reward.write_text(f"import time\n\ndef score(completion):\n    time.sleep(3)\n    {warn}\n    time.sleep(500)\n")
+    run = tmp_path / "run"
+    assert all(ranks(2, disturbed, "warned", 9, 1, run, config))
+    assert Checkpoints(run).latest().step == 0
+    assert len(saved_responses(run)) == 4
+    reward.write_text(quick)
+    ranks(1, run_method, "grpo", run, config)
+    assert column(run, "train/discarded_tokens") == [0]
+
+
 def test_tokens_that_a_resumed_run_may_not_use_are_counted_and_their_prompts_kept(ranks, tiny_model, tmp_path):
     config = uneven_config(tmp_path, tiny_model, grpo=PARTIAL)
     run = tmp_path / "run"

@@ -92,6 +92,20 @@ def test_a_reward_sees_the_row_and_no_torch(scorer):
         ]
 
 
+def test_a_group_does_not_wait_for_an_earlier_one(scorer):
+    with scorer("together") as running:
+        first = running.submit([group("2")])  # which ends only when another call has begun
+        assert totals(running.score([group("1")])) == [[2]]
+        assert totals(first.result()) == [[2]]
+
+
+def test_leaving_gives_up_what_is_being_scored(scorer):
+    with scorer("evaluate") as running:
+        future = running.submit([group("time.sleep(500)")])
+    with pytest.raises(JobError, match="was ended before it had answered"):
+        future.result()
+
+
 def test_async_rewards_run_together(scorer):
     with scorer("together", "longest", concurrency=20) as running:
         (scores,) = running.score([group(*["20"] * 19, "020")])

@@ -168,5 +168,5 @@ def test_the_calculator_answers_calls_and_the_rewards_score_the_last_reply(play,
     with Scorer(
         [RewardConfig(name="exact_match")], ScoringConfig(num_workers=1), Context(tmp_path, tmp_path)
     ) as scorer:
-        scores = score_episodes(scorer, tasks, [[episode] for episode in episodes])
+        scores = [score_episodes(scorer, task, [one]).result() for task, one in zip(tasks, episodes, strict=True)]
     assert [(score.total, bool(score.parts)) for [score] in scores] == [(1, True), (0, True), (0, False)]

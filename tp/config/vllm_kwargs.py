@@ -6,7 +6,7 @@ from typing import Any
 
 from tp.config.problems import show
 from tp.config.schema import Finding
-from tp.config.vllm_source import Fields, config_fields, engine_fields
+from tp.config.vllm_source import Fields, choices, config_fields, engine_fields, least
 from tp.errors import closest
 
 _CFG = "policy.generation.vllm_cfg"
@@ -123,6 +123,10 @@ def _faults(key: str, value: Any, fields: Fields | None) -> Iterator[Finding]:
             yield Finding(key, f"{show(value)} is not a mapping; give the keys of vLLM's {fields[name]}")
     elif not _fits(value, fields[name]):
         yield Finding(key, f"vLLM does not take {show(value)} here; give a value of type {fields[name]}")
+    elif type(value) is int and (bound := least(name)) is not None and value < bound:
+        yield Finding(key, f"vLLM does not take {value} here; give at least {bound}")
+    elif isinstance(value, str) and (words := choices(fields[name])) and value.lower() not in map(str.lower, words):
+        yield Finding(key, f"vLLM does not take {show(value)} here; give one of {', '.join(words)}")
 
 
 def _fits(value: Any, annotation: str) -> bool:

@@ -1,22 +1,26 @@
-"""Where a rank's episodes come back to. A thread scores each group as soon as it is whole, while others are sampled."""
+"""Where a rank's episodes come back to. A group goes to be scored as soon as it is whole, while others are sampled."""
 
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from tp.device.mail import Mail
 from tp.inference import letters
 from tp.inference.letters import Played, Unfinished, Verdict
 from tp.inference.request import Progress
+from tp.process.futures import finished
 
 _POLL_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
 class Scoring:
-    score: Callable[[list[tuple[Any, list[Any]]]], Sequence[Any]] = lambda groups: [results for _, results in groups]
-    """Takes some groups, each as its label and its episodes' results, and gives something for each."""
+    score: Callable[[Any, list[Any]], Future[Any]] | None = None
+    """Takes a group's label and its episodes' results, and does not wait. Without it a group is those results."""
     is_useful: Callable[[Any], bool] | None = None
     """Is asked about that, where the stream replaces useless groups."""
 
@@ -44,12 +48,11 @@ class Inbox:
         """By stream and number."""
         self._whole: list[tuple[int, int]] = []
         self._reading = threading.Lock()
-        self._scoring = threading.Lock()
+        self._scoring = threading.RLock()
         self._wake = threading.Event()
         self._watched: set[int] = set()
         self._dropped: set[int] = set()
         self._error: BaseException | None = None
-        # It lasts as long as the rank, since the processes that a thread starts for rewards would end with it.
         threading.Thread(target=self._serve, daemon=True).start()
 
     def watch(self, stream: int) -> None:
@@ -62,7 +65,7 @@ class Inbox:
             self._watched.discard(stream)
 
     def drop(self, stream: int) -> None:
-        """Returns when none of the stream's groups is being scored, so that the rewards' processes can end."""
+        """From now on none of the stream's groups goes to be scored, so the rewards' processes can end."""
         self.unwatch(stream)
         with self._scoring:
             self._dropped.add(stream)
@@ -78,12 +81,18 @@ class Inbox:
             self._file_all()
         self._wake.set()
 
-    def take(self, stream: int, number: int, beat: Callable[[], None]) -> OwnGroup:
-        """Waits for the group's score."""
-        beat()
-        while not self.groups[stream, number].done.wait(_POLL_SECONDS):
-            self.check()
-        return self.groups.pop((stream, number))
+    def are_scored(self, stream: int, numbers: Iterable[int], patience: float) -> bool:
+        """Whether this rank's among those groups are, within that many seconds."""
+        deadline = time.monotonic() + patience
+        own = [self.groups[stream, number] for number in numbers if (stream, number) in self.groups]
+        scored = all(group.done.wait(deadline - time.monotonic()) for group in own)
+        self.check()
+        return scored
+
+    def take(self, stream: int, number: int) -> OwnGroup:
+        group = self.groups.pop((stream, number))
+        assert group.done.is_set()
+        return group
 
     def _serve(self) -> None:
         try:
@@ -94,10 +103,8 @@ class Inbox:
                     if self._watched:
                         self._file_all()
                     whole, self._whole = self._whole, []
-                for stream in sorted({stream for stream, _ in whole}):
-                    with self._scoring:
-                        if stream not in self._dropped:
-                            self._score(stream, sorted(number for own, number in whole if own == stream))
+                for stream, number in sorted(whole):
+                    self._score(stream, number)
         except BaseException as error:
             self._error = error
 
@@ -118,12 +125,24 @@ class Inbox:
             if len(group.results) == group.size:
                 self._whole.append((stream, number))
 
-    def _score(self, stream: int, numbers: list[int]) -> None:
-        groups = [self.groups[stream, number] for number in numbers]
-        scoring = groups[0].scoring
-        played = [(group.label, [group.results[i] for i in range(group.size)]) for group in groups]
-        for number, group, scored in zip(numbers, groups, scoring.score(played), strict=True):
-            group.scored = scored
-            if scoring.is_useful:
-                self._mail.send(letters.SCHEDULER, Verdict(stream, number, scoring.is_useful(scored)))
+    def _score(self, stream: int, number: int) -> None:
+        with self._scoring:
+            if stream not in self._dropped:
+                group = self.groups[stream, number]
+                results = [group.results[i] for i in range(group.size)]
+                future = group.scoring.score(group.label, results) if group.scoring.score else finished(results)
+                future.add_done_callback(partial(self._note_score, stream, number))
+
+    def _note_score(self, stream: int, number: int, future: Future[Any]) -> None:
+        """In the thread that has completed the future."""
+        with self._scoring:
+            if stream in self._dropped:
+                return
+            group = self.groups[stream, number]
+            try:
+                group.scored = future.result()
+                if is_useful := group.scoring.is_useful:
+                    self._mail.send(letters.SCHEDULER, Verdict(stream, number, is_useful(group.scored)))
+            except Exception as error:
+                self._error = self._error or error
             group.done.set()

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import count, zip_longest
 from typing import Any, Generic, TypeVar
@@ -150,6 +150,16 @@ class Sampler:
         self._inbox.read()
         return delivery.batch
 
+    def _await_scores(self, stream: int, groups: list[int]) -> None:
+        """A slow reward does not hold up a job that is to stop."""
+        while True:
+            self.clock.beat()
+            scored = self._inbox.are_scored(stream, groups, _SECONDS_BETWEEN_LOOKS)
+            if not world.anyone(not scored):
+                return
+            if world.anyone(world.rank() == 0 and self._must_pause()):
+                raise RolloutPaused
+
 
 class Stream:
     """Groups are offered, and come back in batches, each to the rank that offered it."""
@@ -194,7 +204,7 @@ class Stream:
         self._is_asked = True
 
     def wait(self) -> Batch:
-        """All ranks' groups."""
+        """All ranks' groups, once they are scored."""
         with self._sampler.clock.phase("sample"):
             batch = self._sampler._await(self._number)
         self._is_asked = False
@@ -202,6 +212,8 @@ class Stream:
             self._inbox.unwatch(self._number)
         if batch is None:
             raise RolloutPaused
+        with self._sampler.clock.phase("score") if self._scoring.score else nullcontext():
+            self._sampler._await_scores(self._number, [*batch.groups, *batch.rejected])
         return batch
 
     def interrupt(self) -> None:
@@ -217,9 +229,8 @@ class Stream:
         return (self._number, number) in self._inbox.groups
 
     def take(self, number: int) -> OwnGroup:
-        """One of this rank's groups that a batch has named, once it is scored."""
-        with self._sampler.clock.phase("score"):
-            return self._inbox.take(self._number, number, self._sampler.clock.beat)
+        """One of this rank's groups that a batch has named."""
+        return self._inbox.take(self._number, number)
 
     def progress(self) -> list[OwnGroup]:
         """This rank's groups that are in no batch yet, with all that has been sampled for them."""

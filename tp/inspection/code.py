@@ -106,7 +106,7 @@ class RewardTrial:
         results: list[float | str] = []
         while len(results) < len(replies) and not (results and time.monotonic() > deadline):
             task = list(islice(cycle(replies), len(results), len(results) + size))
-            (outcome,) = self._pool.run([task])
+            outcome = self._pool.submit(task).result()
             results += [outcome] * size if isinstance(outcome, str) else outcome
         return results[: len(replies)]
 

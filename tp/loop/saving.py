@@ -13,6 +13,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from tp.device import world
 from tp.errors import InputError, JobError
+from tp.loop.batching import Batching
 from tp.loop.config import CheckpointingConfig
 from tp.runs.checkpoint import Checkpoint, in_words
 from tp.runs.checkpoints import Checkpoints
@@ -37,6 +38,7 @@ class Saver:
     """The method's own."""
     beat: Callable[[], None]
     time_limit: TimeLimit
+    batching: Batching
     series: int = 0
     """How often the run's inputs have been changed on purpose."""
     _writer: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
@@ -54,6 +56,7 @@ class Saver:
         restore_data(latest.state["data"], latest.path)
         self.trainer.restore(latest.path / TENSORS, saved)
         self.state.update(latest.state["method"])
+        self.batching = self.batching.after(latest.state.get("batching"), latest.step)
         return latest
 
     def _newest_sound(self) -> Checkpoint | None:
@@ -106,7 +109,7 @@ class Saver:
         if validation_due:
             state["validation_due"] = True
         # Copies, since training goes on while the thread writes.
-        state = deepcopy(state | {"seed": self.seed, "ranking": ranking})
+        state = deepcopy(state | {"seed": self.seed, "ranking": ranking, "batching": asdict(self.batching)})
         metrics = dict(metrics)
 
         writers = world.writers()

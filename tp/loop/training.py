@@ -24,6 +24,7 @@ from tp.inference.inbox import Scoring
 from tp.inference.letters import StreamPlan
 from tp.inference.sampler import RolloutPaused, Sampler
 from tp.loop.agreement import Agreement, Tolerance
+from tp.loop.batching import Batching
 from tp.loop.config import LoopConfig, SampledPolicyConfig
 from tp.loop.data_loader import DataLoader, DataStream, EncodedRow
 from tp.loop.end_of_step import EndOfStep
@@ -170,7 +171,7 @@ class Training:
         self.loader = loader
         validation = partial(self._validate_on, held_out, validate) if held_out else None
         end_of_step, resumed = self._resume(loader.restore, validation, size, start)
-        total = min(self._loop.max_num_steps, loader.steps(size))
+        total = min(self._loop.max_num_steps, end_of_step.saver.batching.steps(loader))
         self._begin(end_of_step, resumed, total)
         rows = self._next_rows(size)
         while rows is not None:
@@ -196,7 +197,7 @@ class Training:
         stream: GroupStream[Any] = GroupStream(self.sampler, loader, plan, entries, scoring, last_step)
         validation = partial(self._validate_on, held_out, validate) if held_out else None
         end_of_step, resumed = self._resume(stream.restore, validation, stream.size, 0)
-        total = min(last_step, loader.steps(stream.size))
+        total = min(last_step, end_of_step.saver.batching.steps(loader))
         with self._sampling(end_of_step), closing(stream):
             self._begin(end_of_step, resumed, total)
             more = stream.read_ahead()
@@ -259,6 +260,7 @@ class Training:
             self.state,
             job.beat,
             job._time_limit,
+            Batching(size),
             series=sum(change.what != TRAINING_DATA for change in Pins.of(job.dir).accepted),
         )
         resumed = saver.resume(restore_data)

@@ -1,6 +1,7 @@
 """The job of `tp eval`: samples with vLLM, scores with the rewards, and keeps every sample."""
 
 from collections import Counter, defaultdict
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -25,6 +26,7 @@ from tp.inference.sampler import GroupRequest, LocalSampler
 from tp.loop.data_loader import DataLoader, EncodedRow
 from tp.plan.choice import resolve_auto
 from tp.plan.inference import plan_engines
+from tp.process.futures import then
 from tp.results.settings import EvalConfig, on_own_data, settings
 from tp.results.statistics import summary
 from tp.results.tasks import Evaluation
@@ -134,10 +136,9 @@ def _score(
         entries = requests_for(prompt.example, prompt.tokens, task, seeds, sampler.limits.tokenizer)
         return GroupRequest(prompt.number, entries, len(prompt.tokens), task)
 
-    def score_groups(count: int, groups: list[tuple[Task, list[Episode]]]) -> list[list[tuple[Episode, Score]]]:
-        tasks, played = zip(*groups, strict=True)
-        scores = score_episodes(scorer if config.rewards else None, tasks, played, batch=count)
-        return [list(zip(*pair, strict=True)) for pair in zip(played, scores, strict=True)]
+    def score_group(count: int, task: Task, episodes: list[Episode]) -> Future[list[tuple[Episode, Score]]]:
+        scores = score_episodes(scorer if config.rewards else None, task, episodes, batch=count)
+        return then(scores, lambda scores: list(zip(episodes, scores, strict=True)))
 
     loader = DataLoader(rows, sampler.limits.prompt)
     limit = options.limit or len(rows)
@@ -147,7 +148,7 @@ def _score(
     values: dict[str, list[float]] = defaultdict(list)
     while len(correct) < limit and (prompts := loader.take(min(batch, limit - len(correct)))) is not None:
         groups = [request(prompt) for prompt in prompts]
-        scoring = Scoring(partial(score_groups, len(prompts) * size))
+        scoring = Scoring(partial(score_group, len(prompts) * size))
         scored = sampler.submit(runner.work(sampler), groups, validation=True, scoring=scoring).result()
         runner.check([episode for group in scored for episode, _ in group])
         mine = [[record(p, *pair) for pair in group] for p, group in zip(prompts, scored, strict=True)]

@@ -5,12 +5,17 @@ One that is killed from outside costs nothing, since that says nothing about its
 
 import math
 import signal
+import socket
+import threading
 import time
 from collections import deque
+from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
 from multiprocessing.connection import wait
 
-from tp.errors import InputError
+from tp.errors import InputError, JobError
 from tp.extend.reward import Completion
 from tp.process.workers import START_SECONDS, WARNINGS, spawn
 from tp.rewards.worker import GRACE, Answer, Outcome, Spec
@@ -43,11 +48,17 @@ class _Worker:
         return self.process.returncode or 0
 
 
-class _Queue:
-    """The tasks of one call that no worker holds."""
+@dataclass(frozen=True)
+class _Task:
+    completions: list[Completion]
+    outcome: Future[Outcome]
 
-    def __init__(self, count: int) -> None:
-        self._waiting = deque(range(count))
+
+class _Queue:
+    """The numbers of the tasks that no worker holds."""
+
+    def __init__(self) -> None:
+        self._waiting = deque[int]()
         self._lost_at: dict[int, float] = {}
 
     def __len__(self) -> int:
@@ -60,6 +71,9 @@ class _Queue:
                 self._waiting.remove(task)
                 return task
         return None
+
+    def add(self, task: int) -> None:
+        self._waiting.append(task)
 
     def put_back(self, task: int) -> None:
         self._waiting.appendleft(task)
@@ -74,7 +88,10 @@ class _Queue:
 
 
 class RewardPool:
-    """A plain reward gets up to ``size`` processes, a task each. An async one gets one, with ``concurrency`` tasks."""
+    """A plain reward gets up to ``size`` processes, a task each. An async one gets one, with ``concurrency`` tasks.
+
+    From the first task on, a thread looks after the workers. So a task begins as soon as there is room for it.
+    """
 
     def __init__(self, name: str, spec: Spec, size: int, concurrency: int) -> None:
         self.name = name
@@ -84,6 +101,15 @@ class RewardPool:
         self._concurrency = concurrency
         self._concurrent = False
         self._workers = [_Worker(spec)]
+        self._submitted = deque[_Task]()
+        self._tasks: dict[int, _Task] = {}
+        self._numbers = count()
+        self._queue = _Queue()
+        self._bell, self._button = socket.socketpair()
+        self._button.setblocking(False)
+        self._closed = False
+        self._starting = threading.Lock()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
 
     def has_loaded(self, within: float) -> bool:
         """Or has failed to, which `wait_until_loaded` then says."""
@@ -95,43 +121,83 @@ class RewardPool:
             self._greet(self._workers[0])
 
     def close(self) -> None:
+        """Tasks that have no outcome yet are given up."""
+        self._closed = True
+        if self._thread.is_alive():
+            self._ring()
+            self._thread.join()
+        self._give_up(JobError(f"the reward {self.name} was ended before it had answered"))
+        self._bell.close()
+        self._button.close()
+
+    def submit(self, completions: list[Completion]) -> Future[Outcome]:
+        """Any thread may call it."""
+        task = _Task(completions, Future())
+        self._submitted.append(task)
+        with self._starting:
+            if self._thread.ident is None:
+                self._thread.start()
+        self._ring()
+        return task.outcome
+
+    def _ring(self) -> None:
+        with suppress(BlockingIOError):  # it is ringing already
+            self._button.send(b"!")
+
+    def _serve(self) -> None:
+        while not self._closed:
+            try:
+                self._take_submitted()
+                self._hand_out()
+                self._wait()
+                for worker in list(self._workers):
+                    for task, outcome in self._collect(worker).items():
+                        self._tasks.pop(task).outcome.set_result(outcome)
+            except Exception as error:
+                self._give_up(error)
+
+    def _take_submitted(self) -> None:
+        while self._submitted:
+            number = next(self._numbers)
+            self._tasks[number] = self._submitted.popleft()
+            self._queue.add(number)
+
+    def _wait(self) -> None:
+        """For an answer, a deadline or a new task."""
+        soonest = min((worker.deadline() for worker in self._workers), default=math.inf)
+        seconds = min(max(0, soonest - time.monotonic()), 60)
+        if self._bell in wait([self._bell, *(worker.connection for worker in self._workers)], seconds):
+            self._bell.recv(1 << 16)
+
+    def _give_up(self, error: Exception) -> None:
         while self._workers:
             self._workers.pop().kill()
+        self._take_submitted()
+        tasks, self._tasks = self._tasks, {}
+        self._queue = _Queue()
+        for task in tasks.values():
+            task.outcome.set_exception(error)
 
-    def run(self, tasks: list[list[Completion]]) -> list[Outcome]:
-        queue = _Queue(len(tasks))
-        outcomes = dict[int, Outcome]()
-        try:
-            while len(outcomes) < len(tasks):
-                self._hand_out(tasks, queue)
-                soonest = min(worker.deadline() for worker in self._workers)
-                wait([worker.connection for worker in self._workers], min(max(0, soonest - time.monotonic()), 60))
-                for worker in list(self._workers):
-                    outcomes.update(self._collect(worker, tasks, queue))
-        except BaseException:
-            self.close()  # or their late answers would be taken for those of the next call
-            raise
-        return [outcomes[task] for task in range(len(tasks))]
-
-    def _hand_out(self, tasks: list[list[Completion]], queue: _Queue) -> None:
+    def _hand_out(self) -> None:
         """A task goes only to a worker that can begin it at once, so waiting never counts against its limit."""
         capacity, size, grace = (self._concurrency, 1, GRACE) if self._concurrent else (1, self._size, 0)
         for worker in self._workers:
             while worker.ready and len(worker.deadlines) < capacity:
-                task = queue.take(worker)
+                task = self._queue.take(worker)
                 if task is None:
                     break
+                completions = self._tasks[task].completions
                 try:
-                    worker.connection.send((task, tasks[task]))
+                    worker.connection.send((task, completions))
                 except ConnectionError:
-                    queue.put_back(task)
+                    self._queue.put_back(task)
                     break  # it died while idle; collecting replaces it
-                worker.deadlines[task] = time.monotonic() + self.spec.limit(tasks[task]) + grace
+                worker.deadlines[task] = time.monotonic() + self.spec.limit(completions) + grace
         starting = sum(not worker.ready for worker in self._workers)
-        for _ in range(min(size - len(self._workers), len(queue) - starting)):
+        for _ in range(min(size - len(self._workers), len(self._queue) - starting)):
             self._workers.append(_Worker(self.spec))
 
-    def _collect(self, worker: _Worker, tasks: list[list[Completion]], queue: _Queue) -> dict[int, Outcome]:
+    def _collect(self, worker: _Worker) -> dict[int, Outcome]:
         late = time.monotonic() >= worker.deadline()
         if not worker.ready:
             if late or worker.connection.poll():
@@ -141,7 +207,7 @@ class RewardPool:
             try:
                 answer: Answer = worker.connection.recv()
             except (EOFError, OSError):  # the second also where it died in the middle of an answer
-                return self._bury(worker, queue)
+                return self._bury(worker)
             del worker.deadlines[answer.task]
             self.first_traceback = self.first_traceback or answer.traceback
             return {answer.task: answer.outcome}
@@ -149,15 +215,15 @@ class RewardPool:
             return {}
         self._workers.remove(worker)
         worker.kill()
-        return {task: self.spec.too_slow(tasks[task]) for task in worker.deadlines}
+        return {task: self.spec.too_slow(self._tasks[task].completions) for task in worker.deadlines}
 
-    def _bury(self, worker: _Worker, queue: _Queue) -> dict[int, Outcome]:
+    def _bury(self, worker: _Worker) -> dict[int, Outcome]:
         """The tasks that have failed with a worker that died."""
         self._workers.remove(worker)
         status = worker.kill(_SECONDS_TO_EXIT)  # at once, the status could be that of this very kill
         failed = dict[int, Outcome]()
         for task in worker.deadlines:
-            if status not in _FROM_OUTSIDE or not queue.retry(task):
+            if status not in _FROM_OUTSIDE or not self._queue.retry(task):
                 failed[task] = _death(status)
         return failed
 

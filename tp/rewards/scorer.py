@@ -1,8 +1,11 @@
 """Scores groups of completions with all of a run's rewards."""
 
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Self
 
@@ -10,9 +13,10 @@ from tp.config.schema import Context
 from tp.errors import JobError
 from tp.extend.reward import Completion
 from tp.process.cores import own_cores
+from tp.process.futures import all_of, then
 from tp.rewards.config import RewardConfig, ScoringConfig
 from tp.rewards.pool import RewardPool
-from tp.rewards.worker import Spec
+from tp.rewards.worker import Outcome, Spec
 
 _MOST_WORKERS = 8
 
@@ -48,20 +52,26 @@ class _Part:
     errors_in_a_row: int = 0
     last_error: str = ""
 
-    def score(self, groups: Sequence[Sequence[Completion]]) -> list[float | str]:
+    def submit(self, groups: Sequence[Sequence[Completion]]) -> Future[list[float | str]]:
         """A value or an error for each completion."""
         whole = self.pool.spec.group
         tasks = [list(group) for group in groups if group] if whole else [[one] for group in groups for one in group]
-        results: list[float | str] = []
-        for task, outcome in zip(tasks, self.pool.run(tasks), strict=True):
-            results += [outcome] * len(task) if isinstance(outcome, str) else outcome
+
+        def by_completion(outcomes: list[Outcome]) -> list[float | str]:
+            results: list[float | str] = []
+            for task, outcome in zip(tasks, outcomes, strict=True):
+                results += [outcome] * len(task) if isinstance(outcome, str) else outcome
+            return results
+
+        return then(all_of([self.pool.submit(task) for task in tasks]), by_completion)
+
+    def count_errors(self, results: Sequence[float | str]) -> None:
         errors = [result for result in results if isinstance(result, str)]
         if len(errors) < len(results):
             self.succeeded, self.errors_in_a_row = True, 0
         elif errors:
             self.errors_in_a_row += len(errors)
             self.last_error = errors[0]
-        return results
 
     def broken(self) -> JobError:
         count = self.errors_in_a_row
@@ -69,7 +79,7 @@ class _Part:
 
 
 class Scorer:
-    """A context manager that owns the worker processes. Any one thread may use it."""
+    """A context manager that owns the worker processes. Any thread may use it."""
 
     def __init__(
         self,
@@ -84,6 +94,7 @@ class Scorer:
         self._config = config
         self._context = context
         self._parts: list[_Part] = []
+        self._counting = threading.Lock()
 
     def __enter__(self) -> Self:
         size = self._config.num_workers or min(own_cores(), _MOST_WORKERS)
@@ -116,21 +127,32 @@ class Scorer:
             if kind is None and part.errors_in_a_row and not part.succeeded:
                 raise part.broken()
 
-    def score(self, groups: Sequence[Sequence[Completion]], batch: int = 0) -> list[list[Score]]:
-        """Raises `JobError` once a reward does nothing but fail.
+    def score(self, groups: Sequence[Sequence[Completion]]) -> list[list[Score]]:
+        """Raises `JobError` once a reward does nothing but fail."""
+        return self.submit(groups).result()
+
+    def submit(self, groups: Sequence[Sequence[Completion]], batch: int = 0) -> Future[list[list[Score]]]:
+        """As `score`, beside whatever else is being scored.
 
         Where the groups are only part of a batch, ``batch`` is its size in completions. A few bad rows then end no run.
         """
         if not self._parts:
             raise RuntimeError("a Scorer works only inside its `with` block")
-        columns = [part.score(groups) for part in self._parts]
-        for part in self._parts:
-            if self._show_traceback and part.pool.first_traceback and not part.traceback_shown:
-                part.traceback_shown = True
-                self._show_traceback(part.name, part.pool.first_traceback)
-        for part in self._parts:
-            if part.errors_in_a_row >= max(self._config.max_errors_in_a_row, batch):
-                raise part.broken()
+        columns = all_of([part.submit(groups) for part in self._parts])
+        return then(columns, partial(self._scores, groups, batch))
+
+    def _scores(
+        self, groups: Sequence[Sequence[Completion]], batch: int, columns: Sequence[Sequence[float | str]]
+    ) -> list[list[Score]]:
+        with self._counting:
+            for part, results in zip(self._parts, columns, strict=True):
+                part.count_errors(results)
+                if self._show_traceback and part.pool.first_traceback and not part.traceback_shown:
+                    part.traceback_shown = True
+                    self._show_traceback(part.name, part.pool.first_traceback)
+            for part in self._parts:
+                if part.errors_in_a_row >= max(self._config.max_errors_in_a_row, batch):
+                    raise part.broken()
         scores = (self._combine(results) for results in zip(*columns, strict=True))
         return [list(islice(scores, len(group))) for group in groups]
 

@@ -15,6 +15,7 @@ from tp.extend.environment import Action, Observation, Outcome, Task
 from tp.extend.reward import Completion
 from tp.inference.limits import Limits
 from tp.inference.request import Request, Response
+from tp.process.futures import finished, then
 from tp.rewards.scorer import Score, Scorer
 from tp.rollout.conversation import EMPTY, TokenConversation, Trace
 
@@ -92,25 +93,24 @@ class Episode:
 
 
 def score_episodes(
-    scorer: Scorer | None, tasks: Sequence[Task], groups: Sequence[Sequence[Episode]], batch: int = 0
-) -> list[list[Score]]:
+    scorer: Scorer | None, task: Task, episodes: Sequence[Episode], batch: int = 0
+) -> Future[list[Score]]:
     """A single player's reward from the environment, plus the run's rewards for the reply that brought the outcome.
 
-    ``batch`` is as in `Scorer.score`.
+    The episodes are one group, and ``batch`` is as in `Scorer.submit`.
     """
-    ended = [
-        [episode.completion(task) for episode in group if episode.end == "outcome"]
-        for task, group in zip(tasks, groups, strict=True)
-    ]
-    scores = (score for group in (scorer.score(ended, batch) if scorer else ()) for score in group)
+    ended = [episode.completion(task) for episode in episodes if episode.end == "outcome"]
 
-    def total(episode: Episode) -> Score:
+    def totals(scored: list[list[Score]]) -> list[Score]:
+        scores = iter(scored[0])
+        return [total(episode, next(scores) if episode.end == "outcome" else Score(0.0, {})) for episode in episodes]
+
+    def total(episode: Episode, score: Score) -> Score:
         if episode.end == "error":
             return Score(0.0, {}, episode.reason, left_out=True)
-        score = next(scores) if scorer and episode.end == "outcome" else Score(0.0, {})
         return replace(score, total=score.total + episode.rewards[0])
 
-    return [[total(episode) for episode in group] for group in groups]
+    return then(scorer.submit([ended], batch) if scorer else finished([[Score(0.0, {}) for _ in ended]]), totals)
 
 
 Move = list[Request] | Future[str]

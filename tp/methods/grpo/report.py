@@ -13,6 +13,7 @@ from tp.methods.grpo.config import GRPOConfig
 from tp.methods.grpo.rollouts import Group
 from tp.rewards.scorer import reward_failures
 from tp.runs.job import Job
+from tp.runs.log import say
 
 
 def report(
@@ -39,19 +40,25 @@ def report(
     return {name: fmean(value for _, theirs in everyones for value in theirs.get(name, ())) for name in names}
 
 
-def token_metrics(step: int, sampled: Sequence[Group], trained: Sequence[Group], discarded: int) -> dict[str, float]:
-    """The age of the trained tokens, and how many were sampled for nothing. Only the first rank learns it."""
+def token_metrics(step: int, sampled: Sequence[Group], trained: Sequence[Group], unused: int) -> dict[str, float]:
+    """The age of the trained tokens, and how many were sampled for nothing. Only the first rank learns it.
+
+    ``unused`` are the tokens from a checkpoint that were of no use.
+    """
     episodes = [group.episodes[i] for group in trained for i in group.rewards]
     ages = [step - 1 - np.asarray(trace.versions) for episode in episodes for trace in episode.traces[0]]
     kept = sum(map(len, ages))
-    discarded += sum(episode.tokens for group in sampled for episode in group.episodes) - kept
+    discarded = unused + sum(episode.tokens for group in sampled for episode in group.episodes) - kept
     sums = {"response_tokens": kept, "discarded_tokens": discarded, "token_age": sum(int(age.sum()) for age in ages)}
     greatest = {
         "trajectory_age": max((int(age.max()) for age in ages), default=0),
         "longest_response": max((episode.tokens for episode in episodes), default=0),
     }
-    if not (everyones := world.to_first(sums | greatest)):
+    if not (everyones := world.to_first(sums | greatest | {"unused": unused})):
         return {}
+    if unused := sum(theirs["unused"] for theirs in everyones):
+        why = "the sampling settings, the bound on age or an environment's answers have changed since the checkpoint"
+        say(f"step {step}: {unused:,} saved tokens were sampled anew, as {why}")
     metrics: dict[str, float] = {name: sum(theirs[name] for theirs in everyones) for name in sums}
     metrics["token_age"] /= max(1, metrics["response_tokens"])
     return metrics | {name: max(theirs[name] for theirs in everyones) for name in greatest}

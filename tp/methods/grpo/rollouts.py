@@ -5,6 +5,7 @@ Without an environment, an episode is one response to a prompt.
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +19,7 @@ from tp.inference.sampler import GroupRequest, Sampler
 from tp.loop.group_stream import Label, Prompt
 from tp.methods.grpo.config import GRPOConfig
 from tp.methods.grpo.loss import overlong_penalty
+from tp.process.futures import then
 from tp.rewards.scorer import Score, Scorer
 from tp.rollout.episode import Episode, score_episodes
 from tp.rollout.runner import EpisodeRequest, EpisodeRunner, requests_for
@@ -84,12 +86,10 @@ class Rollouts:
         task = self._task(prompt, validation)
         return requests_for(prompt.example, prompt.tokens, task, seeds, self.sampler.limits.tokenizer)
 
-    def _score(self, groups: list[tuple[Label, list[Episode]]], validation: bool, batch: int) -> list[Group]:
-        prompts = [label.prompt for label, _ in groups]
-        played = [episodes for _, episodes in groups]
-        tasks = [self._task(prompt, validation) for prompt in prompts]
-        scored = score_episodes(self.scorer if self.job.config.rewards else None, tasks, played, batch)
-        return [self._group(*parts) for parts in zip(prompts, played, scored, strict=True)]
+    def _score(self, label: Label, episodes: list[Episode], validation: bool, batch: int) -> Future[Group]:
+        scorer = self.scorer if self.job.config.rewards else None
+        scores = score_episodes(scorer, self._task(label.prompt, validation), episodes, batch)
+        return then(scores, partial(self._group, label.prompt, episodes))
 
     def _group(self, prompt: Prompt, episodes: list[Episode], scores: list[Score]) -> Group:
         shaping = self.job.config.grpo.reward_shaping
