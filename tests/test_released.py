@@ -45,7 +45,7 @@ def test_what_has_no_digests_is_called_unchecked(run_dir, tp):
 
 
 @after_the_first
-@pytest.mark.parametrize("name", ["sums", "vowels"])
+@pytest.mark.parametrize("name", ["sums", "vowels", "paused"])
 def test_its_digests_and_pins_still_match(old_lab, tp, name):
     checks = tp("job", "verify", name, "--json").json()["checks"]
     assert {"step_2", "the model", "the tokenizer", "the training data"} <= {check["name"] for check in checks}
@@ -101,6 +101,19 @@ def test_a_grpo_run_goes_on_with_its_old_objective(old_lab, tp):
     assert (
         json.loads((run / "config.json").read_text())["values"]["loss_fn"]["use_importance_sampling_correction"] is None
     )
+
+
+@pytest.mark.slow
+@after_the_first
+def test_paused_responses_go_on_from_their_stored_tokens(old_lab, tp):
+    then = {row["step"]: row for row in tp("job", "metrics", "paused", "--json").json()}
+    resumed = tp("job", "resume", "paused", "-s", "grpo.samples_to_log=1", "--wait")
+    assert resumed.code == 0, resumed.err
+    now = {row["step"]: row for row in tp("job", "metrics", "paused", "--json").json()}
+    assert now[3]["perf/step_s"] != then[3]["perf/step_s"]
+    assert (now[3]["train/trajectory_age"], now[3]["train/discarded_tokens"]) == (1, 0)
+    for name in ("train/loss", "train/token_age"):
+        assert now[3][name] == pytest.approx(then[3][name], rel=1e-3)
 
 
 @pytest.mark.parametrize(

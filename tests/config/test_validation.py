@@ -55,6 +55,7 @@ def test_all_errors_come_at_once(tp, experiment):
         ("grpo.seed=", "grpo.seed must be a whole number, not null"),
         ("grpo.seed.deeper=1", "grpo.seed must be a whole number"),
         ("grpo=3", "grpo must be a mapping"),
+        ("grpo.partial_rollouts=true", "did you mean grpo.partial_rollouts.enabled?"),
         ("cluster=3", "cluster must be a mapping"),
         ("grpo.val_at_start=perhaps", "must be true or false"),
         ("policy.generation.top_k=None", "did you mean null?"),

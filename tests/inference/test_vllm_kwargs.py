@@ -38,6 +38,7 @@ def test_each_argument_of_the_installed_vllm_is_refused_or_known_to_be_safe():
     [
         ("dtype: float16", "dtype: vLLM computes in the trainer's precision; set policy.precision"),
         ("tensor_parallel_size: 2", "set policy.generation.vllm_cfg.tensor_parallel_size"),
+        ("temperature: 0.5", "set it under policy.generation"),
         ("enable_lora: true", "set policy.lora_cfg"),
         ("kv_cache_dtype: fp8", "kv_cache_dtype: a cache in another precision"),
         ("speculative_config: {method: ngram}", "speculative_config: tp neither updates a draft model"),

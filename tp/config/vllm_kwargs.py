@@ -21,6 +21,9 @@ _REFUSED = {
     "seed": "tp seeds each request; set the method's seed, such as grpo.seed",
     "tensor_parallel_size": f"tp divides the ranks among the engines; set {_CFG}.tensor_parallel_size",
     "gpu_memory_utilization": f"tp plans the GPU's memory; set {_CFG}.gpu_memory_utilization",
+    "temperature | top_p | top_k | max_(new_)?tokens | stop | stop_strings | stop_token_ids": (
+        "that belongs to a request; set it under policy.generation"
+    ),
     "enforce_eager": f"tp has a key for it; set {_CFG}.enforce_eager",
     r"\w*lora\w*": "vLLM takes the trainer's adapter; set policy.lora_cfg",
     r"(override_)?generation_config | logits_processors | watermark_config | diffusion_config": (

@@ -1,5 +1,6 @@
 """A data set's rows as a stream of scored groups. Each row is trained on once, also where the run is interrupted."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from tp.loop import saved_rollouts
 from tp.loop.data_loader import DataLoader, EncodedRow
 from tp.loop.saved_rollouts import SavedGroup
 from tp.runs.checkpoints import step_of
+from tp.runs.log import say
 
 _G = TypeVar("_G")
 Prompt = EncodedRow[list[int]]
@@ -63,6 +65,11 @@ class GroupStream(Generic[_G]):
         """All ranks' groups that have been read, and have been in no batch."""
         self._batches = 0
         self._discarded = 0
+
+    @property
+    def steps_in_hand(self) -> int:
+        """How many the groups make that have been read."""
+        return math.ceil(self._outstanding / self.size)
 
     def read_ahead(self) -> bool:
         """Reads the rows that the next step may begin. Returns whether there is such a step."""
@@ -121,9 +128,12 @@ class GroupStream(Generic[_G]):
                 offered += 1
             elif self._loader.reaches(group.number):
                 too_long += 1
-        counts = world.gather((offered, too_long))
-        self._outstanding = sum(offered for offered, _ in counts)
-        self._loader.dropped += sum(too_long for _, too_long in counts)
+        tokens = sum(tokens_in(progress) for group in groups for progress in group.progress.values())
+        offered, too_long, tokens = map(sum, zip(*world.gather((offered, too_long, tokens)), strict=True))
+        self._outstanding = offered
+        self._loader.dropped += too_long
+        if tokens and world.rank() == 0:
+            say(f"the checkpoint holds {offered:,} groups that are not yet trained, with {tokens:,} sampled tokens")
 
     def _fresh_enough(self, began: list[tuple[int | None, int]], step: int) -> set[int]:
         """The groups that can be trained within the bound on age, which a resumed run may have lowered."""

@@ -52,9 +52,14 @@ class PerformanceMetrics:
         if "train_s" in perf:
             perf["mfu"] = flops / perf["train_s"] / all_devices_rate
         perf["trainer_idle"] = max(0, 1 - sum(perf.get(f"{one}_s", 0) for one in ("train", "logprobs")) / step)
-        if engines:
-            perf["sampler_idle"] = max(0, 1 - fmean(engine.busy_seconds for engine in engines) / step)
+        busy_shares = []
         for number, engine in enumerate(engines):
-            perf[f"engine_{number}/occupancy"] = engine.busy_seconds / engine.open_seconds
-            perf[f"engine_{number}/requests"] = engine.request_seconds / engine.open_seconds
+            # A pool counts from one batch to the next, which can be longer than the step.
+            whole = max(engine.open_seconds, step)
+            busy_shares.append(engine.busy_seconds / whole)
+            rollout = whole if self.job.samplers else engine.open_seconds
+            perf[f"engine_{number}/occupancy"] = engine.busy_seconds / rollout
+            perf[f"engine_{number}/requests"] = engine.request_seconds / rollout
+        if engines:
+            perf["sampler_idle"] = 1 - fmean(busy_shares)
         return {f"perf/{name}": value for name, value in perf.items()}

@@ -45,7 +45,8 @@ def run_grpo(job: Job[GRPOConfig], estimator: Estimator) -> None:
         def step(stream: GroupStream[Group]) -> dict[str, float]:
             batch = stream.next()
             sampled = sorted(batch.groups + batch.rejected, key=lambda group: group.prompt.number)
-            groups = worth_training(sampled, stream.size) if config.grpo.use_dynamic_sampling else sampled
+            is_dynamic = config.grpo.use_dynamic_sampling
+            groups = worth_training(training.step, sampled, stream.size) if is_dynamic else sampled
             metrics = summarise(sampled, "train") | token_metrics(training.step, sampled, groups, batch.discarded)
             metrics |= learn(config, training, groups, estimator)
             if job.rank == 0:

@@ -57,7 +57,7 @@ def token_metrics(step: int, sampled: Sequence[Group], trained: Sequence[Group],
     if not (everyones := world.to_first(sums | greatest | {"unused": unused})):
         return {}
     if unused := sum(theirs["unused"] for theirs in everyones):
-        why = "the sampling settings, the bound on age or an environment's answers have changed since the checkpoint"
+        why = "the sampling settings, the batch size, the bound on age or an environment's answers have changed"
         say(f"step {step}: {unused:,} saved tokens were sampled anew, as {why}")
     metrics: dict[str, float] = {name: sum(theirs[name] for theirs in everyones) for name in sums}
     metrics["token_age"] /= max(1, metrics["response_tokens"])

@@ -24,6 +24,7 @@ from tp.rewards.scorer import Score, Scorer
 from tp.rollout.episode import Episode, score_episodes
 from tp.rollout.runner import EpisodeRequest, EpisodeRunner, requests_for
 from tp.runs.job import Job
+from tp.runs.log import say
 
 
 @dataclass(frozen=True)
@@ -103,11 +104,14 @@ class Rollouts:
         return Group(prompt, episodes, scores, rewards)
 
 
-def worth_training(groups: Sequence[Group], most: int) -> list[Group]:
+def worth_training(step: int, groups: Sequence[Group], most: int) -> list[Group]:
     """Dynamic sampling keeps the groups whose rewards differ. Where no rank has one, the step takes the first few."""
     ours = [(group.prompt.number, group.all_equal) for group in groups]
     everyones = sorted(pair for theirs in world.gather(ours) for pair in theirs)
     useful = [number for number, all_equal in everyones if not all_equal]
+    if len(useful) < min(most, len(everyones)) and world.rank() == 0:
+        found = f"only {len(useful)} of {len(everyones)} groups have rewards that differ, where a step takes {most}"
+        say(f"warning: step {step}: {found}; check the reward, or raise grpo.dynamic_sampling_max_gen_batches")
     kept = set(useful or [number for number, _ in everyones[:most]])
     return [group for group in groups if group.prompt.number in kept]
 
