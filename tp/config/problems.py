@@ -120,11 +120,8 @@ def _problem(key: Key, detail: ErrorDetails, schema: type[BaseModel], data: Any,
         message = f"{name} must be {wanted}, not {value}"
         if value in ('"None"', '"none"'):
             message += "; did you mean null?"
-        if (
-            isinstance(node.value, bool)
-            and (section := section_of(annotation, {}))
-            and "enabled" in section.model_fields
-        ):
+        section = section_of(annotation)
+        if section and "enabled" in section.model_fields:
             message += f"; did you mean {name}.enabled?"
         if kind == "list_type" and isinstance(node.value, dict) and any(map(str.isdecimal, node.value)):
             message += "; an index counts from 0 and names an entry that is there, so to add one give the whole list"
