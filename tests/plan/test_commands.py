@@ -254,13 +254,17 @@ def test_a_pool_is_planned_apart_from_the_trainer(tp):
     [
         (("--profile", "h200:8"), "needs a rollout pool"),
         ((*POOL, "-s", "loss_fn.use_importance_sampling_correction=false"), "set it to true"),
-        ((*POOL, "-s", "grpo.use_dynamic_sampling=true"), "turn one off"),
         ((*POOL, "-s", f"{TP}=8"), "needs a multiple of 8 devices"),
     ],
 )
 def test_async_grpo_is_checked_before_the_queue(tp, arguments, message):
     result = tp("validate", "x", "-s", "grpo.async_grpo.enabled=true", *arguments)
     assert result.code == 2 and message in result.err
+
+
+def test_async_grpo_takes_dynamic_sampling(tp):
+    settings = ("-s", "grpo.async_grpo.enabled=true", "-s", "grpo.use_dynamic_sampling=true")
+    assert tp("validate", "x", *POOL, *settings) == (0, "", "")
 
 
 def test_offloading_is_said_to_do_nothing_with_a_pool(tp):
