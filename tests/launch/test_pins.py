@@ -220,6 +220,14 @@ def test_an_outage_is_not_taken_for_a_missing_file(fake_hub, tiny_model, tmp_pat
     assert (hub.fetch_tokenizer("someone/model", Context(tmp_path, tmp_path)) / "generation_config.json").exists()
 
 
+def test_a_mirrors_bare_404_is_a_missing_file(fake_hub, tiny_model, tmp_path):
+    files = files_of(tiny_model)
+    del files["generation_config.json"]
+    commit = fake_hub.push(files)
+    fake_hub.is_mirror = True
+    assert hub.fetch_model("someone/model", Context(tmp_path, tmp_path)).name == commit
+
+
 def test_only_the_split_that_is_asked_for_is_prepared(tmp_path, monkeypatch):
     from pyarrow.parquet import read_table
 

@@ -135,6 +135,8 @@ def _fetch_optional(name: str, file: str, revision: str) -> Path | None:
         problem = f"cannot download {file} of the model {name}"
         answers = [one for one in (error, error.__cause__) if isinstance(one, errors.HfHubHTTPError)]
         status = answers[-1].response.status_code if answers else None
+        if status == 404 and isinstance(error, errors.LocalEntryNotFoundError):
+            return None  # from a mirror, which leaves out the Hub's header that names what is missing
         if status and (status >= 500 or status == 429):
             raise InputError(f"{problem}, since Hugging Face answers with {status}; try again later") from None
         kind = InputError if answers else _Offline
