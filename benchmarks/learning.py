@@ -12,12 +12,16 @@ from benchmarks.runs import metrics_of
 TARGET = 1.1
 ACCURACY = 0.7
 SEEDS = (1, 2, 3)
-SETTINGS = {"grpo.max_num_steps": 40, "grpo.val_period": 1, "grpo.val_at_start": False}
+# The example validates before its first step, which keeps a pool's start-up out of that step.
+SETTINGS = {"grpo.max_num_steps": 40, "grpo.val_period": 1}
+POOL = "train=local:1,rollout=local:1"
 KINDS = {
     "synchronous": ("local:1", {}),
     "partial": ("local:1", {"grpo.partial_rollouts.enabled": True}),
-    "asynchronous": ("train=local:1,rollout=local:1", {"grpo.async_grpo.enabled": True}),
+    "synchronous pool": (POOL, {}),
+    "asynchronous": (POOL, {"grpo.async_grpo.enabled": True}),
 }
+COMPARED = (("partial", "synchronous"), ("asynchronous", "synchronous pool"), ("asynchronous", "synchronous"))
 
 
 def has_learned(row: dict[str, float]) -> bool:
@@ -30,7 +34,7 @@ def main() -> int:
     for seed in SEEDS:
         for kind, (profile, own) in KINDS.items():
             settings = SETTINGS | own | {"grpo.seed": seed}
-            rows = metrics_of("arithmetic", profile, settings, *sys.argv[1:], until=has_learned)
+            _, *rows = metrics_of("arithmetic", profile, settings, *sys.argv[1:], until=has_learned)
             if not has_learned(rows[-1]):
                 raise SystemExit(f"{kind} rollouts with seed {seed} did not reach {ACCURACY} in {len(rows)} steps")
             steps[kind].append(sum(row["perf/step_s"] for row in rows))
@@ -41,10 +45,11 @@ def main() -> int:
     missed = False
     # A pool samples during validation too, which flatters its steps. So both times are given.
     for name, seconds in (("steps", steps), ("with validation", whole)):
-        for kind in ("partial", "asynchronous"):
-            ratios = [ours / theirs for ours, theirs in zip(seconds[kind], seconds["synchronous"], strict=True)]
-            overall = sum(seconds[kind]) / sum(seconds["synchronous"])
-            print(f"{kind}, {name}: {overall:.2f} times as long ({min(ratios):.2f} to {max(ratios):.2f} by seed)")
+        for kind, base in COMPARED:
+            ratios = [ours / theirs for ours, theirs in zip(seconds[kind], seconds[base], strict=True)]
+            overall = sum(seconds[kind]) / sum(seconds[base])
+            by_seed = f"{min(ratios):.2f} to {max(ratios):.2f} by seed"
+            print(f"{kind} against {base}, {name}: {overall:.2f} times as long ({by_seed})")
             missed |= overall > TARGET
     return int(missed)
 
