@@ -182,7 +182,10 @@ class Scheduler:
         self._send()
 
     def _deal(self) -> None:
+        """Nothing while a delivery is closing, which would then wait for the engines to read the new prompts."""
         assert self._dealer
+        if self._closing:
+            return
         running = {number: stream for number, stream in self._streams.items() if stream.running}
         for number, stream in running.items():
             self._admit(number, stream)
@@ -210,7 +213,6 @@ class Scheduler:
                 order.pause.append(number)
             if not stream.running or batch is None:
                 order.snapshot.append(number)
-        self._deal()
         self._send()
 
     def _deliver(self, closing: _Closing) -> None:
