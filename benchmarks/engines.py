@@ -20,6 +20,7 @@ from benchmarks.speed.report import ratio, spread
 from benchmarks.speed.work import BRIEF, GSM8K, MODELS
 from tp.node.placement import CPU_ALLOCATOR, IDLE_THREADS
 
+TARGET = 1.3
 _SHOTS = 4
 
 
@@ -91,6 +92,7 @@ def on_a_rank(options: argparse.Namespace) -> int:
 
     sampler.generate([Request([1, 2, 3], seed=0, max_tokens=2)])  # which loads the weights
     rows = [json.loads(line) for line in options.gsm8k.read_text(encoding="utf-8").splitlines()]
+    gains = []
     for name, (prompts, samples, most) in cases(rows, world.rank()).items():
         groups = []
         for i, prompt in enumerate(prompts):
@@ -110,9 +112,10 @@ def on_a_rank(options: argparse.Namespace) -> int:
                         f"{name}, {side.__name__}: {seconds[side][-1]:.1f} s, new tokens by rank {tokens}", flush=True
                     )
         gain = ratio(spread(seconds[fixed]), spread(seconds[scheduled]))
+        gains.append(gain["median"])
         if world.rank() == 0:
             print("{}: {median:.2f} times as fast ({min:.2f} to {max:.2f})".format(name, **gain), flush=True)
-    return 0
+    return int(world.rank() == 0 and min(gains) < TARGET)
 
 
 def main() -> int:
