@@ -110,7 +110,7 @@ def gather(value: _T, group: Any = None) -> list[_T]:
         return [value if other == rank() else type(value)() for other in range(size())]
     if size() == 1:
         return [value]
-    box = [_collect(value, group or everyone())]
+    box = [_collect(value, group)]
     dist.broadcast_object_list(box, 0, group or everyone())
     return [pickle.loads(message) for message in box[0]]
 
@@ -120,18 +120,16 @@ def anyone(condition: bool) -> bool:
     return any(gather(condition))
 
 
-def _collect(value: object, group: Any) -> list[bytes]:
+def _collect(value: object, group: Any = None) -> list[bytes]:
     """All ranks' values on the first, pickled. They go up a binary tree, where gloo's all-gather goes round a ring."""
     messages = [pickle.dumps(value)]
     distance = 1
     while distance < size():
         if rank() % (2 * distance):
-            dist.send_object_list([messages], rank() - distance, group)
+            send(messages, rank() - distance, group)
             return []
         if rank() + distance < size():
-            box: list[Any] = [None]
-            dist.recv_object_list(box, rank() + distance, group)
-            messages += box[0]
+            messages += receive(rank() + distance, group)
         distance *= 2
     return messages
 
@@ -165,7 +163,7 @@ def to_first(value: _T) -> list[_T]:
     """Every rank's value, on the first rank. The others get an empty list."""
     if size() == 1 or simulated():
         return [value]
-    return [pickle.loads(message) for message in _collect(value, everyone())]
+    return [pickle.loads(message) for message in _collect(value)]
 
 
 def from_first(value: _T, count: int) -> _T:
@@ -180,14 +178,14 @@ def from_first(value: _T, count: int) -> _T:
     return box[0]
 
 
-def send(value: object, to: int) -> None:
+def send(value: object, to: int, group: Any = None) -> None:
     """Returns when that rank has called `receive`."""
-    dist.send_object_list([value], to, everyone())
+    dist.send_object_list([value], to, group or everyone())
 
 
-def receive(sender: int) -> Any:
+def receive(sender: int, group: Any = None) -> Any:
     box = [None]
-    dist.recv_object_list(box, sender, everyone())
+    dist.recv_object_list(box, sender, group or everyone())
     return box[0]
 
 

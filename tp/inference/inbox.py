@@ -82,7 +82,7 @@ class Inbox:
         self._wake.set()
 
     def are_scored(self, stream: int, numbers: Iterable[int], patience: float) -> bool:
-        """Whether this rank's among those groups are, within that many seconds."""
+        """Waits up to ``patience`` seconds for the scores of this rank's share of those groups."""
         deadline = time.monotonic() + patience
         own = [self.groups[stream, number] for number in numbers if (stream, number) in self.groups]
         scored = all(group.done.wait(deadline - time.monotonic()) for group in own)

@@ -68,7 +68,7 @@ class GroupStream(Generic[_G]):
 
     @property
     def steps_in_hand(self) -> int:
-        """How many the groups make that have been read."""
+        """How many steps the groups fill that have been read and not yet trained."""
         return math.ceil(self._outstanding / self.size)
 
     def read_ahead(self) -> bool:

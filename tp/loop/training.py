@@ -197,7 +197,8 @@ class Training:
         stream: GroupStream[Any] = GroupStream(self.sampler, loader, plan, entries, scoring, last_step)
         validation = partial(self._validate_on, held_out, validate) if held_out else None
         end_of_step, resumed = self._resume(stream.restore, validation, stream.size, 0)
-        total = min(last_step, max(end_of_step.saver.batching.steps(loader), self.step + stream.steps_in_hand))
+        steps_of_data = max(end_of_step.saver.batching.steps(loader), self.step + stream.steps_in_hand)
+        total = min(last_step, steps_of_data)
         with self._sampling(end_of_step), closing(stream):
             self._begin(end_of_step, resumed, total)
             more = stream.read_ahead()

@@ -33,11 +33,12 @@ def then(future: Future[_T], function: Callable[[_T], _R]) -> Future[_R]:
 
 def all_of(futures: Sequence[Future[_T]]) -> Future[list[_T]]:
     """Completes with the last of them."""
-    others = threading.Semaphore(max(0, len(futures) - 1))
+    # Each future that completes takes a permit. There is one too few, so the last gets none.
+    permits = threading.Semaphore(max(0, len(futures) - 1))
     last = Future[None]() if futures else finished(None)
 
     def count(_: object) -> None:
-        if not others.acquire(blocking=False):
+        if not permits.acquire(blocking=False):
             last.set_result(None)
 
     for future in futures:

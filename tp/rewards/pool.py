@@ -105,8 +105,8 @@ class RewardPool:
         self._tasks: dict[int, _Task] = {}
         self._numbers = count()
         self._queue = _Queue()
-        self._bell, self._button = socket.socketpair()
-        self._button.setblocking(False)
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_writer.setblocking(False)
         self._closed = False
         self._starting = threading.Lock()
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -124,11 +124,11 @@ class RewardPool:
         """Tasks that have no outcome yet are given up."""
         self._closed = True
         if self._thread.is_alive():
-            self._ring()
+            self._wake_thread()
             self._thread.join()
         self._give_up(JobError(f"the reward {self.name} was ended before it had answered"))
-        self._bell.close()
-        self._button.close()
+        self._wakeup_reader.close()
+        self._wakeup_writer.close()
 
     def submit(self, completions: list[Completion]) -> Future[Outcome]:
         """Any thread may call it."""
@@ -137,12 +137,12 @@ class RewardPool:
         with self._starting:
             if self._thread.ident is None:
                 self._thread.start()
-        self._ring()
+        self._wake_thread()
         return task.outcome
 
-    def _ring(self) -> None:
-        with suppress(BlockingIOError):  # it is ringing already
-            self._button.send(b"!")
+    def _wake_thread(self) -> None:
+        with suppress(BlockingIOError):  # it has yet to read the earlier ones
+            self._wakeup_writer.send(b"!")
 
     def _serve(self) -> None:
         while not self._closed:
@@ -166,8 +166,9 @@ class RewardPool:
         """For an answer, a deadline or a new task."""
         soonest = min((worker.deadline() for worker in self._workers), default=math.inf)
         seconds = min(max(0, soonest - time.monotonic()), 60)
-        if self._bell in wait([self._bell, *(worker.connection for worker in self._workers)], seconds):
-            self._bell.recv(1 << 16)
+        readable = wait([self._wakeup_reader, *(worker.connection for worker in self._workers)], seconds)
+        if self._wakeup_reader in readable:
+            self._wakeup_reader.recv(1 << 16)
 
     def _give_up(self, error: Exception) -> None:
         while self._workers:

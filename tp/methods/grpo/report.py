@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from tp.runs.log import say
 def report(
     job: Job[GRPOConfig], tokenizer: ChatTokenizer, step: int, groups: Sequence[Group], split: str
 ) -> dict[str, float]:
-    """Keeps the first few episodes. The first rank, which logs, gets the means over all ranks."""
+    """Keeps the first few episodes, and returns the means over all ranks."""
     values: dict[str, list[float]] = defaultdict(list)
     shown: list[tuple[int, dict[str, object]]] = []
     most = job.config.grpo.samples_to_log
@@ -32,12 +31,10 @@ def report(
                 shown.append((group.prompt.number, {"split": split, **_texts(group, i, tokenizer, in_environment)}))
         if split == "train":
             values["all_equal_groups"].append(group.all_equal)
-    everyones = world.to_first((shown, values))
-    in_order = sorted((entry for theirs, _ in everyones for entry in theirs), key=lambda entry: entry[0])
-    job.log_samples(step, [sample for _, sample in in_order[:most]])
+    everyones = sorted((entry for theirs in world.to_first(shown) for entry in theirs), key=lambda entry: entry[0])
+    job.log_samples(step, [sample for _, sample in everyones[:most]])
     _log_failures(step, groups, split)
-    names = dict.fromkeys(name for _, theirs in everyones for name in theirs)
-    return {name: fmean(value for _, theirs in everyones for value in theirs.get(name, ())) for name in names}
+    return world.means(values)
 
 
 def token_metrics(step: int, sampled: Sequence[Group], trained: Sequence[Group], unused: int) -> dict[str, float]:
@@ -54,11 +51,13 @@ def token_metrics(step: int, sampled: Sequence[Group], trained: Sequence[Group],
         "trajectory_age": max((int(age.max()) for age in ages), default=0),
         "longest_response": max((episode.tokens for episode in episodes), default=0),
     }
-    if not (everyones := world.to_first(sums | greatest | {"unused": unused})):
+    everyones = world.to_first(sums | greatest | {"unused": unused})
+    if not everyones:
         return {}
-    if unused := sum(theirs["unused"] for theirs in everyones):
+    all_unused = sum(theirs["unused"] for theirs in everyones)
+    if all_unused:
         why = "the sampling settings, the batch size, the bound on age or an environment's answers have changed"
-        say(f"step {step}: {unused:,} saved tokens were sampled anew, as {why}")
+        say(f"step {step}: {all_unused:,} saved tokens were sampled anew, as {why}")
     metrics: dict[str, float] = {name: sum(theirs[name] for theirs in everyones) for name in sums}
     metrics["token_age"] /= max(1, metrics["response_tokens"])
     return metrics | {name: max(theirs[name] for theirs in everyones) for name in greatest}

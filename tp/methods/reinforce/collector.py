@@ -74,7 +74,7 @@ class Collector:
         lacking = self._ask(lambda league: league.lacking)
         self.play_ahead()
         while self._in_flight:
-            results = self._results(self._in_flight, validation=False)
+            results = self._results(self._in_flight)
             self._in_flight = None
             before = lacking
             self._ask(partial(League.record, results=results, stub=self._turn_store.stub))
@@ -93,7 +93,7 @@ class Collector:
         return self._turn_store.distribute(turns)
 
     def evaluate(self) -> dict[str, float]:
-        results = self._results(self._start(self._ask(League.trials), validation=True), validation=True)
+        results = self._results(self._start(self._ask(League.trials), validation=True))
         for result in results:
             if self._league and result.error is None:
                 self._league.opponent_pool.rate(result.match.players, result.rewards)
@@ -120,13 +120,13 @@ class Collector:
         plan = plan_games(self._job, sampler, self._pools, validation=validation)
         return Games(sampler, plan, matches, {} if validation else self._saved)
 
-    def _results(self, games: Games, *, validation: bool) -> list[Result]:
+    def _results(self, games: Games) -> list[Result]:
         """Waits for them. Only the first rank gets any."""
         episodes = games.episodes()
-        if not validation:
+        if not games.validation:
             self._watch.check(episodes)
         shown = [*report.shown(games.matches, self._config.games_to_log)]
-        turn_store = None if validation else self._turn_store
+        turn_store = None if games.validation else self._turn_store
         ours = {
             place: Result.of(games.matches[place], episode, turn_store, shown=shown[place])
             for place, episode in zip(games.own, episodes, strict=True)

@@ -26,6 +26,7 @@ class Games:
 
     def __init__(self, sampler: Sampler, plan: StreamPlan, matches: Sequence[Match], saved: SavedGames) -> None:
         self.matches = matches
+        self.validation = plan.validation
         self.own = range(world.rank(), len(matches), world.size())
         self._stream = sampler.stream(plan, Scoring())
         for place in self.own:

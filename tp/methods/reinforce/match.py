@@ -1,7 +1,6 @@
 """One game in play: who sits where, what each is shown, and what the game is told."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from tp.inference.limits import Limits
 from tp.inference.request import Response
 from tp.methods.reinforce.components import ActionSamplerConfig, GameConfig
 from tp.methods.reinforce.opponents import Endpoint, EndpointConfig, Player
+from tp.process.futures import finished
 from tp.rollout.conversation import TokenConversation
 from tp.rollout.episode import Episode, EpisodeState, Move
 
@@ -100,9 +100,7 @@ class _MatchState(EpisodeState):
         if player.kind == "random":
             if not observation.actions:
                 return self._finish("error", "the game lists no legal actions, which the opponent random needs")
-            move = Future[str]()
-            move.set_result(Random(seed).choice(observation.actions))
-            return move
+            return finished(Random(seed).choice(observation.actions))
         if not isinstance(asked := super()._ask(observation, seed, left), list):
             return asked
         adapter: Any = Path(player.folder) if player.folder else "base"
