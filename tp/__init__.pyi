@@ -37,6 +37,16 @@ from tp.loop.method import Requirements as Requirements
 from tp.loop.training import Training as Training
 from tp.methods.grpo.config import GRPOConfig as GRPOConfig
 from tp.methods.grpo.loop import run_grpo as run_grpo
+from tp.models.revisions import NamesModel as NamesModel
+from tp.rl.code import CodeConfig as CodeConfig
+from tp.rl.config import RLConfig as RLConfig
+from tp.rl.config import RLLoopConfig as RLLoopConfig
+from tp.rl.curriculum import Curriculum as Curriculum
+from tp.rl.loop import run_rl as run_rl
+from tp.rl.loss_config import PolicyLossConfig as PolicyLossConfig
+from tp.rl.training import RLTraining as RLTraining
+from tp.rl.trajectory import Group as Group
+from tp.rl.trajectory import Trajectory as Trajectory
 from tp.runs.job import Job as Job
 from tp.trainer.batch import Batch as Batch
 from tp.trainer.batch import Loss as Loss

@@ -68,6 +68,7 @@ def generated_and_plain():
         (layers._rotated, wide, wide[..., :4], wide[..., 4:8]),
         (logprobs._moments, wide.float(), row, 0.7),
         (logprobs._gradient, wide.float(), row, row, 0.7, torch.bfloat16),
+        (logprobs._with_entropy, wide.float(), row, row, row, 0.7, torch.bfloat16),
         (convolution._activated, wide, taps, places),
         (convolution._activated_gradients, wide, taps, places, wide),
         (convolution._transposed, wide, taps, places),

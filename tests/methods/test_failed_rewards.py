@@ -25,16 +25,16 @@ def test_an_older_lock_keeps_counting_failures_as_0(experiment, version, on_erro
 
 
 def _counting_what_is_trained(*arguments):
-    from tp.methods.grpo import loop
+    from tp.rl import training
 
-    trained, make = [], loop._samples
+    trained, make = [], training.trained_samples
 
     def spy(*given):
         samples = make(*given)
-        trained.extend(samples)
+        trained.extend(sample for group in samples for sample in group)
         return samples
 
-    loop._samples = spy
+    training.trained_samples = spy
     return *with_its_log(*arguments), len(trained)
 
 

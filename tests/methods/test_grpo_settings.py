@@ -36,8 +36,8 @@ def locked_to(made, version):
 )
 def test_when_the_correction_is_on(experiment, version, settings, in_bfloat16, in_float32):
     config = resolve(locked_to(experiment(), version), overrides=settings).config
-    assert config.loss(bfloat16=True).use_importance_sampling_correction is in_bfloat16
-    assert config.loss(bfloat16=False).use_importance_sampling_correction is in_float32
+    assert config._is_corrected(config.loss_fn, bfloat16=True) is in_bfloat16
+    assert config._is_corrected(config.loss_fn, bfloat16=False) is in_float32
 
 
 def test_an_older_lock_keeps_its_defaults_until_it_is_renewed(experiment, tp):

@@ -21,7 +21,7 @@ if importlib.util.find_spec("vllm"):
     modules += ["tp.loop.training", "tp.device.vllm_cpu", "vllm.entrypoints.llm", "vllm.v1.engine.llm_engine"]
     modules += ["vllm.model_executor.models.qwen3", "vllm.v1.worker.cpu_model_runner", "vllm.v1.core.sched.scheduler"]
     modules += ["vllm.model_executor.layers.quantization.online.base", "vllm.entrypoints.launchers.cli_args"]
-    modules += ["vllm.distributed.elastic_ep.elastic_execute", "tp.methods.grpo.loop"]
+    modules += ["vllm.distributed.elastic_ep.elastic_execute", "tp.rl.loop"]
 if importlib.util.find_spec("megatron.energon"):
     modules += ["megatron.energon"]
 for module in modules:

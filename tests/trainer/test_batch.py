@@ -39,7 +39,7 @@ def test_any_kind_of_sequence_gives_the_same_row_and_extras(kind, convert):
     row = pack(list(cut_group(samples, 0, 100, share=True)), 1, torch.device("cpu"))
     assert row.ids.tolist() == [5, 6, 7, 8]
     assert row.predictors.tolist() == [1, 3, 1]
-    assert row.targets.tolist() == [7, 9, 150_000]
+    assert row.targets[:, 0].tolist() == [7, 9, 150_000]
     batch = batch_of(row.samples)
     assert batch["sampled"].tolist() == [0.5, 1.5, 2.5]
     assert batch["turn"].tolist() == [1, 2, 7]
@@ -75,7 +75,7 @@ def sent_to_a_replica_of_three():
         "pickled": len(pickled),
         "types": [str(values.dtype) for values in (sample.ids, sample.trained, sample.extras["sampled"])],
         "given": groups,
-        "returned": replica_batch.send_back([0.25, 0.5, 0.75] if world.rank() == 2 else None),
+        "returned": replica_batch.send_back(np.array([0.25, 0.5, 0.75]) if world.rank() == 2 else None),
     }
 
 
@@ -85,4 +85,4 @@ def test_a_replicas_samples_travel_as_arrays_and_are_pickled_once(ranks):
     assert [one["pickled"] for one in found] == [1, 0, 0]
     assert [one["types"] for one in found] == [["int32", "bool", "float32"]] * 3
     assert found[0]["given"] == [pair("list")]
-    assert found[0]["returned"] == {(0, 0): [0.25, 0.5], (0, 1): [0.75]}
+    assert {place: own.tolist() for place, own in found[0]["returned"].items()} == {(0, 0): [0.25, 0.5], (0, 1): [0.75]}

@@ -43,7 +43,7 @@ def test_a_groups_prompt_is_computed_once_and_no_last_token_is():
     assert row.ids.tolist() == [7, 7, 7, 7, 10, 10, 12]
     assert row.positions.tolist() == [0, 1, 2, 3, 4, 5, 4]
     assert row.predictors.tolist() == [3, 4, 5, 3, 3, 6]
-    assert row.targets.tolist() == [10, 10, 10, 11, 12, 12]
+    assert row.targets[:, 0].tolist() == [10, 10, 10, 11, 12, 12]
 
 
 def test_what_all_groups_begin_with_is_computed_once():

@@ -20,8 +20,8 @@ def head_error():
     world.start("cpu")
     torch.manual_seed(0)
     hidden, weight, targets = torch.randn(64, 32).bfloat16(), torch.randn(500, 32).bfloat16(), torch.randint(500, (64,))
-    found, _ = Vocabulary(range(500), dist.group.WORLD, 0.7, 16).logprobs(hidden, weight, targets)
-    exact = (hidden.double() @ weight.double().T / 0.7).log_softmax(1).gather(1, targets[:, None])[:, 0]
+    found, _ = Vocabulary(range(500), dist.group.WORLD, 0.7, 16).logprobs(hidden, weight, targets[:, None])
+    exact = (hidden.double() @ weight.double().T / 0.7).log_softmax(1).gather(1, targets[:, None])
     return float((found - exact).abs().max())
 
 

@@ -55,6 +55,7 @@ class ChatTokenizer:
         if not (self.template or self._tokenizer.chat_template):
             raise InputError(f"{name} has no chat template; set policy.tokenizer.chat_template to one, or to plain")
         self.size: int = max(self._tokenizer.get_vocab().values()) + 1
+        self.pad_id: int | None = getattr(self._tokenizer, "pad_token_id", None)
         self._refuses_drops = context._reader > 1
         self.chat = ChatTemplate(self._tokenizer, self.template, self._arguments, adapts=context._reader > 1)
         self.closing_id = self._find_closing_id()
@@ -93,6 +94,11 @@ class ChatTokenizer:
         chosen = context + example.chosen
         rejected = context + example.rejected
         return self._tokens(example, chosen, len(context)), self._tokens(example, rejected, len(context))
+
+    def whole(self, example: Example, messages: list[Message]) -> list[int]:
+        """Just what ``apply_chat_template`` gives, which is what a reward model reads."""
+        self._require_text(example, messages)
+        return self.encode(self.chat.render(example, messages))
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from tp.cluster.profiles import Profile
+from tp.config.incomplete import known_values
 from tp.config.schema import READER, Finding, NotKnownYet, Section
 from tp.data import hosted
 from tp.data.arrow import NoReader
@@ -28,6 +29,7 @@ from tp.loop.undeclared import as_method
 from tp.models import hub
 from tp.models.shapes import known_shape
 from tp.rewards.config import RewardConfig
+from tp.rewards.model import MODEL_REWARD
 
 _T = TypeVar("_T")
 _S = TypeVar("_S", bound=Section)
@@ -74,7 +76,10 @@ class _Inspection:
         self._nodes_differ = nodes_differ(profile)
         self._found = found
         self._children = children
-        self._rewards = self._sections(RewardConfig)
+        rewards = self._sections(RewardConfig)
+        self._rewards = {key: one for key, one in rewards.items() if known_values(one).get("name") != MODEL_REWARD}
+        """Those that can be tried here."""
+        self._is_paid_otherwise = len(self._rewards) < len(rewards)
         self._environments = self._sections(EnvironmentConfig)
         self._started: dict[str, code.RewardTrial] = {}
         self._report = TokenReport([])
@@ -110,11 +115,10 @@ class _Inspection:
                 self._reward_trial(key, reward)
 
     def _weights(self) -> Iterator[Finding]:
-        for role, (name, head) in model.models_of(self._resolved).items():
-            key = model.MODEL_KEY if role == "policy" else ""
-            what = repr(("weights", name, head))
+        for named in model.models_of(self._resolved).values():
+            what = repr(("weights", named))
             if self._found.get(what) is None:
-                self._found[what] = model.weight_findings(name, head, self._context, key)
+                self._found[what] = model.weight_findings(named, self._context)
             yield from self._found[what] or ()
 
     def data(self) -> _Data | None:
@@ -166,7 +170,7 @@ class _Inspection:
             yield from self._once(
                 ("source", component.name), partial(list, source_findings(key, component, self._context))
             )
-        yield from rewards.score_findings(tried, has_environment=bool(self._environments))
+        yield from rewards.score_findings(tried, is_paid_otherwise=self._is_paid_otherwise or bool(self._environments))
         for key, environment in self._environments.items() if rows else ():
             trial = code.environment_findings(key, environment, rows[0], self._context, nodes_differ=self._nodes_differ)
             yield from self._once((_identity(environment), data and data.config), partial(list, trial))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tp.config.node import printable
@@ -10,43 +11,90 @@ from tp.errors import InputError
 from tp.extend.family import Head, ModelShape
 from tp.lab.resolve import Resolved
 from tp.loop.config import SampledPolicyConfig
+from tp.loop.method import MethodConfig
+from tp.loop.models import vocabulary_fault
 from tp.loop.undeclared import as_method
 from tp.models import hub
 from tp.models.faults import config_faults, require_weights
-from tp.models.headers import weight_files
+from tp.models.headers import tensor_names, weight_files
 from tp.models.shapes import is_shipped_exactly, known_shape, read_shape
+from tp.models.shards import SCALAR_HEAD
+from tp.rewards.config import RewardConfig
+from tp.rewards.model import ONLY_IN_TRAINING
+from tp.rl.config import RLConfig
+from tp.runs.compare import flatten
 from tp.trainer.config import PolicyConfig
 
 MODEL_KEY = "policy.model_name"
 
 
-def models_of(resolved: Resolved) -> dict[str, tuple[str, Head]]:
-    """Each role's name and head, as far as they are known here."""
-    models: dict[str, tuple[str, Head]] = {}
+@dataclass(frozen=True)
+class NamedModel:
+    name: str
+    head: Head
+    is_trained: bool
+    key: str
+    """That of the config which names it, where there is one."""
+
+
+def models_of(resolved: Resolved) -> dict[str, NamedModel]:
+    """By role, as far as they are known here."""
+    models: dict[str, NamedModel] = {}
     if method := as_method(resolved.config):
         with suppress(NotKnownYet):
-            models["policy"] = method.policy.model_name, "vocabulary"
-            models |= {role: (model.name, model.head) for role, model in method.requirements().models.items()}
+            models["policy"] = NamedModel(method.policy.model_name, "vocabulary", True, MODEL_KEY)
+            requirements = method.requirements()
+            models["policy"] = replace(models["policy"], head=requirements.head)
+            for role, model in requirements.models.items():
+                key = _key_of(model.name, resolved)
+                models[role] = NamedModel(model.name, model.head, model.learning_rate is not None, key)
     return models
+
+
+def _key_of(name: str, resolved: Resolved) -> str:
+    keys = [key for key, value in flatten(resolved.stored).items() if value == name and key.endswith("model_name")]
+    keys += [
+        f"{key}.options.model_name"
+        for key, section in resolved.sections.items()
+        if isinstance(section, RewardConfig) and section.is_model and section.model_name == name
+    ]
+    return next((key for key in keys if key != MODEL_KEY), MODEL_KEY if keys else "")
 
 
 def unchecked_models(resolved: Resolved) -> list[str]:
     """A line for each model of which nothing is known here."""
-    names = dict.fromkeys(name for name, _ in models_of(resolved).values() if not known_shape(name, resolved.context))
+    names = dict.fromkeys(model.name for model in models_of(resolved).values())
     advice = "`tp submit` downloads and checks it"
-    return [printable(f"note: {name} is unchecked, since its config.json is not here; {advice}") for name in names]
+    return [
+        printable(f"note: {name} is unchecked, since its config.json is not here; {advice}")
+        for name in names
+        if not known_shape(name, resolved.context)
+    ]
 
 
 def config_findings(resolved: Resolved) -> Iterator[Finding]:
-    """These take only each model's config.json."""
-    for role, (name, _) in models_of(resolved).items():
+    """These take only each model's config.json, and the tokenizers that are at hand."""
+    for name, key in dict.fromkeys((model.name, model.key) for model in models_of(resolved).values()):
         if folder := hub.cached_folder(name, resolved.context):
-            for finding in config_faults(folder):
-                yield Finding(MODEL_KEY if role == "policy" else "", finding.message, finding.warning)
+            yield from (Finding(key, finding.message, finding.warning) for finding in config_faults(folder))
     if method := as_method(resolved.config):
         with suppress(NotKnownYet):
             if shape := known_shape(method.policy.model_name, resolved.context):
                 yield from _against_shape(method.policy, shape, resolved)
+        with suppress(NotKnownYet):
+            yield from _vocabulary_findings(method, resolved)
+    for key, section in resolved.sections.items():
+        with suppress(NotKnownYet):
+            if isinstance(section, RewardConfig) and section.is_model and not isinstance(resolved.config, RLConfig):
+                yield Finding(f"{key}.name", f"{ONLY_IN_TRAINING}; choose another reward")
+
+
+def _vocabulary_findings(method: MethodConfig, resolved: Resolved) -> Iterator[Finding]:
+    ours = hub.cached_folder(method.policy.tokenizer.name or method.policy.model_name, resolved.context)
+    for role, name in method.requirements().readers_of_policy_ids().items():
+        theirs = hub.cached_folder(name, resolved.context)
+        if ours and theirs and (fault := vocabulary_fault(role, ours, theirs)):
+            yield Finding(_key_of(name, resolved), fault)
 
 
 def _against_shape(policy: PolicyConfig, shape: ModelShape, resolved: Resolved) -> Iterator[Finding]:
@@ -66,15 +114,18 @@ def _against_shape(policy: PolicyConfig, shape: ModelShape, resolved: Resolved) 
             yield Finding("policy.generation.stop_token_ids", message)
 
 
-def weight_findings(name: str, head: Head, context: Context, key: str) -> list[Finding] | None:
+def weight_findings(model: NamedModel, context: Context) -> list[Finding] | None:
     """None where the weights are not at hand."""
+    name = model.name
     folder = hub.cached_folder(name, context)
     if folder is None or not (_has_weights(folder) if hub.local_folder(name, context) else _is_downloaded(folder)):
         return None
     try:
-        require_weights(folder, read_shape(folder).with_head(head))
+        require_weights(folder, read_shape(folder).with_head(model.head))
     except InputError as error:
-        return [Finding(key, str(error))]
+        return [Finding(model.key, str(error))]
+    if model.head == "scalar" and not model.is_trained and SCALAR_HEAD not in tensor_names(folder):
+        return [Finding(model.key, f"{name} has no {SCALAR_HEAD}, so it gives no scores; train one with tp/rm")]
     return []
 
 

@@ -16,15 +16,17 @@ _NEARLY_ALL = 0.9
 _LONG_WORDS = 12
 
 
-def score_findings(tried: Mapping[str, tuple[RewardConfig, RewardScores]], has_environment: bool) -> Iterator[Finding]:
-    """``tried`` is by each reward's key."""
+def score_findings(
+    tried: Mapping[str, tuple[RewardConfig, RewardScores]], is_paid_otherwise: bool
+) -> Iterator[Finding]:
+    """``tried`` is by each reward's key. An environment or a reward model would pay otherwise."""
     doubted = False
     for key, (reward, scores) in tried.items():
         for finding in [*scores.findings, *_ranking(key, reward, scores)]:
             doubted = True
             yield Finding(key, finding.message, finding.warning)
     paying = [scores for reward, scores in tried.values() if reward.weight]
-    if paying and not (doubted or has_environment) and all(map(_is_constant, paying)):
+    if paying and not (doubted or is_paid_otherwise) and all(map(_is_constant, paying)):
         message = "every reply that was tried earns the same, even an empty one; see `tp score` if that is not meant"
         yield Finding(next(iter(tried)).rpartition(".")[0], message, warning=True)
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
-from tp.config.schema import Context, NotKnownYet
+from tp.config.schema import NotKnownYet
 from tp.inspection.model import models_of
 from tp.lab.resolve import Resolved
 from tp.loop.models import require_one_vocabulary
@@ -29,13 +28,17 @@ def fetch_all_but_weights(variants: Sequence[Resolved]) -> None:
         with suppress(NotKnownYet):
             policy = method.policy if method else None
             resolved.fetch(without=policy)
-            if policy:
+            if method and policy:
                 hub.fetch_tokenizer(policy.tokenizer.name or policy.model_name, resolved.context)
+                require_one_vocabulary(policy, method.requirements(), resolved.context)
 
 
 def fetch_all(variants: Sequence[Resolved]) -> None:
     for resolved in _distinct(variants):
-        _fetch_inputs(resolved)
+        resolved.fetch()
+        for role, name in _model_names(resolved).items():
+            if role != "policy":
+                hub.fetch_model(name, resolved.context)
 
 
 def _distinct(variants: Sequence[Resolved]) -> list[Resolved]:
@@ -47,18 +50,6 @@ def _distinct(variants: Sequence[Resolved]) -> list[Resolved]:
     return list({without_numbers(resolved): resolved for resolved in variants}.values())
 
 
-def _fetch_inputs(resolved: Resolved) -> None:
-    resolved.fetch()
-    names = _model_names(resolved)
-    if len(names) > 1:
-        require_one_vocabulary({role: _fetch_with_tokenizer(name, resolved.context) for role, name in names.items()})
-
-
-def _fetch_with_tokenizer(name: str, context: Context) -> Path:
-    hub.fetch_tokenizer(name, context)
-    return hub.fetch_model(name, context)
-
-
 def _model_names(resolved: Resolved) -> dict[str, str]:
     """By role, as far as they are known here."""
-    return {role: name for role, (name, _) in models_of(resolved).items()}
+    return {role: model.name for role, model in models_of(resolved).items()}

@@ -64,7 +64,7 @@ def _packages(run: CheckedRun) -> dict[str, str]:
 
 def _inputs(run: CheckedRun) -> dict[str, Path]:
     context = run.resolved.context
-    folders = {f"the {role}": hub.cached_folder(name, context) for role, (name, _) in models_of(run.resolved).items()}
+    folders = {f"the {role}": hub.cached_folder(one.name, context) for role, one in models_of(run.resolved).items()}
     sources = [section for _, section in sections(run.resolved.config) if isinstance(section, SourceConfig)]
     files = {f"the data {one.data_path}": context.locate(one.data_path) for one in sources if one.data_path}
     return {what: folder for what, folder in folders.items() if folder} | files

@@ -5,7 +5,7 @@ older weights, so does what the policy has learned since, which is measured. Any
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,7 +19,8 @@ from tp.errors import JobError
 from tp.extend.family import ModelShape
 from tp.inference.config import GenerationConfig
 from tp.trainer.batch import Batch, Loss, Sample
-from tp.trainer.trainer import Groups, Trainer
+from tp.trainer.passes import Groups
+from tp.trainer.trainer import Trainer
 
 _ROUNDING = {torch.float32: 0.01, torch.bfloat16: 0.1}
 """The mean gap that is allowed in a dense model at temperature 1: several times the usual one."""
@@ -92,18 +93,18 @@ class Agreement:
             return self._trainer.step(groups, loss)
         seen: list[tuple[Batch, Tensor]] = []
 
-        def watched(batch: Batch) -> tuple[Tensor, Mapping[str, Tensor]]:
-            if self._trainer.is_reporting_rank:
-                ours = batch["old"] if "old" in batch else batch.logprobs.detach()
-                seen.append((replace(batch, logprobs=ours), (ours - batch["sampled"]).abs()))
-            return loss.function(batch)
+        def watch(batch: Batch) -> None:
+            ours = batch["old"] if "old" in batch else batch.logprobs.detach()
+            seen.append(
+                (Batch(ours, batch.entropy.detach(), batch.lengths, batch._samples), (ours - batch["sampled"]).abs())
+            )
 
         check = partial(self._check, step, seen, oldest)
         if self._dropout:  # which the sampler does not have, so the training pass cannot serve
-            self._trainer.evaluate(groups, Loss(watched, loss.per))
+            self._trainer.evaluate(groups, Loss(lambda batch: (batch.logprobs, {}), loss.per), watch=watch)
             check()
             return self._trainer.step(groups, loss)
-        return self._trainer.step(groups, Loss(watched, loss.per), before_update=check)
+        return self._trainer.step(groups, loss, watch=watch, before_update=check)
 
     def _check(self, step: int, seen: Sequence[tuple[Batch, Tensor]], oldest: int) -> None:
         ours = [gap for batch, gaps in seen for gap in _gaps(batch, gaps)]
@@ -196,5 +197,6 @@ def _as_sampled(batch: Batch) -> list[Sample]:
     """The batch's samples, with its log-probs in place of the sampler's."""
     parts = batch.logprobs.split([sample.targets for sample in batch._samples])
     return [
-        replace(sample, extras={"sampled": part.tolist()}) for sample, part in zip(batch._samples, parts, strict=True)
+        replace(sample, extras={"sampled": part.tolist()}, candidates=None)
+        for sample, part in zip(batch._samples, parts, strict=True)
     ]

@@ -1,6 +1,6 @@
 """Hands out a data set's rows in order, each to one rank. Its whole state is a position."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
@@ -44,6 +44,19 @@ class EncodedRow(Generic[_T]):
     """What the method's ``encode`` made of it."""
 
 
+class RowChooser(Protocol):
+    """Has a loader pass over some rows. Every rank makes the same calls."""
+
+    def choose(self, loader: "DataLoader[Any]", count: int) -> tuple[list[int], int]:
+        """The places of the next rows to take, at most ``count``, and the position after them."""
+
+    def state(self) -> Any:
+        """As JSON values. Only the first rank's is saved."""
+
+    def restore(self, saved: Any) -> None:
+        """``saved`` is None where the run had no chooser."""
+
+
 @dataclass
 class DataLoader(Generic[_T]):
     rows: Rows
@@ -56,6 +69,9 @@ class DataLoader(Generic[_T]):
     dropped: int = 0
     accepts_other_rows: bool = False
     """Whether it goes on at a checkpoint's position, though the rows are no longer the same."""
+    chooser: RowChooser | None = None
+    last_taken: int = 0
+    """How many rows all ranks got from the last `take`."""
 
     @property
     def exhausted(self) -> bool:
@@ -67,8 +83,7 @@ class DataLoader(Generic[_T]):
     def take(self, count: int) -> list[EncodedRow[_T]] | None:
         mine = []
         taken = 0
-        while taken < count and not self.exhausted:
-            numbers = range(self.position, min(self.position + count - taken, self.epochs * len(self.rows)))
+        while taken < count and (numbers := self._advance(count - taken)):
             rows = [
                 row
                 for number in numbers[(world.rank() - taken) % world.size() :: world.size()]
@@ -77,17 +92,26 @@ class DataLoader(Generic[_T]):
             kept = sum(world.gather(len(rows)))
             mine += rows
             taken += kept
-            self.position = numbers.stop
             self.dropped += len(numbers) - kept
             if self.dropped == self.position >= len(self.rows):
                 raise InputError(
                     f"all {len(self.rows)} rows, from {self.rows[0].origin} on, are longer than the limit; "
                     "raise policy.max_total_sequence_length"
                 )
+        self.last_taken = taken
         return mine if taken else None
 
+    def _advance(self, count: int) -> Sequence[int]:
+        if self.chooser:
+            chosen, self.position = self.chooser.choose(self, count)
+            return chosen
+        numbers = range(self.position, min(self.position + count, self.epochs * len(self.rows)))
+        self.position += len(numbers)
+        return numbers
+
     def state(self) -> dict[str, Any]:
-        return {"position": self.position, "dropped": self.dropped, "rows": self.rows.fingerprint, "seed": self.seed}
+        state = {"position": self.position, "dropped": self.dropped, "rows": self.rows.fingerprint, "seed": self.seed}
+        return state | {"chooser": self.chooser.state()} if self.chooser else state
 
     def save(self, state: Mapping[str, Any], checkpoint: Path) -> Mapping[str, Any]:
         return state
@@ -105,13 +129,18 @@ class DataLoader(Generic[_T]):
             )
         self.position = saved["position"]
         self.dropped = saved["dropped"]
+        if self.chooser:
+            self.chooser.restore(saved.get("chooser"))
 
     def reaches(self, number: int) -> bool:
         """Whether the run has a row at that place."""
         return number < self.epochs * len(self.rows)
 
-    def read(self, number: int) -> EncodedRow[_T] | None:
+    def example(self, number: int) -> Example:
         epoch, index = divmod(number, len(self.rows))
-        example = self.rows[index if self.seed is None else row_at(index, len(self.rows), seed=self.seed, epoch=epoch)]
+        return self.rows[index if self.seed is None else row_at(index, len(self.rows), seed=self.seed, epoch=epoch)]
+
+    def read(self, number: int) -> EncodedRow[_T] | None:
+        example = self.example(number)
         tokens = self.encode(example)
         return None if tokens is None else EncodedRow(number, example, tokens)

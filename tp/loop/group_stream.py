@@ -80,10 +80,9 @@ class GroupStream(Generic[_G]):
         in_flight = max(self.size, plan.in_flight) + (self.size if plan.overlaps else 0)
         wanted = min(in_flight, self.size * steps_left) + plan.replacements * (2 if plan.overlaps else 1)
         while self._outstanding < wanted:
-            before = self._loader.position - self._loader.dropped
             if (prompts := self._loader.take(self.size)) is None:
                 break
-            self._outstanding += self._loader.position - self._loader.dropped - before
+            self._outstanding += self._loader.last_taken
             self._batches += 1
             for prompt in prompts:
                 self._offer(Label(prompt, self._batches))

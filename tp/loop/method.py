@@ -16,6 +16,8 @@ from tp.trainer.config import PolicyConfig
 if TYPE_CHECKING:
     from tp.data.energon.config import EnergonData
 
+NO_LORA_FOR_SCALAR_HEAD = "an adapter would leave the scalar head untrained; set policy.lora_cfg.enabled to false"
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -26,6 +28,8 @@ class ModelSpec:
     head: Head = "vocabulary"
     learning_rate: float | None = None
     """The peak, with the policy's optimizer and schedule. None is frozen."""
+    _own_tokenizer: bool = False
+    """It is given ids of its own, as a reward model is."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +42,8 @@ class Requirements:
     """Sequences that must share a micro-batch, as the two of a preference pair do."""
     reference: bool = False
     """Whether the log-probs of the initial policy are needed."""
+    head: Head = "vocabulary"
+    """The policy's. A reward model is trained with a scalar one."""
     models: Mapping[str, ModelSpec] = field(default_factory=dict)
     """The other models by role, such as ``teacher``, ``critic`` or ``reward``."""
 
@@ -54,8 +60,14 @@ class Requirements:
             role: PlannedModel(shape_of(role).with_head(model.head), trained=model.learning_rate is not None)
             for role, model in self.models.items()
         }
-        work = policy.workload(shape_of("policy"))
+        if self.head == "scalar" and policy.lora_cfg.enabled:
+            raise InputError(NO_LORA_FOR_SCALAR_HEAD)
+        work = policy.workload(shape_of("policy").with_head(self.head))
         return replace(work, samples=self.samples, together=self.together, reference=self.reference, others=others)
+
+    def readers_of_policy_ids(self) -> dict[str, str]:
+        """The names of those other models, by role."""
+        return {role: model.name for role, model in self.models.items() if not model._own_tokenizer}
 
     def model_names(self, policy: PolicyConfig) -> dict[str, str]:
         """By role. The reference is the policy's again."""

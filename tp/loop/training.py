@@ -26,7 +26,7 @@ from tp.inference.sampler import RolloutPaused, Sampler
 from tp.loop.agreement import Agreement, Tolerance
 from tp.loop.batching import Batching
 from tp.loop.config import LoopConfig, SampledPolicyConfig
-from tp.loop.data_loader import DataLoader, DataStream, EncodedRow
+from tp.loop.data_loader import DataLoader, DataStream, EncodedRow, RowChooser
 from tp.loop.end_of_step import EndOfStep
 from tp.loop.group_stream import GroupStream, Label, Prompt
 from tp.loop.models import model_folders
@@ -110,7 +110,7 @@ class Training:
         setup = Setup(
             policy=policy,
             shape=work.shape,
-            weights=stored_weights(folders["policy"], job.init_from),
+            weights=stored_weights(folders["policy"], job.init_from, work.shape),
             device=device,
             seed=self._loop.seed,
             reference=requirements.reference,
@@ -190,9 +190,11 @@ class Training:
         scoring: Scoring,
         step: Callable[[GroupStream[Any]], Mapping[str, float]],
         validate: _Work[Prompt],
+        chooser: RowChooser | None = None,
     ) -> None:
         """As `run`, for a method whose step asks a `GroupStream` for its next batch."""
         loader, held_out = self._loaders(self.sampler.limits.prompt)
+        loader.chooser = chooser
         last_step = self._loop.max_num_steps
         stream: GroupStream[Any] = GroupStream(self.sampler, loader, plan, entries, scoring, last_step)
         validation = partial(self._validate_on, held_out, validate) if held_out else None

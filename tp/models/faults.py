@@ -77,6 +77,8 @@ def require_weights(folder: Path, shape: ModelShape) -> None:
     unused = [name for name in stored if name not in needed and not _matches(name, shape.unused_tensors)]
     if _HEAD in unused and (shape.head == "scalar" or _is_copy(stored[_HEAD], stored, shape)):
         unused.remove(_HEAD)
+    if SCALAR_HEAD in unused:
+        raise InputError(f"{folder} is a reward model, which writes no text; name it in the reward reward_model")
     if missing := [name for name in needed if name not in stored]:
         instead = f", and has {_some(unused)} instead" if unused else ""
         raise InputError(f"{folder} lacks {_some(missing)}, which its config.json implies{instead}; save it again")

@@ -50,7 +50,7 @@ def examine(config: Any, context: Context) -> Iterator[ReportLine]:
     assert method is not None
     loop = method.requirements().loop
     data = method.data
-    rewards = [part for part in parts if isinstance(part, RewardConfig)]
+    rewards = [part for part in parts if isinstance(part, RewardConfig) and not part.is_model]
     scoring = next((part for part in parts if isinstance(part, ScoringConfig)), ScoringConfig())
     with Scorer(rewards, scoring, context) if rewards else nullcontext() as scorer:
         splits = open_data(data, context, seed=loop.seed) if isinstance(data, DataConfig) else None

@@ -92,7 +92,7 @@ def small_dimensions(config: Mapping[str, Any]) -> dict[str, Any]:
     return small
 
 
-def save_small_model(real: Path, folder: Path, head: Head = "vocabulary") -> int:
+def save_small_model(real: Path, folder: Path, head: Head = "vocabulary", seed: int = 0) -> int:
     """Returns the number of its parameters."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -103,7 +103,7 @@ def save_small_model(real: Path, folder: Path, head: Head = "vocabulary") -> int
             shutil.copyfile(file, folder / file.name)
     dimensions = json.dumps(small_dimensions(json.loads((real / "config.json").read_bytes())))
     (folder / "config.json").write_text(dimensions)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     kind = AutoModelForImageTextToText if read_shape(folder).vision else AutoModelForCausalLM
     model = kind.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
     if head == "scalar":

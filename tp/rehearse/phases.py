@@ -10,6 +10,7 @@ from tp.config.schema import Context
 from tp.errors import Interrupted, JobError
 from tp.extend.loading import load
 from tp.lab.resolve import resolve_on_node
+from tp.loop.models import require_one_vocabulary
 from tp.loop.undeclared import as_method
 from tp.models import hub
 from tp.models.shapes import read_shape
@@ -33,13 +34,14 @@ def prepare(scratch: Scratch) -> Iterator[ReportLine]:
     real = hub.fetch_config(resolved.config.policy.model_name, context)
     family = read_shape(real).family
     yield from checks.examine(_small(scratch)[1], context)
-    parameters = save_small_model(real, scratch.model)
-    yield ReportLine(check="model", detail=f"a random {family} of {parameters / 1e6:.1f}M parameters stands in")
     method = as_method(resolved.config)
     assert method is not None
+    require_one_vocabulary(method.policy, method.requirements(), context)
+    parameters = save_small_model(real, scratch.model)
+    yield ReportLine(check="model", detail=f"a random {family} of {parameters / 1e6:.1f}M parameters stands in")
     scratch.other_models.mkdir()
-    for role, model in method.requirements().models.items():
-        save_small_model(hub.fetch_config(model.name, context), scratch.other_models / role, model.head)
+    for seed, (role, model) in enumerate(method.requirements().models.items(), 1):
+        save_small_model(hub.fetch_config(model.name, context), scratch.other_models / role, model.head, seed)
         yield ReportLine(check="model", detail=f"another stands in for the {role}")
 
 

@@ -9,7 +9,7 @@ from tp.launch.dispatch import Queueing
 from tp.launch.submission import Started, Submission
 from tp.launch.submit import RunSubmission
 from tp.results.settings import inherited_settings
-from tp.results.submit import prepare_task
+from tp.results.submit import prepare_task, require_text_model
 from tp.results.tasks import Evaluation, Export, ResultTask, Subject
 from tp.runs.run import Run
 
@@ -23,6 +23,7 @@ def prepare_chain(first: RunSubmission, then: Sequence[str]) -> "ChainSubmission
     if "eval" in then:
         if "model_name" not in values["policy"]:
             raise InputError("--then eval needs the run's data or environment, and self-play evaluates itself; drop it")
+        require_text_model(first.checked.resolved.config)
         inherited_settings(values, own_data=False)
     return ChainSubmission(
         dispatch=first.dispatch, script=first.script, warnings=first.warnings, first=first, then=then

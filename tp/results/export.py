@@ -17,6 +17,8 @@ from tp import __version__
 from tp.data.tokens import ChatTokenizer
 from tp.errors import InputError, JobError
 from tp.models.hub import WEIGHT_INDEX, local_folder
+from tp.models.shards import SCALAR_HEAD
+from tp.results.export_classifier import USAGE, name_classifier
 from tp.results.export_tokenizer import name_end_tokens, write_tokenizer
 from tp.results.tasks import Export
 from tp.results.weights import Weights
@@ -75,15 +77,23 @@ def write_model(weights: Weights, folder: Path, *, merge: bool = True, dtype: st
         write_adapter(folder, stored.adapter, tensors, os.path.abspath(base) if base else weights.model_name)
         return True
     # Some tied models store their embedding twice.
-    copies = {"lm_head.weight": f"{weights.shape.prefix}embed_tokens.weight"} if weights.shape.tied else {}
+    embedding = f"{weights.shape.prefix}embed_tokens.weight"
+    copies = {"lm_head.weight": embedding} if weights.shape.tied else {}
+
+    names = list(original.shapes())
+    is_classifier = weights.shape.head == "scalar"
+    if is_classifier:
+        names = [*(name for name in names if name not in ("lm_head.weight", SCALAR_HEAD)), SCALAR_HEAD]
 
     def read(name: str) -> Tensor:
-        was = original.dtype(name)
+        was = original.dtype(embedding if name == SCALAR_HEAD else name)
         return stored.read(copies.get(name, name)).to(chosen if chosen and was.is_floating_point else was, copy=True)
 
-    _write_shards(folder, list(original.shapes()), read)
     config = json.loads((weights.folder / "config.json").read_bytes())
     name_end_tokens(config, tokenizer)
+    if is_classifier:
+        name_classifier(config, tokenizer)
+    _write_shards(folder, names, read)
     if dtype:
         for section in (config, config.get("text_config", {})):
             section.pop("torch_dtype", None)
@@ -140,6 +150,7 @@ def _card(run: Run, weights: Weights, adapter: bool) -> str:
         f"---\n{yaml.safe_dump(header)}---\n\n# {run.record.experiment}\n\n"
         f"{'A LoRA adapter for ' if adapter else ''}`{base}`, trained for {weights.checkpoint.step} steps by "
         f"`{run.record.method}` with tp {__version__}, in the run `{run.id}`.\n"
+        + (USAGE if weights.shape.head == "scalar" else "")
         + _template_arguments(weights)
         + ("\n| Metric | Value |\n|---|---|\n" + "".join(rows) if rows else "")
     )

@@ -26,6 +26,7 @@ from tp.models.revisions import NamesModel, with_revisions
 from tp.models.shapes import check_sampling, known_shape, read_shape
 from tp.results.tasks import Evaluation
 from tp.rewards.config import RewardConfig, ScoringConfig
+from tp.rewards.model import ONLY_IN_TRAINING
 from tp.runs.run import Run
 
 FLAGS = {
@@ -82,7 +83,9 @@ class EvalConfig(Section):
     scoring: ScoringConfig = ScoringConfig()
 
     def check(self, context: Context) -> Iterable[Finding]:
-        return check_single_player(self.environment, self.rewards, context, has_data=self.data is not None)
+        yield from check_single_player(self.environment, self.rewards, context, has_data=self.data is not None)
+        if any(reward.is_model for reward in self.rewards):
+            yield Finding("rewards", f"{ONLY_IN_TRAINING}; name others, as with -s 'rewards=[math]'")
 
     def fetch(self, context: Context) -> None:
         """A broken row is found before the queue."""
@@ -138,6 +141,8 @@ def _in_environment(values: dict[str, Any], name: str, own_data: bool, context: 
 
 def inherited_settings(values: dict[str, Any], own_data: bool) -> dict[str, Any]:
     taken = {key: values[key] for key in ("data", "environment", "rewards", "scoring") if values.get(key) is not None}
+    if not (taken.get("rewards") or "environment" in taken):  # distillation needs none
+        taken.pop("rewards", None)
     taken["policy"] = {key: value for key, value in values["policy"].items() if key in EvalPolicy.model_fields}
     data = taken.get("data", {})
     if data.get("backend") == "energon" and not own_data:

@@ -7,12 +7,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tp.cluster.profiles import Profile
-from tp.config.schema import Context, NotKnownYet
+from tp.config.schema import Context, NotKnownYet, Section
 from tp.config.validation import sections
 from tp.errors import InputError
 from tp.lab.lab import Lab
 from tp.launch.dispatch import Queueing
 from tp.launch.submission import Started, Submission, unless_submitted
+from tp.loop.undeclared import as_method
 from tp.models import hub
 from tp.models.shapes import check_sampling, read_shape
 from tp.plan.inference import require_one_engine
@@ -72,6 +73,8 @@ def _check(task: ResultTask, profile: Profile) -> None:
     task.subject.require_pinned(*((TRAINING_DATA, VALIDATION_DATA) if on_the_runs_rows else ()))
     if isinstance(task, Export):
         task.check()
+    elif task.subject.run:
+        require_text_model(task.subject.training()[0])
     if isinstance(task, Evaluation | Benchmarks) and task.base and not task.subject.run:
         raise InputError("--base compares a run with the model that it began with, and this is a model; drop it")
     if isinstance(task, Evaluation):
@@ -84,6 +87,14 @@ def _check(task: ResultTask, profile: Profile) -> None:
             raise InputError(
                 f"a server runs on one node's GPUs, or on one CPU rank; use --profile {profile.name}:{most}"
             )
+
+
+def require_text_model(config: Section) -> None:
+    method = as_method(config)
+    with suppress(NotKnownYet):
+        if method and method.requirements().head == "scalar":
+            fix = "its val/accuracy is in `tp job metrics`, and `tp export` makes it a reward"
+            raise InputError(f"this run trains a reward model, which writes no text; {fix}")
 
 
 def _fetch_inputs(task: ResultTask, devices: int) -> None:

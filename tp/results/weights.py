@@ -18,7 +18,7 @@ from tp.results.tasks import Subject
 from tp.runs.checkpoints import Checkpoint, Checkpoints
 from tp.runs.init_from import initial_checkpoints, initial_weights
 from tp.runs.run import Run
-from tp.trainer.stored import Stored, Trained, stored_weights
+from tp.trainer.stored import Stored, Trained, has_scalar_head, stored_weights
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,11 @@ class Weights:
 
     @property
     def shape(self) -> ModelShape:
-        return read_shape(self.folder)
+        shape = read_shape(self.folder)
+        return shape.with_head("scalar") if self.checkpoint and has_scalar_head(self.checkpoint) else shape
 
     def base(self) -> Stored:
-        return stored_weights(self.folder, self.began_with)
+        return stored_weights(self.folder, self.began_with, self.shape)
 
     def trained(self) -> Stored:
         return Trained(self.checkpoint, self.base()) if self.checkpoint else self.base()

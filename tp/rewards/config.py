@@ -3,12 +3,13 @@
 from typing import Any, Literal
 
 from tp.config.changes import changed_in
-from tp.config.schema import Context, Section, setting
+from tp.config.schema import Context, NotKnownYet, Section, setting
 from tp.extend.naming import names_code, suggest_component
 from tp.extend.options import ComponentConfig
 from tp.extend.registry import components, load, missing
 from tp.extend.reward import Reward
 from tp.rewards.from_source import FOLDER, read_reward
+from tp.rewards.model import MODEL_REWARD
 
 OnError = Literal["leave_out", "zero"]
 
@@ -35,6 +36,18 @@ class RewardConfig(ComponentConfig):
 
     def find(self, context: Context) -> tuple[Reward, type[Section]]:
         return find_reward(self.name, context)
+
+    @property
+    def is_model(self) -> bool:
+        """Whether the trainer computes it, and not a process of its own."""
+        return self.name == MODEL_REWARD
+
+    @property
+    def model_name(self) -> str:
+        name = self.options.get("model_name")
+        if not isinstance(name, str) or not name:
+            raise NotKnownYet("options.model_name")
+        return name
 
 
 class ScoringConfig(Section):

@@ -8,6 +8,8 @@ from pydantic import AfterValidator
 
 from tp.config.endpoint import Address, KeyVariable, api_key
 from tp.config.schema import Context, Finding, Section, setting
+from tp.errors import InputError
+from tp.models import hub
 
 
 def _compiles(pattern: str) -> str:
@@ -46,6 +48,26 @@ class LengthOptions(Section):
     def check(self, context: Context) -> Iterable[Finding]:
         if self.target > self.limit:
             yield Finding("target", f"is above the limit of {self.limit}; lower it, or raise limit")
+
+
+class ModelOptions(Section):
+    model_name: str = setting(
+        ...,
+        "The model id or folder of a sequence classifier with one output, such as an export of tp/rm.",
+        min_length=1,
+    )
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        try:
+            folder = hub.cached_folder(self.model_name, context)
+        except InputError as error:
+            yield Finding("model_name", str(error))
+            return
+        if folder and (folder / "tokenizer_config.json").is_file() and not hub.has_chat_template(folder):
+            yield Finding("model_name", f"{self.model_name} has no chat template; save its tokenizer with one")
+
+    def fetch(self, context: Context) -> None:
+        hub.fetch_tokenizer(self.model_name, context)
 
 
 class JudgeOptions(Section):

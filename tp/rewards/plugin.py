@@ -37,4 +37,10 @@ def tp_rewards() -> list[Reward]:
             options="tp.rewards.options:JudgeOptions",
             timeout_seconds=120,
         ),
+        Reward(
+            name="reward_model",
+            summary="The score of a model such as tp/rm trains, computed on the job's own devices",
+            function="tp.rewards.model:refuse",
+            options="tp.rewards.options:ModelOptions",
+        ),
     ]

@@ -1,7 +1,7 @@
 """Scores groups of completions with all of a run's rewards."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,11 +10,12 @@ from itertools import islice
 from typing import Self
 
 from tp.config.schema import Context
-from tp.errors import JobError
+from tp.errors import InputError, JobError
 from tp.extend.reward import Completion
 from tp.process.cores import own_cores
 from tp.process.futures import all_of, then
 from tp.rewards.config import RewardConfig, ScoringConfig
+from tp.rewards.model import ONLY_IN_TRAINING
 from tp.rewards.pool import RewardPool
 from tp.rewards.worker import Outcome, Spec
 
@@ -39,6 +40,16 @@ def reward_failures(scores: Sequence[Score]) -> dict[str, list[str | None]]:
         "completions made a reward fail, and are left out": [one.error if one.left_out else None for one in scores],
         "completions made a reward fail, which counts as 0": [None if one.left_out else one.error for one in scores],
     }
+
+
+def part_name(name: str, taken: Collection[str]) -> str:
+    """Entries of one reward, such as two formats, are logged as format and format_2."""
+    return next(one for one in (name, *(f"{name}_{i + 2}" for i in range(len(taken)))) if one not in taken)
+
+
+def leaves_out(entry: RewardConfig, config: ScoringConfig) -> bool:
+    """When the reward fails. One of weight 0 is only logged, so the total is known without it."""
+    return (entry.on_error or config.on_error) == "leave_out" and entry.weight != 0
 
 
 @dataclass
@@ -96,24 +107,25 @@ class Scorer:
         self._parts: list[_Part] = []
         self._counting = threading.Lock()
 
+    @property
+    def weights(self) -> dict[str, float]:
+        """By the names of a score's parts."""
+        return {part.name: part.weight for part in self._parts}
+
     def __enter__(self) -> Self:
+        if any(entry.is_model for entry in self._rewards):
+            raise InputError(f"{ONLY_IN_TRAINING}; choose another reward here")
         size = self._config.num_workers or min(own_cores(), _MOST_WORKERS)
         with ExitStack() as pools:
             for entry in self._rewards:
                 reward, options = entry.load(self._context)
                 seconds = entry.timeout_seconds or self._config.timeout_seconds or reward.timeout_seconds
-                # Entries of one reward, such as two formats, are logged as format and format_2.
-                taken = {part.name for part in self._parts}
-                base = entry.label or reward.name
-                name = next(n for n in (base, *(f"{base}_{i + 2}" for i in range(len(taken)))) if n not in taken)
+                name = part_name(entry.label or reward.name, self.weights)
                 pool = RewardPool(
                     name, Spec(reward.function, options, reward.group, seconds), size, self._config.concurrency
                 )
                 pools.callback(pool.close)
-                on_error = entry.on_error or self._config.on_error
-                # A reward of weight 0 is only logged, so the total is known without it.
-                leaves_out = on_error == "leave_out" and entry.weight != 0
-                self._parts.append(_Part(name, entry.weight, pool, leaves_out))
+                self._parts.append(_Part(name, entry.weight, pool, leaves_out(entry, self._config)))
             for part in self._parts:
                 part.pool.wait_until_loaded()
             self._pools = pools.pop_all()

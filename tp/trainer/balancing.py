@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tp.device import world
 from tp.trainer.batch import Sample, as_arrays
@@ -21,19 +22,19 @@ class ReplicaBatch:
     senders: list[list[int]]
     """The rank that each of those prefix groups came from."""
 
-    def send_back(self, numbers: Sequence[float] | None) -> dict[tuple[int, int], list[float]]:
-        """Brings a number for each trained token to the rank that has the sample. One rank of a replica gives them.
+    def send_back(self, numbers: NDArray[np.float32] | None) -> dict[tuple[int, int], NDArray[np.float32]]:
+        """Brings a row for each trained token to the rank that has the sample. One rank of a replica gives them.
 
         Returns this rank's own, by each sample's group and number in it.
         """
         outgoing = defaultdict(list)
         if numbers is not None:
-            remaining = np.asarray(numbers, np.float32)
+            remaining = numbers
             for prefix_group, sender in zip(chain(*self.micro_batches), chain(*self.senders), strict=True):
                 for place, sample in zip(prefix_group.places, prefix_group.samples, strict=True):
                     own, remaining = np.split(remaining, [sample.targets])
                     outgoing[sender].append((place, own))
-        return {place: own.tolist() for place, own in chain(*world.exchange(outgoing).values())}
+        return dict(chain(*world.exchange(outgoing).values()))
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,16 @@
 """What a method hands to the trainer, and what its loss gets back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tp.device.kernels import to_device
+from tp.errors import suggest
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +36,12 @@ class Sample:
     trained: Sequence[int]
     """Which tokens carry loss, as bools or as 0 and 1. The first token has nothing before it, so it never does."""
     extras: Mapping[str, float | Sequence[float]] = field(default_factory=dict)
-    """Values for the loss: one for the sample, or one for each trained token."""
+    """Values for the loss: one for the sample, or one for each trained token, or a row for each trained token."""
     skip: bool = False
     """Its loss is known to be 0, so it counts in the loss normaliser and is not computed."""
     media: Media | None = None
+    candidates: NDArray[np.int32] | None = None
+    """[trained tokens, k]: other ids whose log-probs the loss needs at each of those places."""
 
     @property
     def targets(self) -> int:
@@ -71,14 +75,37 @@ def with_extra(
     ]
 
 
-class _TrainedTokens:
-    """The trained tokens of one micro-batch, sample after sample."""
+class UnknownStatistic(Exception):
+    """Ends a call of a loss. The trainer computes the statistic, and calls the loss again."""
+
+    def __init__(self, values: Tensor, reduce: Callable[[NDArray[np.float64]], float]) -> None:
+        self.values = values.detach()
+        self.reduce = reduce
+
+
+class _Samples:
+    """Each kind of batch has these fields, in an order of its own."""
 
     lengths: Tensor
     _samples: list[Sample]
 
+
+@dataclass(frozen=True, kw_only=True)
+class _TrainedTokens(_Samples):
+    """The trained tokens of one micro-batch, sample after sample."""
+
+    _computed: Mapping[str, Tensor] = field(default_factory=dict)
+    """Extras that were computed from this micro-batch. They hide the samples' own."""
+    _statistics: Iterator[float] = field(default_factory=lambda: iter(()))
+    """The answers to the calls of `statistic`, as far as they are known."""
+
     def __getitem__(self, name: str) -> Tensor:
         """[tokens]: one of the samples' extras."""
+        if name in self._computed:
+            return self._computed[name]
+        if name not in self:
+            known = [one for one in (*self._computed, *self._samples[0].extras) if one in self]
+            raise KeyError(f"the batch has no {name}; {suggest(name, set(known))}")
         parts = []
         for sample in self._samples:
             values = np.asarray(sample.extras[name], np.float32)
@@ -92,7 +119,14 @@ class _TrainedTokens:
         return to_device(np.concatenate(parts), self.lengths.device)
 
     def __contains__(self, name: str) -> bool:
-        return all(name in sample.extras for sample in self._samples)
+        return name in self._computed or all(name in sample.extras for sample in self._samples)
+
+    def statistic(self, values: Tensor, function: Callable[..., Any], *arguments: Any) -> float:
+        """``function(everyones, *arguments)``, where that numpy array has the values of the whole update."""
+        known = next(self._statistics, None)
+        if known is None:
+            raise UnknownStatistic(values, lambda everyones: function(everyones, *arguments))
+        return known
 
     def sum(self, values: Tensor) -> Tensor:
         """[tokens] to [samples]."""
@@ -114,10 +148,16 @@ class Batch(_TrainedTokens):
     logprobs: Tensor
     """[tokens], in float32, with gradient."""
     entropy: Tensor
-    """[tokens], without gradient."""
+    """[tokens], with gradient, which is computed only where the loss depends on it."""
     lengths: Tensor
     """[samples]: how many of the tokens each sample has."""
     _samples: list[Sample]
+    candidate_logprobs: Tensor | None = None
+    """[tokens, k], with gradient, where the samples have ``candidates``."""
+
+    @property
+    def _output(self) -> Tensor:
+        return self.logprobs
 
 
 @dataclass(frozen=True)
@@ -128,6 +168,10 @@ class ValueBatch(_TrainedTokens):
     """[tokens], in float32, with gradient: the head's output for all that comes before the token."""
     lengths: Tensor
     _samples: list[Sample]
+
+    @property
+    def _output(self) -> Tensor:
+        return self.values
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,9 +21,11 @@ from tp.plan.flops import Flops
 from tp.trainer.balancing import BatchBalancer, ReplicaBatch
 from tp.trainer.batch import Batch, ValueBatch
 from tp.trainer.config import PolicyConfig
+from tp.trainer.logprobs import TopK
+from tp.trainer.lora import dropping
 from tp.trainer.model import Model
 from tp.trainer.optimizer import Optimizer
-from tp.trainer.packing import pack
+from tp.trainer.packing import Pack, pack
 from tp.trainer.parameters import Parameters
 from tp.trainer.stored import Stored
 
@@ -35,6 +38,8 @@ class ModelSetup:
     weights: Stored
     trained: bool
     temperature: float = 1.0
+    has_fewer_ids: bool = False
+    """Than the policy, as its embedding has less padding. It reads an id of that padding as its own last."""
 
 
 class LoadedModel:
@@ -57,6 +62,8 @@ class LoadedModel:
             self.module.requires_grad_(False)
         self.learning_rate = config.optimizer.kwargs.lr
         self.updates = 0
+        self.loss_asks_for_statistics = False
+        self._seed = seed
         self.balancer = BatchBalancer(
             replicas=[layout.replica_ranks(number) for number in range(layout.dp)],
             budget=config.sequence_packing.train_mb_tokens,
@@ -68,28 +75,40 @@ class LoadedModel:
         token_sharers = layout.tp if self.module.config.sequence_parallel else 1
         self._row_multiple = math.lcm(attention.granularity(device), token_sharers)
 
-    def run(self, replica_batch: ReplicaBatch, reduce: Callable[[Any], Tensor], train: bool) -> None:
-        """``reduce`` turns each `Batch` or `ValueBatch` into the number that is differentiated."""
+    def run(
+        self, replica_batch: ReplicaBatch, reduce: Callable[[Any], Tensor], train: bool, top_k: TopK | None = None
+    ) -> None:
+        """``reduce`` turns each `Batch` or `ValueBatch` into the number that is differentiated.
+
+        With ``top_k`` it gets the ids and their log-probs instead.
+        """
         setup = self.setup
-        batch_type: Any = Batch if setup.shape.head == "vocabulary" else ValueBatch
 
         def forward(micro_batches: Iterator[Any], module: Any) -> tuple[Any, Callable[[Any], Any]]:
             self._clock.beat()
             row = pack(next(micro_batches), self._row_multiple, self._device)
+            if setup.has_fewer_ids:
+                last = setup.shape.vocab - 1
+                row = replace(row, ids=row.ids.clamp(max=last), targets=row.targets.clamp(max=last))
             if train and is_reporting_rank():
                 self._clock.count("flops", self._flops.total(len(row.ids) - row.filler, len(row.targets), row.pairs))
-            output = module(row, setup.temperature, setup.config.logprob_chunk_size)
+            output = module(row, setup.temperature, setup.config.logprob_chunk_size, top_k)
 
             def finish(output: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, None]:
-                lengths = to_device([sample.targets for sample in row.samples], self._device)
-                # An empty micro-batch still goes backward, because the other ranks wait for it.
-                total = reduce(batch_type(*output, lengths, row.samples)) if row.samples else output[0].sum()
+                if row.samples:
+                    total = reduce(output if top_k else self._batch(output, row))
+                else:  # it still goes backward, because the other ranks wait for it
+                    total = output[0].float().sum()
                 return total, torch.zeros((), dtype=torch.int), None
 
             return output, finish
 
         model = self.optimizer.model if self.optimizer else self.module
-        with torch.set_grad_enabled(train):
+        if train:
+            assert self.optimizer
+            self.optimizer.zero_grad()
+        dropout = dropping(self.module, setup.config.lora_cfg.dropout, self._seed, self.updates)
+        with torch.set_grad_enabled(train), dropout if train else nullcontext():
             get_forward_backward_func()(
                 forward_step_func=forward,
                 data_iterator=iter(replica_batch.micro_batches),
@@ -100,6 +119,14 @@ class LoadedModel:
                 forward_only=not train,
             )
         megatron.forget_micro_batch(model)
+
+    def _batch(self, output: tuple[Tensor, ...], row: Pack) -> Batch | ValueBatch:
+        lengths = to_device([sample.targets for sample in row.samples], self._device)
+        if self.setup.shape.head == "scalar":
+            return ValueBatch(output[0], lengths, row.samples)
+        logprobs, entropy = output
+        candidates = logprobs[:, 1:] if logprobs.shape[1] > 1 else None
+        return Batch(logprobs[:, 0], entropy, lengths, row.samples, candidates)
 
     def _start_optimizer(self) -> Optimizer:
         optimizer = Optimizer(self.module, self.trained, self.setup.config, self._device, self._clock.beat)

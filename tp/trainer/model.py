@@ -16,7 +16,7 @@ from tp.models.layout import Layout
 from tp.trainer.batch import Media
 from tp.trainer.config import MegatronConfig
 from tp.trainer.layers import DecoderLayer, LayerContext, NormModule, empty
-from tp.trainer.logprobs import Vocabulary
+from tp.trainer.logprobs import TopK, Vocabulary
 from tp.trainer.packing import Pack
 
 
@@ -92,10 +92,10 @@ class Model(GPTModel):
             for layer in self.decoder.layers:
                 layer.register_forward_hook(self._after_layer, with_kwargs=True)
 
-    def forward(self, pack: Pack, temperature: float, chunk: int) -> Any:
+    def forward(self, pack: Pack, temperature: float, chunk: int, top_k: TopK | None = None) -> Any:
         """Activations for the next stage or, on the last, the head's outputs at the pack's targets.
 
-        Those are log-probs and entropies, or the values of a scalar head.
+        Those are log-probs and entropies, or the likeliest ids and their log-probs, or the values of a scalar head.
         """
         angles = {rotary: self._angles(rotary, pack) for rotary in self.frequencies}
         hidden = self.embedding(pack.ids[None], None) if self.pre_process else None
@@ -114,9 +114,8 @@ class Model(GPTModel):
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden[pack.predictors, 0])
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        return Vocabulary(self.token_ids, self.pg_collection.tp, temperature, chunk).logprobs(
-            hidden, weight, pack.targets
-        )
+        vocabulary = Vocabulary(self.token_ids, self.pg_collection.tp, temperature, chunk)
+        return vocabulary.top_k(hidden, weight, top_k) if top_k else vocabulary.logprobs(hidden, weight, pack.targets)
 
     def _angles(self, rotary: Rotary, pack: Pack) -> tuple[Tensor, Tensor]:
         positions = pack.positions[:, None]

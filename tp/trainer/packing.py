@@ -55,6 +55,7 @@ class Pack:
     predictors: Tensor
     """[targets]: the token before each trained one, as an index into `ids`."""
     targets: Tensor
+    """[targets, 1 + k]: each trained id, and then any candidates."""
     media: Media | None = None
     """All the samples' images, as if the row were one sample."""
 
@@ -149,7 +150,8 @@ def pack(contents: Sequence[PrefixGroup], multiple: int, device: torch.device) -
             before_trained = np.flatnonzero(np.asarray(sample.trained)[1:])
             offsets = np.repeat([0, trunk, branch], [root, shared - root, inputs - shared])
             predictors.append(before_trained + offsets[before_trained])
-            targets.append(np.asarray(sample.ids)[before_trained + 1])
+            own = np.asarray(sample.ids)[before_trained + 1, None]
+            targets.append(own if sample.candidates is None else np.hstack([own, sample.candidates]))
         branches = tuple(length for sample in prefix_group.samples if (length := _inputs(sample) - shared))
         trees += [Tree(shared - root, branches)] if shared > root else [Tree(length) for length in branches]
     filler = -row.length % multiple if row.length else multiple
@@ -166,7 +168,7 @@ def pack(contents: Sequence[PrefixGroup], multiple: int, device: torch.device) -
         filler=filler,
         attention=cache(partial(attention_over, trees, device, root)),
         predictors=to_device(_concatenated(predictors), device),
-        targets=to_device(_concatenated(targets), device),
+        targets=to_device(_concatenated(targets or [np.empty((0, 1), np.int64)]), device),
         media=_joined(pictured, positions, device) if pictured else None,
     )
 

@@ -131,6 +131,11 @@ class _WithZeroHead:
         return self._head[index] if name == SCALAR_HEAD else self._base.read(name, index)
 
 
+def has_scalar_head(checkpoint: Checkpoint) -> bool:
+    """Whether its policy is a reward model."""
+    return bool(checkpoint.state.get("trainer", {}).get("head") == "scalar")
+
+
 def with_new_head(stored: Stored, shape: ModelShape) -> Stored:
     """A scalar head that the model's files lack starts at zero."""
     if shape.head == "scalar" and SCALAR_HEAD not in stored.shapes():
@@ -138,14 +143,14 @@ def with_new_head(stored: Stored, shape: ModelShape) -> Stored:
     return stored
 
 
-def stored_weights(model: Path, checkpoint: Path | None) -> Stored:
+def stored_weights(model: Path, checkpoint: Path | None, shape: ModelShape) -> Stored:
     """A model, or a run's copy of a checkpoint of it. The copy of an adapter has in ``init`` what lay under that."""
     if checkpoint is None:
-        return Safetensors(model)
+        return with_new_head(Safetensors(model), shape)
     if "trainer" not in Checkpoint.read(checkpoint).state:  # another framework's, which is a model's folder
-        return Safetensors(checkpoint)
+        return with_new_head(Safetensors(checkpoint), shape)
     under = checkpoint / "init"
-    return Trained(Checkpoint.read(checkpoint), stored_weights(model, under if under.exists() else None))
+    return Trained(Checkpoint.read(checkpoint), stored_weights(model, under if under.exists() else None, shape))
 
 
 def write_adapter(folder: Path, adapter: Adapter, tensors: Mapping[str, Tensor], base: str) -> None:

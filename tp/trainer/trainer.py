@@ -4,8 +4,7 @@ Every rank makes the same calls, each with the groups that it has.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -22,15 +21,17 @@ from tp.errors import InputError, JobError
 from tp.extend.family import Head, ModelShape
 from tp.models.layout import Layout
 from tp.plan.choice import resolve_auto
-from tp.trainer.batch import Loss, Sample
+from tp.trainer import passes
+from tp.trainer.batch import Loss
 from tp.trainer.config import PolicyConfig
-from tp.trainer.loaded import LoadedModel, ModelSetup, is_reporting_rank
-from tp.trainer.lora import adapters_off, dropping
+from tp.trainer.loaded import LoadedModel, ModelSetup
+from tp.trainer.logprobs import TopK
+from tp.trainer.lora import adapters_off
 from tp.trainer.optimizer import Optimizer
+from tp.trainer.passes import Arrays, Groups, Watch
 from tp.trainer.schedule import learning_rate
 from tp.trainer.stored import Stored, Unread, with_new_head
 
-Groups = Sequence[Sequence[Sample]]
 PerToken = list[list[list[float]]]
 """[group][sample][trained token]. A skipped sample has none."""
 POLICY, REFERENCE = "policy", "reference"
@@ -72,7 +73,6 @@ class Trainer:
         _start_parallel_state(layout)
         megatron.prepare(setup.device)
         setup.colocation.take(self, self._release)
-        self.is_reporting_rank = is_reporting_rank()
         self._models: dict[str, LoadedModel] = {}
         self._unread_weights: dict[str, Stored] = {}
         for role, model in _model_setups(setup).items():
@@ -101,20 +101,27 @@ class Trainer:
             model.learning_rate = learning_rate(model.setup.config, step, total)
 
     def step(
-        self, groups: Groups, loss: Loss, *, model: str = POLICY, before_update: Callable[[], None] | None = None
+        self,
+        groups: Groups,
+        loss: Loss,
+        *,
+        model: str = POLICY,
+        watch: Watch | None = None,
+        before_update: Callable[[], None] | None = None,
     ) -> dict[str, float]:
         """One optimizer update. Returns ``loss``, ``grad_norm`` and the loss's own metrics, alike on all ranks.
 
-        ``before_update`` is called once the loss has seen every micro-batch. If it raises, the weights stay.
+        ``watch`` is shown each micro-batch, on one rank. Then ``before_update`` is called: if it raises, the weights
+        stay.
         """
         chosen = self._find(model)
         if chosen.optimizer is None:
             raise ValueError(f"the {model} is frozen; give it a learning_rate in the method's requirements")
         with self._setup.clock.phase("train"):
             self._take_turn()
-            chosen.optimizer.zero_grad()
-            with dropping(chosen.module, chosen.setup.config.lora_cfg.dropout, self._setup.seed, chosen.updates):
-                metrics = self._measure(chosen, groups, loss, train=True)
+            metrics = passes.measure(chosen, groups, loss, train=True, watch=watch)
+            if chosen is self._policy:
+                self._setup.clock.count("tokens", sum(len(sample.ids) for group in groups for sample in group))
             if before_update:
                 before_update()
             metrics["grad_norm"] = chosen.optimizer.step(chosen.learning_rate)
@@ -128,22 +135,29 @@ class Trainer:
                 )
         return metrics
 
-    def evaluate(self, groups: Groups, loss: Loss, *, model: str = POLICY) -> dict[str, float]:
+    def evaluate(
+        self, groups: Groups, loss: Loss, *, model: str = POLICY, watch: Watch | None = None
+    ) -> dict[str, float]:
         """``loss`` and the loss's own metrics, with no update."""
         self._take_turn()
-        return self._measure(self._find(model), groups, loss, train=False)
+        return passes.measure(self._find(model), groups, loss, train=False, watch=watch)
 
     def logprobs(self, groups: Groups, reference: bool = False, *, model: str = POLICY) -> PerToken:
         """``reference=True`` is short for ``model="reference"``, the initial policy."""
-        role = REFERENCE if reference else model
-        is_under_adapter = role == REFERENCE and self._setup.reference and self.adapter is not None
-        chosen = self._policy if is_under_adapter else self._find(role, "vocabulary")
-        with adapters_off(chosen.module) if is_under_adapter else nullcontext():
-            return self._per_token(chosen, groups, lambda batch: batch.logprobs)
+        return _as_lists(self.outputs(groups, REFERENCE if reference else model, "vocabulary"))
 
     def values(self, groups: Groups, *, model: str) -> PerToken:
         """The scalar head's output for all that comes before each trained token."""
-        return self._per_token(self._find(model, "scalar"), groups, lambda batch: batch.values)
+        return _as_lists(self.outputs(groups, model, "scalar"))
+
+    def outputs(self, groups: Groups, role: str, head: Head, top_k: int = 0) -> Arrays:
+        """`logprobs` or `values` as arrays. With ``top_k``, see `passes.per_token`; all those ids are the policy's."""
+        is_under_adapter = role == REFERENCE and self._setup.reference and self.adapter is not None
+        chosen = self._policy if is_under_adapter else self._find(role, head)
+        among = min(chosen.setup.shape.vocab, self._setup.shape.vocab)
+        self._take_turn()
+        with self._setup.clock.phase("logprobs"), adapters_off(chosen.module) if is_under_adapter else nullcontext():
+            return passes.per_token(chosen, groups, TopK(min(top_k, among), among) if top_k else None)
 
     def weights(self, base: bool = False) -> Iterator[tuple[str, Tensor]]:
         """The policy's trained tensors by their Hugging Face or peft names.
@@ -166,11 +180,13 @@ class Trainer:
 
     def state(self) -> dict[str, Any]:
         """All that is not a tensor."""
-        state = {
+        state: dict[str, Any] = {
             "updates": self.updates,
             "precision": "bfloat16" if self._policy.module.config.bf16 else "float32",
             "adapter": self.adapter and asdict(self.adapter),
         }
+        if self._setup.shape.head == "scalar":
+            state["head"] = "scalar"
         others = {role: {"updates": self._models[role].updates} for role in self._optimizers if role != POLICY}
         return state | {"models": others} if others else state
 
@@ -209,44 +225,6 @@ class Trainer:
             raise ValueError(f"the {role} has a {model.setup.shape.head} head, and this needs a {head} head")
         return model
 
-    def _per_token(self, model: LoadedModel, groups: Groups, pick: Callable[[Any], Tensor]) -> PerToken:
-        self._take_turn()
-        replica_batch = model.balancer.balance(groups, whole_groups=False)
-        computed: list[Tensor] = []
-
-        def keep(batch: Any) -> Tensor:
-            computed.append(pick(batch))
-            return computed[-1].sum()
-
-        with self._setup.clock.phase("logprobs"):
-            model.run(replica_batch, keep, train=False)
-        numbers = torch.cat(computed).tolist() if computed else []
-        found = replica_batch.send_back(numbers if self.is_reporting_rank else None)
-        return [[found.get((i, j), []) for j in range(len(group))] for i, group in enumerate(groups)]
-
-    def _measure(self, model: LoadedModel, groups: Groups, loss: Loss, train: bool) -> dict[str, float]:
-        counts = [[sample.targets for sample in group if sample.targets] for group in groups]
-        units = {"token": sum(map(sum, counts)), "sample": sum(map(len, counts)), "group": sum(map(bool, counts))}
-        normaliser = max(1, sum(world.gather(units[loss.per])))
-        sums: dict[str, Any] = defaultdict(float)
-        entries: dict[str, int] = defaultdict(int)
-
-        def weigh(batch: Any) -> Tensor:
-            losses, metrics = loss.function(batch)
-            total = losses.sum() / normaliser
-            for name, values in {**metrics, "loss": total}.items():
-                sums[name] += values.detach().double().sum()
-                entries[name] += values.numel()
-            return total
-
-        model.run(model.balancer.balance(groups, whole_groups=loss.per == "group"), weigh, train)
-        if train and model is self._policy:
-            self._setup.clock.count("tokens", sum(len(sample.ids) for group in groups for sample in group))
-        fractions = {name: (float(sums[name]), entries[name]) for name in sums if self.is_reporting_rank}
-        totals = world.totals(fractions)
-        means = {name: total / count for name, (total, count) in totals.items() if count}
-        return means | {"loss": totals["loss"][0] if "loss" in totals else 0.0}  # which is divided already
-
     def _take_turn(self) -> None:
         """Every pass, update and save begins here, so none sees weights that have not been read."""
         self._take_memory()
@@ -270,6 +248,10 @@ class Trainer:
     def _release(self) -> None:
         for optimizer in self._optimizers.values():
             optimizer.release(self._setup.offload)
+
+
+def _as_lists(arrays: Arrays) -> PerToken:
+    return [[one.tolist() for one in group] for group in arrays]
 
 
 def _start_parallel_state(layout: Layout) -> None:
@@ -299,5 +281,6 @@ def _model_setups(setup: Setup) -> dict[str, ModelSetup]:
             weights=with_new_head(other.weights, other.shape) if trained else other.weights,
             trained=trained,
             temperature=setup.temperature,
+            has_fewer_ids=other.shape.vocab < setup.shape.vocab,
         )
     return setups

@@ -1,6 +1,7 @@
 """A NeMo-RL config in the middle of its translation."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ class Draft:
     file: Path
     left: dict[str, Any]
     """The values that nothing has dealt with yet, by NeMo-RL's dotted key."""
+    given: Mapping[str, Any]
+    """All values, as the file has them."""
     kept: dict[str, Any] = field(default_factory=dict)
     """By tp's dotted key."""
     dropped: list[Dropped] = field(default_factory=list)

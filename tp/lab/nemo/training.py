@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from tp.lab.nemo.draft import Draft, is_number
+from tp.lab.nemo.methods import translate_method
 
 _MEGATRON = "policy.megatron_cfg"
 _ADAM = "policy.optimizer.kwargs"
@@ -27,6 +28,7 @@ def translate_training(draft: Draft, method: str) -> None:
     _lora(draft)
     _loop(draft, method)
     _policy(draft)
+    translate_method(draft, method)
 
 
 def _from_megatron(draft: Draft) -> None:
@@ -123,6 +125,8 @@ def _loop(draft: Draft, method: str) -> None:
     # NeMo-RL turns these off with 0 or -1.
     offs = {most: None, "policy.max_grad_norm": None, "policy.generation.top_k": None, f"{method}.val_period": 0}
     left |= {key: off for key, off in offs.items() if is_number(left.get(key)) and left[key] <= 0}
+    if left.get(f"{method}.max_num_steps") == -1:
+        draft.drop(f"{method}.max_num_steps", "not in use")
     left.setdefault(f"{method}.val_at_end", False)
     for name in ("normalize_rewards", "use_leave_one_out_baseline"):
         draft.rename(f"grpo.adv_estimator.{name}", f"grpo.{name}")

@@ -67,7 +67,7 @@ def translate(file: Path, wanted: Recipe | None = None) -> Translation:
     method, recipe = _method(node, file, wanted)
     schema = recipe.load_schema()
     given = _flatten(node, typed(node, schema, fill=False))
-    draft = Draft(file, dict(given))
+    draft = Draft(file, dict(given), dict(given))
     for key, value in given.items():
         if is_secret(key, value):
             draft.drop(key, "looks like a secret; export it in your shell")

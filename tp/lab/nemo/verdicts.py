@@ -14,6 +14,7 @@ _HARMLESS = {
         | \w+\.(val_\w*batch_size | batch_multiplier)""",
     "about speed, memory or NeMo-RL's own machinery": r"""
         data_plane | data\.(num_workers | use_multiple_dataloader | num_prompts_per_dataloader)
+        | ppo\.skip_reference_policy_logprobs_calculation | loss_fn\.(metrics_level | enable_torch_compile)
         | env\.\w+\.num_workers | loss_fn\.force_on_policy_ratio
         | policy\.(dtensor_cfg | automodel_cfg | offload_\w+ | refit_\w+ | tokenizer\.use_fastokens
             | optimizer\.kwargs\.(foreach | fused))
@@ -31,9 +32,11 @@ _HARMLESS = {
 }
 # What tp does without a key for it.
 _SAME: dict[str, tuple[Any, ...]] = {
-    r"grpo\.(max_rollout_turns | val_num_generations_per_prompt)": (1,),
+    r"\w+\.(max_rollout_turns | val_num_generations_per_prompt)": (1,),
     r"grpo\.val_start_at": (-1, 0),
-    r"grpo\.adv_estimator\.name": ("grpo",),
+    r"ppo\.adv_estimator\.name": ("gae",),
+    r"policy\.reward_model_cfg\.enabled": (True,),
+    r"policy\.reward_model_cfg\.reward_model_type": ("bradley_terry",),
     r"grpo\.adv_estimator\.minus_baseline | data\.add_[be]os | env\.math\.enabled": (True,),
     r"data\.add_generation_prompt": (True,),
     r"loss_fn\.kl_input_clamp_value": (20,),

@@ -62,7 +62,7 @@ def observe(spec: VerifySpec, rank: int) -> Observed:
         trainer = Trainer(replace(setup, others=others))
         before = recorder.held
         meta.announce(spec.between_stages(spec.shape))
-        trainer.step(groups, _LOSSES["vocabulary"])
+        trainer.step(groups, _LOSSES[spec.shape.head])
         for role, model in spec.others.items():
             meta.announce(spec.between_stages(model.shape))
             work = trainer.step if model.trained else trainer.evaluate

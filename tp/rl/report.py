@@ -8,28 +8,27 @@ import numpy as np
 from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.loop.failures import log_failures
-from tp.methods.grpo.config import GRPOConfig
-from tp.methods.grpo.rollouts import Group
 from tp.rewards.scorer import reward_failures
+from tp.rl.config import RLConfig
+from tp.rl.rollouts import ScoredGroup
 from tp.runs.job import Job
 from tp.runs.log import say
 
 
 def report(
-    job: Job[GRPOConfig], tokenizer: ChatTokenizer, step: int, groups: Sequence[Group], split: str
+    job: Job[RLConfig], tokenizer: ChatTokenizer, step: int, groups: Sequence[ScoredGroup], split: str
 ) -> dict[str, float]:
     """Keeps the first few episodes, and returns the means over all ranks."""
     values: dict[str, list[float]] = defaultdict(list)
     shown: list[tuple[int, dict[str, object]]] = []
-    most = job.config.grpo.samples_to_log
-    in_environment = job.config.environment is not None
+    most = job.config._loop().samples_to_log
     for group in groups:
         for i in range(len(group.episodes)):
-            for name, value in _metrics(group, i, split, in_environment).items():
+            for name, value in episode_metrics(job.config, group, i, split).items():
                 values[name].append(value)
             if len(shown) < most:
-                shown.append((group.prompt.number, {"split": split, **_texts(group, i, tokenizer, in_environment)}))
-        if split == "train":
+                shown.append((group.prompt.number, {"split": split, **_texts(job.config, group, i, tokenizer)}))
+        if split == "train" and len(group.episodes) > 1 and _is_scored(job.config):
             values["all_equal_groups"].append(group.all_equal)
     everyones = sorted((entry for theirs in world.to_first(shown) for entry in theirs), key=lambda entry: entry[0])
     job.log_samples(step, [sample for _, sample in everyones[:most]])
@@ -37,7 +36,9 @@ def report(
     return world.means(values)
 
 
-def token_metrics(step: int, sampled: Sequence[Group], trained: Sequence[Group], unused: int) -> dict[str, float]:
+def token_metrics(
+    step: int, sampled: Sequence[ScoredGroup], trained: Sequence[ScoredGroup], unused: int
+) -> dict[str, float]:
     """The age of the trained tokens, and how many were sampled for nothing. Only the first rank learns it.
 
     ``unused`` are the tokens from a checkpoint that were of no use.
@@ -63,31 +64,36 @@ def token_metrics(step: int, sampled: Sequence[Group], trained: Sequence[Group],
     return metrics | {name: max(theirs[name] for theirs in everyones) for name in greatest}
 
 
-def _log_failures(step: int, groups: Sequence[Group], split: str) -> None:
+def _log_failures(step: int, groups: Sequence[ScoredGroup], split: str) -> None:
     played = [(episode, score) for group in groups for episode, score in zip(group.episodes, group.scores, strict=True)]
     ended = [score for episode, score in played if episode.end != "error"]
     episodes = [episode.reason if episode.end == "error" else None for episode, _ in played]
     log_failures(step, split, {"episodes failed, and are left out": episodes} | reward_failures(ended))
 
 
-def _metrics(group: Group, i: int, split: str, in_environment: bool) -> dict[str, float]:
+def _is_scored(config: RLConfig) -> bool:
+    return bool(config.rewards or config.environment)
+
+
+def episode_metrics(config: RLConfig, group: ScoredGroup, i: int, split: str) -> dict[str, float]:
     episode = group.episodes[i]
     score = group.scores[i]
-    numbers = episode.numbers() if in_environment else {}
+    numbers = episode.numbers() if config.environment else {}
     if episode.end != "error":
         numbers |= {"response_length": episode.tokens, "truncated": episode.truncated}
         numbers |= {"reward_errors": score.error is not None}
-    if i in group.rewards:
+    if i in group.rewards and _is_scored(config):
         numbers |= {"reward": group.rewards[i]}
         numbers |= {f"reward/{name}": part for name, part in score.parts.items()}
         numbers |= {"accuracy": score.total} if split == "validation" else {}
     return numbers
 
 
-def _texts(group: Group, i: int, tokenizer: ChatTokenizer, in_environment: bool) -> dict[str, object]:
+def _texts(config: RLConfig, group: ScoredGroup, i: int, tokenizer: ChatTokenizer) -> dict[str, object]:
     episode = group.episodes[i]
     texts = episode.transcript()
-    if not in_environment:
+    if not config.environment:
         texts = {"prompt": tokenizer.decode(group.prompt.tokens), "completion": episode.turns[0].text}
-    marks = {"answer": group.prompt.example.answer, "reward": group.rewards.get(i), "error": group.scores[i].error}
+    reward = group.rewards.get(i) if _is_scored(config) else None
+    marks = {"answer": group.prompt.example.answer, "reward": reward, "error": group.scores[i].error}
     return texts | marks

@@ -1,12 +1,12 @@
 """Says in the job's log that the importance sampling correction has bounded most of a step's tokens."""
 
-from tp.methods.grpo.config import LossConfig
+from tp.rl.loss_config import PolicyLossConfig
 from tp.runs.log import say
 
 _MOST = 0.5
 
 
-def log_weights_out_of_bounds(step: int, config: LossConfig, share: float) -> None:
+def log_weights_out_of_bounds(step: int, config: PolicyLossConfig, share: float) -> None:
     if share <= _MOST:
         return
     effect = "were clamped" if config.truncated_importance_sampling_type == "tis" else "taught nothing"

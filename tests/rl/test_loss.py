@@ -6,8 +6,12 @@ from statistics import fmean, stdev
 import pytest
 import torch
 
-from tp.methods.grpo.config import GRPOLoopConfig, LossConfig, RewardShapingConfig
-from tp.methods.grpo.loss import advantages, kl_estimate, overlong_penalty, policy_loss
+from tp.methods.grpo.advantages import advantages
+from tp.methods.grpo.config import GRPOLoopConfig
+from tp.rl.config import RewardShapingConfig
+from tp.rl.loss import policy_loss
+from tp.rl.loss_config import PolicyLossConfig as LossConfig
+from tp.rl.rollouts import overlong_penalty
 from tp.trainer.batch import Batch, Sample
 
 # For each sample its advantage, and for each token the log-probs: now, old, the sampler's, the reference's.
@@ -51,6 +55,9 @@ def written_out(config):
             ratio = math.exp(change)
             clipped = min(max(ratio, 1 - config.ratio_clip_min), 1 + config.ratio_clip_max)
             loss = -advantage * clipped * now if config.use_cispo else max(-advantage * ratio, -advantage * clipped)
+            if config.use_sapo:
+                tau = config.sapo_tau_pos if advantage > 0 else config.sapo_tau_neg
+                loss = -advantage * 4 / tau / (1 + math.exp(-tau * (ratio - 1)))
             if config.ratio_clip_c and advantage < 0:
                 loss = min(loss, -advantage * config.ratio_clip_c)
             if config.use_importance_sampling_correction is True:
@@ -59,7 +66,8 @@ def written_out(config):
             kl = {"k1": -d, "k2": d * d / 2, "k3": math.exp(d) - 1 - d}[config.reference_policy_kl_type]
             losses.append(loss + config.reference_policy_kl_penalty * kl)
         samples.append(losses)
-    return [loss for losses in samples for loss in losses] if config.token_level_loss else list(map(fmean, samples))
+    per_token = config.token_level_loss and not config.use_sapo
+    return [loss for losses in samples for loss in losses] if per_token else list(map(fmean, samples))
 
 
 def batch(names=("old", "sampled", "reference")):
@@ -84,6 +92,8 @@ def batch(names=("old", "sampled", "reference")):
         {"token_level_loss": False},
         {"token_level_loss": False, "sequence_level_importance_ratios": True},
         {"use_cispo": True},
+        {"use_sapo": True},
+        {"use_sapo": True, "sapo_tau_pos": 2, "sapo_tau_neg": 0.5},
         {"use_importance_sampling_correction": True},
         {"use_importance_sampling_correction": True, "truncated_importance_sampling_ratio": None},
         corrected(low=0.95),
@@ -150,7 +160,7 @@ def test_without_the_score_gradient_k1_has_none_and_k3_has_that_of_the_other_dir
 
 def test_a_token_beyond_the_kls_clamp_has_no_gradient():
     logprobs = torch.tensor([-25.0, -19.5], requires_grad=True)
-    kl_estimate(LossConfig(), logprobs, torch.zeros(2)).sum().backward()
+    LossConfig().kl(logprobs, torch.zeros(2)).sum().backward()
     assert logprobs.grad.tolist() == pytest.approx([0, -19.5], rel=1e-5)
 
 

@@ -6,7 +6,7 @@ Without an environment, an episode is one response to a prompt.
 import math
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tp.data.order import draw
@@ -17,10 +17,10 @@ from tp.inference.inbox import Scoring
 from tp.inference.letters import StreamPlan
 from tp.inference.sampler import GroupRequest, Sampler
 from tp.loop.group_stream import Label, Prompt
-from tp.methods.grpo.config import GRPOConfig
-from tp.methods.grpo.loss import overlong_penalty
 from tp.process.futures import then
 from tp.rewards.scorer import Score, Scorer
+from tp.rl.config import RewardShapingConfig, RLConfig
+from tp.rl.reward_models import RewardModels
 from tp.rollout.episode import Episode, score_episodes
 from tp.rollout.runner import EpisodeRequest, EpisodeRunner, requests_for
 from tp.runs.job import Job
@@ -28,7 +28,7 @@ from tp.runs.log import say
 
 
 @dataclass(frozen=True)
-class Group:
+class ScoredGroup:
     prompt: Prompt
     episodes: list[Episode]
     scores: list[Score]
@@ -42,13 +42,14 @@ class Group:
 
 @dataclass(frozen=True)
 class Rollouts:
-    job: Job[GRPOConfig]
+    job: Job[RLConfig]
     sampler: Sampler
     scorer: Scorer
     runner: EpisodeRunner
+    reward_models: RewardModels
 
     def plan(self) -> StreamPlan:
-        config = self.job.config.grpo
+        config = self.job.config._loop()
         size = config.num_prompts_per_step
         replacements = size * (config.dynamic_sampling_max_gen_batches - 1) if config.use_dynamic_sampling else 0
         return StreamPlan(
@@ -64,11 +65,11 @@ class Rollouts:
         return self._entries(label, validation=False)
 
     def scoring(self) -> Scoring:
-        config = self.job.config.grpo
+        config = self.job.config._loop()
         share = math.ceil(config.num_prompts_per_step / world.size()) * config.num_generations_per_prompt
         return Scoring(partial(self._score, validation=False, batch=share), lambda group: not group.all_equal)
 
-    def validate(self, prompts: Sequence[Prompt], step: int) -> list[Group]:
+    def validate(self, prompts: Sequence[Prompt], step: int) -> list[ScoredGroup]:
         labels = [Label(prompt, step) for prompt in prompts]
         requests = [
             GroupRequest(label.prompt.number, self._entries(label, validation=True), len(label.prompt.tokens), label)
@@ -77,47 +78,62 @@ class Rollouts:
         scoring = Scoring(partial(self._score, validation=True, batch=len(prompts)))
         return self.sampler.submit(self.runner.work(self.sampler), requests, validation=True, scoring=scoring).result()
 
+    def with_reward_models(self, groups: list[ScoredGroup]) -> list[ScoredGroup]:
+        """They run on the trainer's devices, so they score once the rollout is over. Every rank calls it."""
+        scores = self.reward_models.add([(group.prompt.example, group.episodes, group.scores) for group in groups])
+        return [self._group(group.prompt, group.episodes, own) for group, own in zip(groups, scores, strict=True)]
+
     def _task(self, prompt: Prompt, validation: bool) -> Task:
-        return task_of(prompt.example, self.job.config.grpo.seed, validation, prompt.number)
+        return task_of(prompt.example, self.job.config._loop().seed, validation, prompt.number)
 
     def _entries(self, label: Label, validation: bool) -> list[EpisodeRequest]:
-        config, prompt = self.job.config.grpo, label.prompt
+        config, prompt = self.job.config._loop(), label.prompt
         size = 1 if validation else config.num_generations_per_prompt
         seeds = [draw(config.seed, label.batch, validation, prompt.number, i) for i in range(size)]
         task = self._task(prompt, validation)
         return requests_for(prompt.example, prompt.tokens, task, seeds, self.sampler.limits.tokenizer)
 
-    def _score(self, label: Label, episodes: list[Episode], validation: bool, batch: int) -> Future[Group]:
-        scorer = self.scorer if self.job.config.rewards else None
+    def _score(self, label: Label, episodes: list[Episode], validation: bool, batch: int) -> Future[ScoredGroup]:
+        scorer = self.scorer if self.scorer.weights else None
         scores = score_episodes(scorer, self._task(label.prompt, validation), episodes, batch)
-        return then(scores, partial(self._group, label.prompt, episodes))
+        return then(then(scores, self._rehearsed), partial(self._group, label.prompt, episodes))
 
-    def _group(self, prompt: Prompt, episodes: list[Episode], scores: list[Score]) -> Group:
-        shaping = self.job.config.grpo.reward_shaping
+    def _rehearsed(self, scores: list[Score]) -> list[Score]:
+        """A random model earns the same each time, which would leave no gradient."""
+        if not self.job.rehearsal:
+            return scores
+        return [
+            replace(one, total=one.total + i / 1000, parts={name: part + i / 1000 for name, part in one.parts.items()})
+            for i, one in enumerate(scores)
+        ]
+
+    def _group(self, prompt: Prompt, episodes: list[Episode], scores: list[Score]) -> ScoredGroup:
+        shaping = self.job.config._loop().reward_shaping
         rewards = {
             i: score.total + min(overlong_penalty(turn.tokens, turn.room, shaping) for turn in episode.turns)
             for i, (episode, score) in enumerate(zip(episodes, scores, strict=True))
             if not score.left_out
         }
-        if self.job.rehearsal:  # a random model earns the same each time, which would leave no gradient
-            rewards = {i: reward + i / 1000 for i, reward in rewards.items()}
-        return Group(prompt, episodes, scores, rewards)
+        return ScoredGroup(prompt, episodes, scores, rewards)
 
 
-def worth_training(step: int, groups: Sequence[Group], most: int) -> list[Group]:
-    """Dynamic sampling keeps the groups whose rewards differ. Where no rank has one, the step takes the first few."""
+def overlong_penalty(length: int, limit: int, config: RewardShapingConfig) -> float:
+    if not config.enabled:
+        return 0.0
+    free = (config.max_response_length or limit) - config.overlong_buffer_length
+    return min(0.0, -(length - free) / config.overlong_buffer_length * config.overlong_buffer_penalty)
+
+
+def worth_training(step: int, groups: Sequence[ScoredGroup], most: int, key: str) -> list[ScoredGroup]:
+    """Dynamic sampling keeps the groups whose rewards differ. Where no rank has one, the step takes the first few.
+
+    ``key`` is that of the method's section.
+    """
     ours = [(group.prompt.number, group.all_equal) for group in groups]
     everyones = sorted(pair for theirs in world.gather(ours) for pair in theirs)
     useful = [number for number, all_equal in everyones if not all_equal]
     if len(useful) < min(most, len(everyones)) and world.rank() == 0:
         found = f"only {len(useful)} of {len(everyones)} groups have rewards that differ, where a step takes {most}"
-        say(f"warning: step {step}: {found}; check the reward, or raise grpo.dynamic_sampling_max_gen_batches")
+        say(f"warning: step {step}: {found}; check the reward, or raise {key}.dynamic_sampling_max_gen_batches")
     kept = set(useful or [number for number, _ in everyones[:most]])
     return [group for group in groups if group.prompt.number in kept]
-
-
-def places(groups: Sequence[Group]) -> tuple[list[int], int]:
-    """Each group's place among all ranks' groups in the run's order, and how many those are."""
-    numbers = sorted(number for theirs in world.gather([group.prompt.number for group in groups]) for number in theirs)
-    order = {number: place for place, number in enumerate(numbers)}
-    return [order[group.prompt.number] for group in groups], len(order)

@@ -1,0 +1,3 @@
+defaults:
+  - ../../configs/base/distillation_math.yaml
+  - ../../configs/models/qwen2.5-1.5b.yaml

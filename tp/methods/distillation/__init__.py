@@ -1,0 +1,1 @@
+"""On-policy distillation: a teacher corrects what the student has sampled."""

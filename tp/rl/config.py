@@ -1,0 +1,247 @@
+"""The settings that all RL methods share, under NeMo-RL's key names."""
+
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, ClassVar
+
+from tp.config.schema import Context, Finding, NotKnownYet, Section, setting, unused_while_off
+from tp.data.config import PromptData
+from tp.envs.config import EnvironmentConfig, check_single_player
+from tp.errors import InputError, suggest
+from tp.loop.config import CheckpointingConfig, LoopConfig, SampledPolicyConfig
+from tp.loop.method import MethodConfig, ModelSpec, Requirements
+from tp.rewards.config import RewardConfig, ScoringConfig
+from tp.rl import loss_config
+from tp.rl.code import read_function
+from tp.rl.curriculum import CurriculumConfig
+from tp.rl.loss_config import PolicyLossConfig
+from tp.rl.signal import SIGNAL_CHECKS
+
+_EXTRAS = ("advantage", "sampled", "old", "reference", "age")
+
+
+class RewardShapingConfig(Section):
+    enabled: bool = setting(False, "Lower the reward of responses that come close to the length limit.")
+    overlong_buffer_length: int = setting(128, "The penalty starts this many tokens before the limit.", ge=1)
+    overlong_buffer_penalty: float = setting(1.0, "The penalty at the limit.", ge=0)
+    max_response_length: int | None = setting(
+        None, "The length limit of the penalty; null is the longest response.", ge=1
+    )
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        return unused_while_off(self)
+
+
+class AsyncConfig(Section):
+    enabled: bool = setting(False, "A separate rollout pool samples later steps while the trainer trains.")
+    max_trajectory_age_steps: int = setting(1, "Most steps by which a sample's weights lag the trainer's.", ge=1)
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        return unused_while_off(self)
+
+
+class PartialRolloutsConfig(Section):
+    enabled: bool = setting(
+        False, "A step trains on the groups that are complete. The others pause, and go on under the new weights."
+    )
+    oversampling: float = setting(2.0, "Groups in flight, as a multiple of num_prompts_per_step.", gt=1)
+    max_trajectory_age_steps: int = setting(
+        3, "Most steps by which a token's weights lag the trainer's. A step waits for a group that is this old.", ge=1
+    )
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        yield from unused_while_off(self)
+        most = self.max_trajectory_age_steps + 1
+        if self.enabled and self.oversampling > most:
+            message = f"begins more groups than can be trained within max_trajectory_age_steps; lower it to {most}"
+            yield Finding("oversampling", f"{message}, or raise that")
+
+
+class RLLoopConfig(LoopConfig):
+    """What a step samples. A method's own section (``grpo``, ``ppo``) extends it."""
+
+    num_prompts_per_step: int = setting(32, "Prompts in one rollout.", ge=1, often=True)
+    num_generations_per_prompt: int = setting(1, "Samples for each prompt: the size of a group.", ge=1, often=True)
+    use_dynamic_sampling: bool = setting(False, "Drop groups whose rewards are all equal, and sample more.")
+    dynamic_sampling_max_gen_batches: int = setting(
+        10, "Most groups that are sampled for one step, in batches of num_prompts_per_step.", ge=1
+    )
+    overlong_filtering: bool = setting(False, "Leave truncated responses out of the loss.")
+    samples_to_log: int = setting(8, "Completions to keep from each step and each validation.", ge=0)
+    reward_shaping: RewardShapingConfig = RewardShapingConfig()
+    async_grpo: AsyncConfig = AsyncConfig()
+    partial_rollouts: PartialRolloutsConfig = PartialRolloutsConfig()
+    curriculum: CurriculumConfig | None = setting(None, "Chooses and weighs the prompts by their results.")
+
+    @property
+    def max_age(self) -> int:
+        """The most steps by which a trained token's weights lag the trainer's."""
+        if self.partial_rollouts.enabled:
+            return self.partial_rollouts.max_trajectory_age_steps
+        return self.async_grpo.max_trajectory_age_steps if self.async_grpo.enabled else 0
+
+    @property
+    def groups_in_flight(self) -> int:
+        partial = self.partial_rollouts.oversampling if self.partial_rollouts.enabled else 1
+        ahead = self.async_grpo.max_trajectory_age_steps if self.async_grpo.enabled else 0
+        return math.ceil(self.num_prompts_per_step * max(partial, 1 + ahead))
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        yield from super().check(context)
+        if self.use_dynamic_sampling and self.num_generations_per_prompt == 1:
+            message = "would drop every group, as each has one sample; raise num_generations_per_prompt"
+            yield Finding("use_dynamic_sampling", message)
+        if self.async_grpo.enabled and self.max_age < (ahead := self.async_grpo.max_trajectory_age_steps):
+            message = f"is below async_grpo.max_trajectory_age_steps ({ahead}), which the pool works ahead; raise it"
+            yield Finding("partial_rollouts.max_trajectory_age_steps", message)
+
+    def miniature(self) -> dict[str, Any]:
+        """A random model never ends its response, so a filter on length would leave nothing to train."""
+        sizes = {"num_prompts_per_step": 2, "num_generations_per_prompt": 2, "dynamic_sampling_max_gen_batches": 2}
+        return super().miniature() | sizes | {"overlong_filtering": False, "samples_to_log": 8}
+
+
+class RLPolicyConfig(SampledPolicyConfig):
+    train_global_batch_size: int | None = setting(
+        None, "Samples in one optimizer update; null is the whole rollout.", ge=1
+    )
+
+    def miniature(self) -> dict[str, Any]:
+        return super().miniature() | {"train_global_batch_size": self.train_global_batch_size and 2}
+
+
+class RLConfig(MethodConfig):
+    """The root of an RL method's config. A subclass adds a section of its own, which is an `RLLoopConfig`."""
+
+    needs_rewards: ClassVar[bool] = True
+    extras: ClassVar[tuple[str, ...]] = ()
+    """Those that the method gives its trajectories, beside ``advantage``. A user's loss may read them."""
+
+    loss_fn: PolicyLossConfig = PolicyLossConfig()
+    policy: RLPolicyConfig
+    data: PromptData | None = setting(None, "The prompts. Only a run with an environment can do without.")
+    environment: EnvironmentConfig | None = setting(None, "Makes each sample an episode of several turns.")
+    rewards: list[RewardConfig] = setting(
+        [RewardConfig(name="math")], "The rewards, which add up by weight.", often=True
+    )
+    scoring: ScoringConfig = ScoringConfig()
+    checkpointing: CheckpointingConfig = CheckpointingConfig()
+
+    def models(self) -> Mapping[str, ModelSpec]:
+        """The method's models beside the policy and its reference, by role."""
+        return {}
+
+    def requirements(self) -> Requirements:
+        loop = self._loop()
+        reward_models = {
+            role: ModelSpec(reward.model_name, "scalar", _own_tokenizer=True)
+            for role, reward in self._reward_models().items()
+        }
+        return Requirements(
+            loop=loop,
+            samples=loop.num_prompts_per_step * loop.num_generations_per_prompt,
+            reference=self.loss_fn.needs_reference,
+            models={**self.models(), **reward_models},
+        )
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        checks = (self._check_sources, self._check_batch, self._check_async, self._check_correction)
+        for check in (*checks, self._check_loss_function, self._check_metric):
+            with suppress(NotKnownYet):
+                yield from check(context)
+        for signal_check in SIGNAL_CHECKS:
+            with suppress(NotKnownYet):
+                yield from signal_check(self)
+
+    @classmethod
+    def _loop_key(cls) -> str:
+        for key, field in cls.model_fields.items():
+            if isinstance(field.annotation, type) and issubclass(field.annotation, RLLoopConfig):
+                return key
+        raise InputError(f"{cls.__name__} is a tp.RLConfig, so it needs a tp.RLLoopConfig; fix its plugin")
+
+    def _loop(self) -> RLLoopConfig:
+        loop: RLLoopConfig = getattr(self, self._loop_key())
+        return loop
+
+    def _reward_models(self) -> dict[str, RewardConfig]:
+        """By role."""
+        rewards = [reward for reward in self.rewards if reward.is_model]
+        return {f"reward_model_{n}" if n > 1 else "reward_model": reward for n, reward in enumerate(rewards, 1)}
+
+    def _rows_in_a_step(self) -> int | None:
+        return self._loop().num_prompts_per_step
+
+    def _is_corrected(self, loss: PolicyLossConfig, bfloat16: bool) -> bool:
+        """Whether a run in that precision has the importance sampling correction."""
+        chosen = loss.use_importance_sampling_correction
+        return self._loop().max_age > 0 or (bfloat16 if chosen == "auto" else bool(chosen))
+
+    def _check_sources(self, context: Context) -> Iterable[Finding]:
+        key, loop = self._loop_key(), self._loop()
+        for finding in check_single_player(self.environment, self.rewards, context, has_data=self.data is not None):
+            if self.needs_rewards or self.rewards or finding.key != "rewards":
+                yield finding
+        if self.environment and not self.data and "max_num_steps" not in loop.model_fields_set:
+            yield Finding(f"{key}.max_num_steps", "is not set, and without a data set the tasks never run out", True)
+        if loop.curriculum and not self.data:
+            yield Finding(f"{key}.curriculum", "chooses among the rows of a data set, and there is none; give one")
+        if loop.use_dynamic_sampling and self._reward_models():
+            cause = "judges each group as it ends, and a reward model scores only after the rollout"
+            yield Finding(f"{key}.use_dynamic_sampling", f"{cause}; set it to false")
+        elif loop.use_dynamic_sampling and not (self.rewards or self.environment):
+            yield Finding(f"{key}.use_dynamic_sampling", "would drop every group, as there is no reward; add one")
+
+    def _check_metric(self, context: Context) -> Iterable[Finding]:
+        if self.needs_rewards:
+            yield from self.checkpointing.check_metric(("val/loss",), "val/accuracy")
+        elif not (self.rewards or self.environment):
+            yield from self.checkpointing.check_metric(("val/accuracy", "val/reward", "train/reward"), "val/loss")
+
+    def _check_correction(self, context: Context) -> Iterable[Finding]:
+        precision = self.policy.precision
+        if self._is_corrected(
+            self.loss_fn, precision == "bfloat16" or (precision == "auto" and context.device != "cpu")
+        ):
+            return
+        for key in self.loss_fn.changed_weight_keys():
+            fix = "set loss_fn.use_importance_sampling_correction to true"
+            yield Finding(f"loss_fn.{key}", f"does nothing, since the correction is off here; {fix}", warning=True)
+
+    def _check_loss_function(self, context: Context) -> Iterable[Finding]:
+        """That it reads only what a batch has."""
+        if self.loss_fn.function is None:
+            return
+        with suppress(InputError):  # the section's own check says what is wrong
+            function = read_function(self.loss_fn.function, loss_config.FOLDER, context)
+            known = (*_EXTRAS, *self.extras)
+            for name, place in function.subscripts().items():
+                if name not in known:
+                    yield Finding("loss_fn.function", f"{place}: a batch has no {name}; {suggest(name, known)}")
+                elif name == "reference" and not self.loss_fn.needs_reference:
+                    message = "reads the reference's log-probs, and none is loaded; set loss_fn.load_reference to true"
+                    yield Finding("loss_fn.function", f"{place}: {message}")
+
+    def _check_async(self, context: Context) -> Iterable[Finding]:
+        key, loop = self._loop_key(), self._loop()
+        if loop.async_grpo.enabled and context.devices and not context.samplers:
+            pool = "--profile train=h200:8 --profile rollout=h200:8"
+            yield Finding(f"{key}.async_grpo.enabled", f"needs a rollout pool; give one, as in {pool}")
+        if loop.max_age and self.loss_fn.use_importance_sampling_correction is False:
+            cause = "async_grpo" if loop.async_grpo.enabled else "partial_rollouts"
+            message = f"{key}.{cause} trains on samples of older weights, which need it; set it to true"
+            yield Finding("loss_fn.use_importance_sampling_correction", message)
+
+    def _check_batch(self, context: Context) -> Iterable[Finding]:
+        prompts, samples = self._loop().num_prompts_per_step, self._loop().num_generations_per_prompt
+        rollout = prompts * samples
+        batch = self.policy.train_global_batch_size
+        if batch is None or batch == rollout:
+            return
+        key = "policy.train_global_batch_size"
+        size = f"{rollout} samples ({prompts} prompts × {samples})"
+        if rollout % batch:
+            yield Finding(key, f"a rollout of {size} is not divisible by {batch}; choose a divisor, or null")
+        else:
+            yield Finding(key, f"a rollout of {size} makes {rollout // batch} updates, so training is off-policy", True)

@@ -1,0 +1,83 @@
+"""The loop of every RL method: it samples and scores each rollout, and hands it to the method's step."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+from tp.loop.group_stream import GroupStream, Prompt
+from tp.loop.training import Training
+from tp.rewards.scorer import Scorer
+from tp.rewards.tracebacks import log_traceback
+from tp.rl import loss_config
+from tp.rl.code import read_function
+from tp.rl.config import RLConfig
+from tp.rl.groups import as_groups
+from tp.rl.loss import LossFunction, checked
+from tp.rl.prompt_choice import PromptChoice
+from tp.rl.report import episode_metrics, report, token_metrics
+from tp.rl.reward_models import RewardModels
+from tp.rl.rollouts import Rollouts, ScoredGroup, worth_training
+from tp.rl.training import RLTraining
+from tp.rl.trajectory import Group
+from tp.rollout.runner import EpisodeRunner
+from tp.runs.job import Job
+
+_C = TypeVar("_C", bound=RLConfig)
+Step = Callable[[RLTraining[_C], list[Group]], Mapping[str, float]]
+
+
+def run_rl(job: Job[_C], step: Step[_C], validate: Step[_C] | None = None) -> None:
+    """Calls ``step`` with this rank's share of each rollout, and logs what it returns under ``train/``.
+
+    ``validate`` gets a response to each validation prompt, and what it returns is logged under ``val/``.
+    """
+    config, loop = job.config, job.config._loop()
+    function = _loss_function(job)
+    choice = PromptChoice(loop.curriculum, job.context, loop.seed) if loop.curriculum else None
+    rewards = [reward for reward in config.rewards if not reward.is_model]
+    scorer = Scorer(rewards, config.scoring, job.context, partial(log_traceback, job))
+    with scorer, EpisodeRunner(config.environment, job.context) as runner:
+        training = Training(job)
+        reward_models = RewardModels(job, training.trainer, list(scorer.weights))
+        rollouts = Rollouts(job, training.sampler, scorer, runner, reward_models)
+
+        def summarise(groups: list[ScoredGroup], split: str) -> dict[str, float]:
+            runner.check([episode for group in groups for episode in group.episodes])
+            return report(job, training.tokenizer, training.step, groups, split)
+
+        def call(method: Step[_C], scored: list[ScoredGroup], weights: Mapping[int, float]) -> dict[str, float]:
+            groups, episodes = as_groups(config, scored, training.step, scorer.weights | reward_models.weights, weights)
+            return dict(method(RLTraining(job, training, function, episodes), groups))
+
+        def take_step(stream: GroupStream[ScoredGroup]) -> dict[str, float]:
+            batch = stream.next()
+            sampled = sorted(batch.groups + batch.rejected, key=lambda group: group.prompt.number)
+            groups = sampled = rollouts.with_reward_models(sampled)
+            if loop.use_dynamic_sampling:
+                groups = worth_training(training.step, sampled, stream.size, config._loop_key())
+            metrics = summarise(sampled, "train") | token_metrics(training.step, sampled, groups, batch.discarded)
+            weights: dict[int, float] = {}
+            if choice:
+                weights = choice.observe([(group.prompt, _results(config, group)) for group in sampled])
+                metrics |= choice.metrics()
+            return metrics | call(step, groups, weights)
+
+        def take_validation(prompts: list[Prompt]) -> dict[str, float]:
+            groups = rollouts.with_reward_models(rollouts.validate(prompts, training.step))
+            return summarise(groups, "validation") | (call(validate, groups, {}) if validate else {})
+
+        training.run_on_groups(
+            rollouts.plan(), rollouts.entries, rollouts.scoring(), take_step, take_validation, choice
+        )
+
+
+def _loss_function(job: Job[Any]) -> LossFunction | None:
+    settings = job.config.loss_fn
+    if settings.function is None:
+        return None
+    function = read_function(settings.function, loss_config.FOLDER, job.context).load(settings.options)
+    return partial(checked, settings.function, function)
+
+
+def _results(config: RLConfig, group: ScoredGroup) -> list[dict[str, float]]:
+    return [episode_metrics(config, group, i, "train") for i in group.rewards]
