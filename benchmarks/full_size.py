@@ -1,4 +1,7 @@
-"""`tp plan --verify` for the reference jobs: `python -m benchmarks.full_size`. It prints the table of docs/plan.md."""
+"""`tp plan --verify` for the reference jobs: `python -m benchmarks.full_size`. It prints the table of docs/plan.md.
+
+Arguments name the methods whose rows are wanted.
+"""
 
 import json
 import subprocess
@@ -9,30 +12,39 @@ from tempfile import TemporaryDirectory
 from tp.plan.summary import in_words
 
 PINNED = [f"policy.megatron_cfg.{key}" for key in ("tensor_model_parallel_size=8", "pipeline_model_parallel_size=4")]
-JOBS = [
+GRPO_JOBS = [
     *(("Qwen/Qwen3.5-9B", "h200:8", length, []) for length in (1024, 16384)),
     *(("Qwen/Qwen3-30B-A3B", "h200:32", length, []) for length in (1024, 16384, 65536)),
     *(("meta-llama/Llama-3.1-70B", "h200:64", length, PINNED) for length in (1024, 8192)),
 ]
+JOBS = [
+    *(("grpo", *job) for job in GRPO_JOBS),
+    ("ppo", "Qwen/Qwen3-8B", "h200:8", 8192, []),
+    ("distillation", "Qwen/Qwen3-8B", "h200:8", 8192, ["teacher.model_name=Qwen/Qwen3-32B"]),
+    ("rm", "Qwen/Qwen3-8B", "h200:8", 8192, []),
+]
 
 
-def main(lab: str) -> None:
+def main(lab: str, methods: list[str]) -> None:
     def tp(*arguments: str) -> str:
         return subprocess.run(
             [sys.executable, "-m", "tp", *arguments], cwd=lab, check=True, stdout=subprocess.PIPE
         ).stdout
 
     tp("init")
-    tp("new", "job", "--method", "grpo")
-    print("| Model | Profile | Length | Layout | Ranks run | Peak | Planned | Left | Collectives | Seconds |")
-    print("|---" * 10 + "|")
-    for model, profile, length, pins in JOBS:
+    for method in dict.fromkeys(method for method, *_ in JOBS):
+        tp("new", method, "--method", method)
+    print("| Method | Model | Profile | Length | Layout | Ranks run | Peak | Planned | Left | Collectives | Seconds |")
+    print("|---" * 11 + "|")
+    for method, model, profile, length, pins in JOBS:
+        if methods and method not in methods:
+            continue
         settings = [f"--set={one}" for one in (f"policy.max_total_sequence_length={length}", *pins)]
         began = time.monotonic()
-        plan = json.loads(tp("plan", "job", "--model", model, "--profile", profile, *settings, "--verify", "--json"))
+        plan = json.loads(tp("plan", method, "--model", model, "--profile", profile, *settings, "--verify", "--json"))
         found, recomputed = plan["verified"], plan["settings"]["policy.megatron_cfg.activation_checkpointing"]
         layout = in_words(plan["layout"]) + ", recomputed" * recomputed
-        cells = [model.partition("/")[2], f"`{profile}`", f"{length:,}", layout]
+        cells = [f"`{method}`", model.partition("/")[2], f"`{profile}`", f"{length:,}", layout]
         cells += [str(len(found["ranks"])), *(f"{found[f'{name}_gib']:.1f}" for name in ("peak", "planned", "left"))]
         cells += ["match" if found["collectives_match"] else "differ", f"{time.monotonic() - began:.0f}"]
         print(f"| {' | '.join(cells)} |", flush=True)
@@ -40,4 +52,4 @@ def main(lab: str) -> None:
 
 if __name__ == "__main__":
     with TemporaryDirectory() as folder:
-        main(folder)
+        main(folder, sys.argv[1:])

@@ -65,7 +65,7 @@ def test_the_page_on_failures_names_real_keys_and_messages():
         assert f"`{message}`" in page and message in source
 
 
-@pytest.mark.parametrize("page", ["grpo.md", "sft.md", "dpo.md", "pool.md"])
+@pytest.mark.parametrize("page", ["grpo.md", "sft.md", "dpo.md", "pool.md", "ppo.md", "distillation.md", "rm.md"])
 def test_a_methods_commands(tp, lab, page):
     for line in "".join(blocks(page, "sh")).splitlines():
         code, _, err = tp(*shlex.split(line)[1:])

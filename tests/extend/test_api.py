@@ -32,12 +32,18 @@ LIGHT = {
     "Job": "config context dir rank local_rank world_size device log(self,step,metrics) "
     "log_samples(self,step,samples) plan_steps(self,total) beat",
     "MethodConfig": "requirements(self)",
-    "Requirements": "loop samples together reference models",
+    "Requirements": "loop samples together reference head models",
     "ModelSpec": "(name,head,learning_rate)",
     "LoopConfig": "max_num_steps max_num_epochs seed",
     "BatchedPolicyConfig": "train_global_batch_size max_total_sequence_length",
     "DataConfig": "need",
     "CheckpointingConfig": "",
+    "NamesModel": "model_name model_revision",
+    "RLConfig": "policy loss_fn data environment rewards scoring checkpointing needs_rewards extras models(self)",
+    "RLLoopConfig": "num_prompts_per_step num_generations_per_prompt curriculum",
+    "PolicyLossConfig": "function entropy_coef kl(self,logprobs,reference)",
+    "CodeConfig": "name options folder built_in load(self,context)",
+    "Curriculum": "choose(self,key,example) observe(self,key,example,results) weigh(self,key,example) metrics(self)",
     "GRPOConfig": "grpo policy rewards",
     "Example": "messages prompt answer chosen rejected tools extra origin prefill chat_template_kwargs is_plain_text",
     "DataLayout": "name columns convert",
@@ -61,7 +67,13 @@ HEAVY = {
     "Sample": "(ids,trained,extras) targets",
     "ValueBatch": "values sum mean spread",
     "Loss": "(function,per)",
-    "Batch": "logprobs entropy sum mean spread __getitem__",
+    "Batch": "logprobs entropy candidate_logprobs sum mean spread statistic(self,values,function) __getitem__",
+    "run_rl": "(job,step,validate)",
+    "Group": "example prompt_tokens trajectories weights",
+    "Trajectory": "text tokens length reward parts truncated trained extras candidates samples",
+    "RLTraining": "logprobs(self,trajectories,model) values(self,trajectories,model) top_k(self,trajectories,k,model) "
+    "update_policy(self,trajectories,epochs,advantage,loss_fn) update(self,trajectories,loss,model,epochs) "
+    "evaluate(self,trajectories,loss,model) gather(self,items) moments(self,values) whiten(self,values)",
     "Training": "(job,loop,reference) run(self,size,encode,step,validate)",
     "run_grpo": "(job,estimator)",
     "GenericSFT": "encode pack",
@@ -87,6 +99,28 @@ def test_their_members_stay(names):
             if wanted := parameters and parameters.split(","):
                 found = list(inspect.signature(getattr(thing, member) if member else thing).parameters)
                 assert found[: len(wanted)] == wanted, (name, member)
+
+
+@pytest.mark.parametrize("method", ["grpo", "ppo", "distillation"])
+def test_a_built_in_rl_method_uses_only_what_is_public(method):
+    members = {name: {one.partition("(")[0] for one in listed.split()} for name, listed in (LIGHT | HEAVY).items()}
+    usual_names = {
+        "tp": set(api.__all__),
+        "training": members["RLTraining"] | {"config", "step", "state"},
+        "trajectory": members["Trajectory"],
+        "group": members["Group"],
+        "batch": members["Batch"] | members["ValueBatch"],
+        "job": members["Job"],
+    }
+    files = list((Path(api.__file__).parent / "methods" / method).glob("*.py"))
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    imported |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
+    of_tp = {name for name in imported if name.split(".")[0] == "tp" and not name.startswith(f"tp.methods.{method}.")}
+    assert of_tp == {"tp"}
+    for node in (node for node in nodes if isinstance(node, ast.Attribute)):
+        assert not node.attr.startswith("_"), ast.unparse(node)
+        assert node.attr in usual_names.get(ast.unparse(node.value), [node.attr]), ast.unparse(node)
 
 
 @pytest.mark.parametrize("page", ["plugins.md", "custom.md"])

@@ -204,7 +204,7 @@ def test_the_environment_and_secrets_are_not_copied(imported, lab, monkeypatch):
     assert "hunter2" not in written and "private/model" not in written
 
 
-@pytest.mark.parametrize(("text", "flags"), [("distillation: {}", []), ("sft: {}", ["--method", "dpo"]), ("", [])])
+@pytest.mark.parametrize(("text", "flags"), [("xtoken: {}", []), ("sft: {}", ["--method", "dpo"]), ("", [])])
 def test_other_configs_are_refused(tp, lab, text, flags):
     (lab.root / "a.yaml").write_text(text)
     code, _, err = tp("new", "x", "--import", "a.yaml", *flags)
@@ -225,3 +225,88 @@ def test_nemo_rls_own_configs(tp, lab, field_data, name, warm_up, batch):
     listed = set(result.report.split())
     for key, _ in reduce(merge, (layer.node for layer in read_chain(file))).leaves():
         assert dotted(key) in listed or result[dotted(key)] is not ..., f"{dotted(key)} vanished"
+
+
+def import_alone(tp, tmp_path, text):
+    (file := tmp_path / "theirs.yaml").write_text(dedent(text) + "data: {train: {dataset_name: DeepScaler}}\n")
+    return Imported(tp, file)
+
+
+def test_gdpo(imported):
+    assert imported("grpo: {adv_estimator: {name: gdpo}}")["grpo.adv_estimator.name"] == "gdpo"
+
+
+def test_an_estimator_that_tp_lacks_is_marked(imported):
+    assert "grpo.adv_estimator.name" in imported("grpo: {adv_estimator: {name: reinforce_plus_plus}}").marked
+
+
+def test_distillation(tp, lab, tmp_path):
+    found = import_alone(
+        tp,
+        tmp_path,
+        """
+        distillation: {num_generations_per_prompt: 1, max_rollout_turns: 1, topk_logits_k: 32}
+        loss_fn: {kl_type: reverse, zero_outside_topk: true}
+        checkpointing: {metric_name: "val:accuracy", higher_is_better: true}
+        policy: &base
+          model_name: Qwen/Qwen3-1.7B
+          tokenizer: {name: "${..model_name}"}
+          optimizer: {kwargs: {lr: 2e-5}}
+        teacher:
+          <<: *base
+          model_name: Qwen/Qwen3-4B
+        env: {math: {num_workers: 8}}
+        """,
+    )
+    keys = ["teacher.model_name", "distillation.topk_logits_k", "loss_fn.kl_type", "checkpointing.metric_name"]
+    assert [found[key] for key in keys] == ["Qwen/Qwen3-4B", 32, "reverse", "val/accuracy"]
+    assert [reward["name"] for reward in found["rewards"]] == ["math"]
+    assert found.marked == {"loss_fn.zero_outside_topk"}
+
+
+@pytest.mark.parametrize(("megatron", "rate"), [(False, 2e-6), (True, 3e-6)])
+def test_ppo(tp, lab, tmp_path, megatron, rate):
+    found = import_alone(
+        tp,
+        tmp_path,
+        f"""
+        ppo:
+          ppo_epochs: 4
+          async_ppo: {{enabled: true, max_trajectory_age_steps: 2}}
+          adv_estimator: {{name: gae, gae_lambda: 0.9, length_adaptive_alpha: 0.05}}
+        value_loss_fn: {{scale: 0.4}}
+        policy:
+          model_name: Qwen/Qwen3-1.7B
+          optimizer: {{kwargs: {{lr: 1e-6, eps: 1e-8, weight_decay: 0.01}}}}
+        value:
+          model_name: ${{policy.model_name}}
+          train_micro_batch_size: 4
+          optimizer: {{kwargs: {{lr: 2e-6, eps: 1e-8, weight_decay: 0.1}}}}
+          megatron_cfg: {{enabled: {megatron}, optimizer: {{lr: 3e-6}}}}
+        """,
+    )
+    keys = ["value.optimizer.kwargs.lr", "ppo.async_grpo.max_trajectory_age_steps", "ppo.adv_estimator.gae_lambda"]
+    assert [found[key] for key in [*keys, "value_loss_fn.scale", "value.model_name"]] == [rate, 2, 0.9, 0.4, None]
+    own_decay = set() if megatron else {"value.optimizer.kwargs.weight_decay"}
+    assert found.marked == {"ppo.adv_estimator.length_adaptive_alpha"} | own_decay
+
+
+def test_a_reward_model(tp, lab, tmp_path):
+    found = import_alone(
+        tp,
+        tmp_path,
+        """
+        rm: {max_num_steps: -1, val_batches: -1, val_global_batch_size: 32, val_period: 16}
+        checkpointing: {metric_name: val_loss}
+        policy:
+          model_name: Qwen/Qwen3-1.7B
+          train_global_batch_size: 128
+          reward_model_cfg: {enabled: true, reward_model_type: bradley_terry}
+        """,
+    )
+    assert [found[key] for key in ("rm.max_val_samples", "rm.val_period", "policy.train_global_batch_size")] == [
+        None,
+        16,
+        128,
+    ]
+    assert found.marked == set()

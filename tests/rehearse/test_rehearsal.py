@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support.jobs import SUMS, write_rows
+from tests.support.rl import save_classifier
 from tp.rehearse import watch
 
 pytestmark = pytest.mark.slow
@@ -61,6 +62,16 @@ def test_grpo_with_equal_rewards_in_a_gpu_install(rehearse, lab, tmp_path, monke
     prompt, response = checks["sample"]["sample"]
     assert prompt["text"].endswith("<|im_start|>assistant\n") and not prompt["trained"] and response["trained"]
     assert 0 < checks["resources"]["figures"]["memory_gib"] < 8
+
+
+def test_distillation_from_the_policys_own_model_beside_a_reward_model(rehearse, tiny_model, tmp_path):
+    """The stand-ins must differ, or there would be nothing to distil."""
+    rewards = [{"name": "reward_model", "options": {"model_name": str(save_classifier(tmp_path / "rm", tiny_model))}}]
+    teacher = {"model_name": str(tiny_model)}
+    result = rehearse("--profile", "h200:1", "--json", method="distillation", teacher=teacher, rewards=rewards)
+    figures = {entry["check"]: entry for entry in result.json()["checks"]}["step 2"]["figures"]
+    assert figures["train/forward_kl"] > 1e-3
+    assert figures["train/reward/reward_model"] != 0
 
 
 def test_submit_rehearses_first_and_no_weights_are_needed(rehearse, tiny_models, tmp_path):

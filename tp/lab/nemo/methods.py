@@ -10,6 +10,8 @@ _SHARED = "tp runs this model with the policy's layout, precision and tokenizer"
 
 def translate_method(draft: Draft, method: str) -> None:
     """After the policy's keys have been translated."""
+    if draft.left.get("grpo.adv_estimator.name", "grpo") not in ("grpo", "gdpo"):
+        draft.drop("grpo.adv_estimator.name", "tp has grpo and gdpo, or a function of your own", changes_result=True)
     if method == "distillation":
         _teacher(draft)
     if method == "ppo":
@@ -43,7 +45,9 @@ def _critic(draft: Draft) -> None:
             continue
         if not _OF_TRAINING.search(key):
             draft.drop(key, _SHARED)
-        elif left[key] in (None, False, draft.given.get(key.replace("value", "policy", 1))):
+        elif left[key] is None or left[key] is False:
+            draft.drop(key, "not in use")
+        elif left[key] == draft.given.get(key.replace("value", "policy", 1)) and not key.endswith(".enabled"):
             draft.drop(key, "repeats another key")
         else:
             draft.drop(key, "tp's critic has the policy's setting here, and no adapter", changes_result=True)
