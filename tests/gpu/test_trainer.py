@@ -28,6 +28,31 @@ def test_bfloat16_matches_transformers(ranks, tiny_models, family, recompute):
     assert found[1::2] == pytest.approx(expected[1::2], rel=5e-2)
 
 
+def head_errors():
+    """Of the top k's log-probs, and of the gradient of a loss on those and the entropy."""
+    from tp.device import world
+    from tp.trainer.logprobs import TopK, Vocabulary
+
+    device = world.start(DEVICE)
+    torch.manual_seed(0)
+    hidden = torch.randn(40, 64, device=device).bfloat16().requires_grad_()
+    weight = (torch.randn(1000, 64, device=device) / 4).bfloat16()
+    vocabulary = Vocabulary(range(1000), torch.distributed.group.WORLD, 0.7, 16)
+    ids, best = vocabulary.top_k(hidden.detach(), weight, TopK(8, 1000))
+    logprobs, entropy = vocabulary.logprobs(hidden, weight, ids)
+    [found] = torch.autograd.grad(logprobs.square().mean() + entropy.mean(), hidden)
+    exact = (hidden.double() @ weight.double().T / 0.7).log_softmax(1)
+    loss = exact.topk(8).values.square().mean() - (exact.exp() * exact).sum(1).mean()
+    [expected] = torch.autograd.grad(loss, hidden)
+    return float((best - exact.detach().topk(8).values).abs().max()), float((found - expected).norm() / expected.norm())
+
+
+def test_the_top_k_and_the_entropys_gradient_in_bfloat16(ranks):
+    [(of_logprobs, of_gradient)] = ranks(1, head_errors)
+    assert of_logprobs < 1e-3
+    assert of_gradient < 2e-2
+
+
 def twice(folder):
     trainer = start_trainer(folder, DEVICE, precision="bfloat16", budget=4096)
     return [trainer.logprobs(batches(1, groups=12)[0]) for _ in range(2)]

@@ -26,7 +26,17 @@ def with_reference(batch):
     return (batch.logprobs - batch["reference"]) * (batch["teacher"] if "teacher" in batch else 1), {}
 
 class Mine(tp.Curriculum):
-    pass
+    def choose(self, key, example): ...
+
+class Typo(tp.Curriculum):
+    def observe(self, key, example, results): ...
+    def weight(self, key, example): ...
+
+class Idle(tp.Curriculum):
+    def pick(self, key, example): ...
+
+class Bare:
+    def choose(self, key, example): ...
 """
 
 
@@ -41,7 +51,11 @@ class Mine(tp.Curriculum):
         ("grpo", "loss_fn.function=mine.py:loss loss_fn.options.shares=1", "did you mean share?"),
         ("grpo", "loss_fn.function=mine.py:loss loss_fn.use_cispo=true", "function takes the place of tp's loss"),
         ("grpo", "loss_fn.sapo_tau_pos=2", "does nothing, since use_sapo is false"),
-        ("grpo", "grpo.adv_estimator.name=gdpoo", "did you mean gdpo"),
+        ("grpo", "grpo.adv_estimator.name=gdpoo", "choose from grpo, gdpo, or name your own"),
+        ("grpo", "grpo.curriculum.name=mine.py:Typo", "a method weight, which nothing calls; did you mean weigh?"),
+        ("grpo", "grpo.curriculum.name=mine.py:Idle", "Idle would do nothing"),
+        ("grpo", "grpo.curriculum.name=mine.py:Bare", "derive it from tp.Curriculum"),
+        ("ppo", "value.model_name=/nowhere", "value.model_name: "),
         ("grpo", "grpo.curriculum.name=retire_solved grpo.curriculum.options.revisit=2", "revisit"),
         ("grpo", "grpo.curriculum.name=mine.py:Mine grpo.curriculum.options.x=2", "options.x"),
         ("grpo", "rewards=[reward_model]", "options.model_name"),

@@ -35,7 +35,8 @@ import numpy as np
 def loss(batch, share: float):
     kept = batch.entropy >= batch.statistic(batch.entropy, np.quantile, 1 - share)
     scale = batch.statistic(kept * batch.logprobs.abs(), np.mean)
-    return batch.logprobs * (0.1 * batch["reference"] - batch["advantage"] * kept / scale), {"kept": kept}
+    losses = batch.logprobs * (0.1 * batch["reference"] - batch["advantage"] * kept / scale)
+    return losses, {"kept": kept, "entropy": 9, "reward": 9}
 """
 BY_POSITION = """
 def advantages(group):
@@ -145,6 +146,8 @@ def test_a_labs_own_loss_with_statistics_and_its_own_estimator(one_step, layout,
     losses = (
         -advantages * logprobs * kept / (kept * logprobs.detach().abs()).mean() + 0.1 * logprobs * logprobs.detach()
     )
+    assert metrics["train/own/entropy"] == metrics["train/own/reward"] == 9
+    assert metrics["train/entropy"] == pytest.approx(entropies.mean().item())
     assert metrics["train/kept"] == pytest.approx(kept.float().mean().item())
     assert_same(tmp_path, model, losses.mean(), metrics["train/loss"])
 

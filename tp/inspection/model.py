@@ -75,8 +75,13 @@ def unchecked_models(resolved: Resolved) -> list[str]:
 def config_findings(resolved: Resolved) -> Iterator[Finding]:
     """These take only each model's config.json, and the tokenizers that are at hand."""
     for name, key in dict.fromkeys((model.name, model.key) for model in models_of(resolved).values()):
-        if folder := hub.cached_folder(name, resolved.context):
-            yield from (Finding(key, finding.message, finding.warning) for finding in config_faults(folder))
+        try:
+            folder = hub.cached_folder(name, resolved.context)
+            faults = list(config_faults(folder)) if folder else []
+        except InputError as error:
+            yield Finding(key, str(error))
+            return
+        yield from (Finding(key, finding.message, finding.warning) for finding in faults)
     if method := as_method(resolved.config):
         with suppress(NotKnownYet):
             if shape := known_shape(method.policy.model_name, resolved.context):

@@ -27,8 +27,13 @@ class Code:
         """A function's parameters after the first, or those of a class's constructor."""
         if isinstance(self.node, Function):
             return function_options(self.node)
-        inherits = any(not ast.unparse(base).endswith("Curriculum") for base in self.node.bases)
-        return class_options(self.node, inherits)
+        return class_options(self.node, self.inherits)
+
+    @property
+    def inherits(self) -> bool:
+        """Whether it is a class with another base than tp's, which may bring members that its own source lacks."""
+        bases = self.node.bases if isinstance(self.node, ast.ClassDef) else []
+        return any(ast.unparse(base) not in ("Curriculum", "tp.Curriculum") for base in bases)
 
     def load(self, options: Mapping[str, Any]) -> Callable[..., Any]:
         """With the options as keyword arguments. The code applies its own defaults."""
@@ -101,8 +106,8 @@ class CodeConfig(NamedConfig):
         if self.name in self.built_in:
             yield from check_options(self._built_in_options(), self.options, context)
         elif self.built_in and not names_code(self.name):
-            own = f"for your own, write {self.folder}/FILE.py:NAME"
-            yield Finding("name", f"there is no {self.name}; {suggest(self.name, self.built_in).rstrip('?')}; {own}")
+            own = f"name your own as {self.folder}/FILE.py:NAME"
+            yield Finding("name", f"there is no {self.name}; choose from {', '.join(self.built_in)}, or {own}")
         else:
             try:
                 yield from check_options(self._read(context).options, self.options, context)

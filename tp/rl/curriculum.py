@@ -1,13 +1,17 @@
 """The hook that chooses and weighs prompts, and the one that tp ships."""
 
+import ast
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from tp.config.schema import Context, Section, setting
 from tp.data.example import Example
-from tp.errors import InputError, suggest
+from tp.errors import InputError, closest, suggest
+from tp.extend.signatures import methods_of
 from tp.rl.code import Code, CodeConfig, read_class
+
+_HOOKS = ("choose", "observe", "weigh", "metrics")
 
 
 class Curriculum:
@@ -78,7 +82,19 @@ class CurriculumConfig(CodeConfig):
         return curriculum
 
     def _read(self, context: Context) -> Code:
-        return read_class(self.name, self.folder, context)
+        code = read_class(self.name, self.folder, context)
+        assert isinstance(code.node, ast.ClassDef)
+        place = f"{code.where}:{code.node.lineno}: {code.node.name}"
+        if not code.node.bases:
+            raise InputError(f"{place} is no curriculum; derive it from tp.Curriculum")
+        methods = methods_of(code.node)
+        used = {node.attr for node in ast.walk(code.node) if isinstance(node, ast.Attribute)}
+        for name in sorted(methods.keys() - used - set(_HOOKS)):
+            if not name.startswith("_") and (meant := closest(name, [one for one in _HOOKS if one not in methods])):
+                raise InputError(f"{place} has a method {name}, which nothing calls; did you mean {meant}?")
+        if not (code.inherits or methods.keys() & set(_HOOKS)):
+            raise InputError(f"{place} would do nothing; give it one of the methods {', '.join(_HOOKS)}")
+        return code
 
     def _built_in_options(self) -> type[Section]:
         return RetireSolvedOptions

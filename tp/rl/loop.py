@@ -12,7 +12,7 @@ from tp.rl import loss_config
 from tp.rl.code import read_function
 from tp.rl.config import RLConfig
 from tp.rl.groups import as_groups
-from tp.rl.loss import LossFunction, checked
+from tp.rl.loss import LossFunction, apart, checked
 from tp.rl.prompt_choice import PromptChoice
 from tp.rl.report import episode_metrics, report, token_metrics
 from tp.rl.reward_models import RewardModels
@@ -60,11 +60,12 @@ def run_rl(job: Job[_C], step: Step[_C], validate: Step[_C] | None = None) -> No
             if choice:
                 weights = choice.observe([(group.prompt, _results(config, group)) for group in sampled])
                 metrics |= choice.metrics()
-            return metrics | call(step, groups, weights)
+            return metrics | apart(call(step, groups, weights), metrics)
 
         def take_validation(prompts: list[Prompt]) -> dict[str, float]:
             groups = rollouts.with_reward_models(rollouts.validate(prompts, training.step))
-            return summarise(groups, "validation") | (call(validate, groups, {}) if validate else {})
+            metrics = summarise(groups, "validation")
+            return metrics | apart(call(validate, groups, {}) if validate else {}, metrics)
 
         training.run_on_groups(
             rollouts.plan(), rollouts.entries, rollouts.scoring(), take_step, take_validation, choice

@@ -1,8 +1,8 @@
 """The policy's loss: from log-probs and advantages to a loss for each token."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from tp.errors import InputError
 from tp.rl.loss_config import PolicyLossConfig
 from tp.trainer.batch import Batch
 
+_T = TypeVar("_T")
+_LOGGED = ("loss", "grad_norm", "lr", "entropy", "kl", "logprob_gap", "sampler_kl", "is_oob_ratio", "teacher_kl")
 Losses = tuple[Tensor, dict[str, Tensor]]
 LossFunction = Callable[[Batch], Losses]
 
@@ -89,4 +91,9 @@ def checked(name: str, function: Callable[[Batch], Any], batch: Batch) -> Losses
         raise InputError(f"{name} returned {found} for {len(batch.logprobs)} tokens; {form}. tp takes the mean")
     if batch.logprobs.requires_grad and not losses.requires_grad:
         raise InputError(f"the loss of {name} has no gradient; compute it from batch.logprobs or batch.entropy")
-    return losses, {key: torch.as_tensor(value) for key, value in metrics.items()}
+    return losses, apart({key: torch.as_tensor(value) for key, value in metrics.items()}, _LOGGED)
+
+
+def apart(metrics: Mapping[str, _T], taken: Container[str]) -> dict[str, _T]:
+    """A user's metric does not hide one of tp's."""
+    return {f"own/{name}" if name in taken else name: value for name, value in metrics.items()}

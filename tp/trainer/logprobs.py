@@ -152,7 +152,7 @@ def _gradient(logits: Tensor, normalizers: Tensor, scale: Tensor, temperature: f
 def _with_entropy(
     logits: Tensor, normalizers: Tensor, offset: Tensor, scale: Tensor, temperature: float, dtype: torch.dtype
 ) -> Tensor:
-    """p · (scale · log p + offset). It overwrites the logits, so it takes no more memory than `_gradient`."""
-    logprobs = logits.sub_(normalizers[:, None]).div_(temperature)
+    """p · (scale · log p + offset)."""
+    logprobs = (logits - normalizers[:, None]).div_(temperature)
     probabilities = logprobs.exp()
     return probabilities.mul_(logprobs.mul_(scale[:, None]).add_(offset[:, None])).to(dtype)

@@ -34,7 +34,6 @@ _HARMLESS = {
 _SAME: dict[str, tuple[Any, ...]] = {
     r"\w+\.(max_rollout_turns | val_num_generations_per_prompt)": (1,),
     r"grpo\.val_start_at": (-1, 0),
-    r"ppo\.adv_estimator\.name": ("gae",),
     r"policy\.reward_model_cfg\.enabled": (True,),
     r"policy\.reward_model_cfg\.reward_model_type": ("bradley_terry",),
     r"grpo\.adv_estimator\.minus_baseline | data\.add_[be]os | env\.math\.enabled": (True,),

@@ -35,6 +35,7 @@ class GRPOLoopConfig(tp.RLLoopConfig):
 
 
 class TeacherConfig(tp.NamesModel):
+    model_name: str = tp.setting(..., "The teacher's Hugging Face model id, or its folder.", min_length=1)
     advantage_weight: float = tp.setting(
         1.0, "Each token's advantage gains this times the teacher's log-prob less the policy's.", gt=0
     )

@@ -1,12 +1,13 @@
 """PPO's settings, under NeMo-RL's key names."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import tp
 
 
 class GAEConfig(tp.Section):
+    name: Literal["gae"] = tp.setting("gae", "The estimator. PPO has only this one.")
     gae_lambda: float = tp.setting(0.95, "λ: at 1 an advantage is the return less the value.", ge=0, le=1, often=True)
     gae_gamma: float = tp.setting(1.0, "γ: the discount for each trained token.", gt=0, le=1)
     normalize_advantages: bool = tp.setting(True, "Whiten the advantages over the whole rollout.")
