@@ -236,6 +236,14 @@ def test_gdpo(imported):
     assert imported("grpo: {adv_estimator: {name: gdpo}}")["grpo.adv_estimator.name"] == "gdpo"
 
 
+def test_a_reward_model_as_the_environment(imported):
+    found = imported(
+        "env: {reward_model: {model_name: org/rm, batch_size: 8}}\ndata: {default: {env_name: reward_model}}"
+    )
+    assert [(one["name"], one["options"]) for one in found["rewards"]] == [("reward_model", {"model_name": "org/rm"})]
+    assert found.marked == set()
+
+
 def test_an_estimator_that_tp_lacks_is_marked(imported):
     assert "grpo.adv_estimator.name" in imported("grpo: {adv_estimator: {name: reinforce_plus_plus}}").marked
 

@@ -72,9 +72,18 @@ def test_usual_ranges_are_of_keys_on_the_cheat_sheet():
         assert set(recipe.usual) <= {key["key"] for key in catalogue.keys(recipe) if key["often"]}, recipe.name
 
 
+@pytest.mark.parametrize("method", ["ppo", "distillation", "rm"])
+def test_a_lab_that_is_older_than_a_method_gets_its_base_config(tp, lab, method):
+    for file in lab.root.glob(f"configs/base/{method}*.yaml"):
+        file.unlink()
+    assert tp("new", "x", "--method", method).code == 0
+    assert tp("validate", "x", "--profile", "h200:8") == (0, "", "")
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_every_shipped_config_validates(tp, lab, experiment, method):
     bases = {"grpo": "grpo_math_1B", "sft": "sft", "dpo": "dpo"}
+    bases |= {"ppo": "ppo_math_1B", "distillation": "distillation_math", "rm": "rm"}
     assert {file.stem for file in lab.root.glob("configs/base/*.yaml")} == set(bases.values())
     made = experiment(method=method)
     for fragment in [None, *lab.root.glob("configs/models/*.yaml")]:

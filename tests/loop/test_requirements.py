@@ -7,8 +7,8 @@ import pytest
 
 from tests.fixtures.models import save_model
 from tests.support.jobs import SUMS, write_rows
-from tp.errors import InputError, JobError
-from tp.loop.models import require_one_vocabulary
+from tp.errors import JobError
+from tp.loop.models import vocabulary_fault
 from tp.models.shapes import shipped_shape
 from tp.plan.search import plan
 from tp.plan.workload import GIB, Hardware, Workload
@@ -114,8 +114,7 @@ def test_a_model_with_another_tokenizer_is_refused(tmp_path):
         (tmp_path / role).mkdir()
         vocabulary = {word: number for number, word in enumerate(words)}
         (tmp_path / role / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}}))
-    with pytest.raises(InputError, match="the teacher has another tokenizer"):
-        require_one_vocabulary({folder.name: folder for folder in tmp_path.iterdir()})
+    assert "the teacher has another tokenizer" in vocabulary_fault("teacher", tmp_path / "policy", tmp_path / "teacher")
 
 
 @pytest.mark.slow

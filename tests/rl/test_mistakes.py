@@ -60,6 +60,12 @@ class Bare:
         ("grpo", "grpo.curriculum.name=mine.py:Mine grpo.curriculum.options.x=2", "options.x"),
         ("grpo", "rewards=[reward_model]", "options.model_name"),
         ("ppo", "ppo.num_generations_per_prompt=1 ppo.use_dynamic_sampling=true", "would drop every group"),
+        (
+            "ppo",
+            "ppo.curriculum.name=retire_solved ppo.curriculum.options.metric=reward/maths",
+            "did you mean reward/math?",
+        ),
+        ("distillation", "distillation.curriculum.name=retire_solved", "by their rewards, and there are none"),
         ("ppo", "ppo.max_num_steps=5", "the policy is never trained"),
         ("ppo", "loss_fn.use_kl_in_reward=true", "does nothing while reference_policy_kl_penalty is 0"),
         ("distillation", "loss_fn.entropy_coef=0.01", "does nothing on the top k"),

@@ -14,7 +14,15 @@ key_option = click.option(
     "-k", "--key", "keys", multiple=True, metavar="METRIC", help="A metric, or a pattern: 'val/*'."
 )
 
-_MAIN = ("train/reward", "train/loss", "train/grad_norm", "val/accuracy", "val/loss", "perf/step_s")
+_MAIN = (
+    "train/reward",
+    "train/loss",
+    "train/grad_norm",
+    "train/critic/loss",
+    "val/accuracy",
+    "val/loss",
+    "perf/step_s",
+)
 _COLOURS = ("blue", "red", "green", "magenta", "cyan", "orange")
 _MARKS = "•x+o*#"
 

@@ -68,7 +68,8 @@ def origin_findings(resolved: Resolved, origin: Origin) -> Iterator[Finding]:
     name = values.get("policy", {}).get("model_name") or values.get("model_name")
     if method and source.record.method == "tp/rm" and method.requirements().head != "scalar":
         message = f"--init-from {source.id} is a reward model, which writes no text; export it, and use it as a reward"
-        yield Finding("policy.model_name", message)
+        yield Finding("", message)
+        return
     if method is None or not isinstance(name, str) or "${" in name or name == method.policy.model_name:
         return
     with suppress(InputError, OSError):  # the other run's model may have moved

@@ -21,8 +21,7 @@ _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 def init_lab(root: Path) -> list[Path]:
     """Adds what a lab has and this folder lacks, and returns it."""
-    shipped = Path(str(files("tp.recipes"))) / "configs"
-    wanted = {root / "configs" / file.relative_to(shipped): file.read_bytes() for file in shipped.rglob("*.yaml")}
+    wanted = {root / path: content for path, content in _shipped_configs().items()}
     wanted[root / ".gitignore"] = _IGNORED.encode()
     # git keeps no empty folder, and a clone must still be a lab.
     wanted |= {root / folder / ".gitkeep": b"" for folder in _FOLDERS if not (root / folder).is_dir()}
@@ -38,6 +37,12 @@ def init_lab(root: Path) -> list[Path]:
     return added
 
 
+def _shipped_configs() -> dict[str, bytes]:
+    """By their paths in a lab."""
+    shipped = Path(str(files("tp.recipes"))) / "configs"
+    return {f"configs/{file.relative_to(shipped)}": file.read_bytes() for file in shipped.rglob("*.yaml")}
+
+
 def new_experiment(
     lab: Lab, name: str, recipe: Recipe, lock: Lock, written: Mapping[str, str] | None = None
 ) -> Experiment:
@@ -47,6 +52,10 @@ def new_experiment(
     texts["README.md"] = _readme(name, recipe, texts["README.md"])
     texts[LOCK_FILE] = lock.text()
     experiment = _create(lab, name, {file: text.encode() for file, text in texts.items()})
+    for path, content in _shipped_configs().items():  # the lab may be older than the method
+        if f"../../{path}" in texts["config.yaml"] and not os.path.lexists(lab.root / path):
+            (lab.root / path).parent.mkdir(parents=True, exist_ok=True)
+            (lab.root / path).write_bytes(content)
     experiment.config_file.write_text(f"{cheat_sheet(experiment)}\n{texts['config.yaml']}", encoding="utf-8")
     return experiment
 

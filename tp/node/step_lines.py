@@ -6,7 +6,7 @@ from tp.cluster.durations import in_words
 from tp.runs.log import say
 from tp.runs.records import Progress
 
-_SHOWN = ("loss", "reward", "accuracy", "grad_norm", "kl", "logprob_gap", "response_length")
+_SHOWN = ("loss", "reward", "accuracy", "grad_norm", "critic/loss", "kl", "logprob_gap", "response_length")
 
 
 def print_step(step: int, metrics: Mapping[str, float | None], progress: Progress) -> None:

@@ -89,7 +89,6 @@ def _read(name: str, folder: str, context: Context, kinds: tuple[type[Any], ...]
 class CodeConfig(NamedConfig):
     """A section that names a function: a file in the lab, installed code, or one of the method's own."""
 
-    kind = "code"
     folder: ClassVar[str] = "common"
     """Where a lab keeps such files."""
     built_in: ClassVar[tuple[str, ...]] = ()
@@ -97,6 +96,10 @@ class CodeConfig(NamedConfig):
 
     name: str = setting(..., "FILE.py:FUNCTION, or package.module:FUNCTION.")
     options: dict[str, Any] = setting({}, "Its keyword arguments.")
+
+    @classmethod
+    def variant(cls, given: Mapping[str, str]) -> type[Section]:
+        return cls  # no plugin registers such code, so none adds keys
 
     def load(self, context: Context) -> Callable[..., Any]:
         """The function, with its options filled in."""

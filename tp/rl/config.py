@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tp.config.schema import Context, Finding, NotKnownYet, Section, setting, unused_while_off
 from tp.data.config import PromptData
@@ -12,6 +12,7 @@ from tp.errors import InputError, suggest
 from tp.loop.config import CheckpointingConfig, LoopConfig, SampledPolicyConfig
 from tp.loop.method import MethodConfig, ModelSpec, Requirements
 from tp.rewards.config import RewardConfig, ScoringConfig
+from tp.rewards.scorer import part_name
 from tp.rl import loss_config
 from tp.rl.code import read_function
 from tp.rl.curriculum import CurriculumConfig
@@ -111,6 +112,11 @@ class RLPolicyConfig(SampledPolicyConfig):
         return super().miniature() | {"train_global_batch_size": self.train_global_batch_size and 2}
 
 
+class RankedByAccuracy(CheckpointingConfig):
+    metric_name: str | None = setting("val/accuracy", "The metric that ranks checkpoints; null ranks by step.")
+    higher_is_better: bool = setting(True, "Whether a larger value of metric_name is better.")
+
+
 class RLConfig(MethodConfig):
     """The root of an RL method's config. A subclass adds a section of its own, which is an `RLLoopConfig`."""
 
@@ -126,7 +132,10 @@ class RLConfig(MethodConfig):
         [RewardConfig(name="math")], "The rewards, which add up by weight.", often=True
     )
     scoring: ScoringConfig = ScoringConfig()
-    checkpointing: CheckpointingConfig = CheckpointingConfig()
+    if TYPE_CHECKING:  # a subclass may go back to that
+        checkpointing: CheckpointingConfig
+    else:
+        checkpointing: RankedByAccuracy = RankedByAccuracy()
 
     def models(self) -> Mapping[str, ModelSpec]:
         """The method's models beside the policy and its reference, by role."""
@@ -147,7 +156,7 @@ class RLConfig(MethodConfig):
 
     def check(self, context: Context) -> Iterable[Finding]:
         checks = (self._check_sources, self._check_batch, self._check_async, self._check_correction)
-        for check in (*checks, self._check_loss_function, self._check_metric):
+        for check in (*checks, self._check_loss_function, self._check_curriculum, self._check_metric):
             with suppress(NotKnownYet):
                 yield from check(context)
         for signal_check in SIGNAL_CHECKS:
@@ -185,13 +194,28 @@ class RLConfig(MethodConfig):
                 yield finding
         if self.environment and not self.data and "max_num_steps" not in loop.model_fields_set:
             yield Finding(f"{key}.max_num_steps", "is not set, and without a data set the tasks never run out", True)
-        if loop.curriculum and not self.data:
-            yield Finding(f"{key}.curriculum", "chooses among the rows of a data set, and there is none; give one")
         if loop.use_dynamic_sampling and self._reward_models():
             cause = "judges each group as it ends, and a reward model scores only after the rollout"
             yield Finding(f"{key}.use_dynamic_sampling", f"{cause}; set it to false")
         elif loop.use_dynamic_sampling and not (self.rewards or self.environment):
             yield Finding(f"{key}.use_dynamic_sampling", "would drop every group, as there is no reward; add one")
+
+    def _check_curriculum(self, context: Context) -> Iterable[Finding]:
+        key, curriculum = f"{self._loop_key()}.curriculum", self._loop().curriculum
+        if curriculum and not self.data:
+            yield Finding(key, "chooses among the rows of a data set, and there is none; give one")
+        if curriculum is None or curriculum.name not in curriculum.built_in:
+            return
+        with suppress(InputError):  # a reward's own check says what is wrong
+            parts = ["environment"] if self.environment else []
+            for reward in self.rewards:
+                parts.append(part_name(reward.label or reward.find(context)[0].name, parts))
+            logged = ["reward", *(f"reward/{part}" for part in parts)]
+            metric = str(curriculum.options.get("metric", "reward"))
+            if not parts:
+                yield Finding(key, "retires prompts by their rewards, and there are none; add one to rewards")
+            elif metric.startswith("reward/") and metric not in logged:
+                yield Finding(f"{key}.options.metric", f"this run has no {metric}; {suggest(metric, logged)}")
 
     def _check_metric(self, context: Context) -> Iterable[Finding]:
         if self.needs_rewards:

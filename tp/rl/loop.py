@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
+from tp.errors import InputError
 from tp.loop.group_stream import GroupStream, Prompt
 from tp.loop.training import Training
 from tp.rewards.scorer import Scorer
@@ -17,6 +18,7 @@ from tp.rl.prompt_choice import PromptChoice
 from tp.rl.report import episode_metrics, report, token_metrics
 from tp.rl.reward_models import RewardModels
 from tp.rl.rollouts import Rollouts, ScoredGroup, worth_training
+from tp.rl.state import saved_copy
 from tp.rl.training import RLTraining
 from tp.rl.trajectory import Group
 from tp.rollout.runner import EpisodeRunner
@@ -47,7 +49,11 @@ def run_rl(job: Job[_C], step: Step[_C], validate: Step[_C] | None = None) -> No
 
         def call(method: Step[_C], scored: list[ScoredGroup], weights: Mapping[int, float]) -> dict[str, float]:
             groups, episodes = as_groups(config, scored, training.step, scorer.weights | reward_models.weights, weights)
-            return dict(method(RLTraining(job, training, function, episodes), groups))
+            metrics = method(RLTraining(job, training, function, episodes), groups)
+            if not isinstance(metrics, Mapping):
+                raise InputError(f"the method's step or validation returned {metrics!r:.40}; return a dict of metrics")
+            saved_copy(training.state, "training.state")
+            return dict(metrics)
 
         def take_step(stream: GroupStream[ScoredGroup]) -> dict[str, float]:
             batch = stream.next()

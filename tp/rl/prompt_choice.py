@@ -13,6 +13,7 @@ from tp.errors import InputError
 from tp.loop.data_loader import DataLoader
 from tp.loop.group_stream import Prompt
 from tp.rl.curriculum import CurriculumConfig
+from tp.rl.state import saved_copy
 from tp.runs.log import say
 
 Results = Sequence[Mapping[str, float]]
@@ -54,14 +55,7 @@ class PromptChoice:
         return {f"curriculum/{name}": float(value) for name, value in own.items()}
 
     def state(self) -> Any:
-        state = self._curriculum.state
-        fix = "keep only numbers, texts, lists, and dicts whose keys are texts"
-        try:
-            copy = json.loads(json.dumps(state, allow_nan=False))
-        except (TypeError, ValueError) as error:
-            raise InputError(f"the state of {self._name} cannot be saved: {error}; {fix}") from None
-        if copy != state:
-            raise InputError(f"the state of {self._name} would come back changed from a checkpoint; {fix}")
+        copy = saved_copy(self._curriculum.state, f"the state of {self._name}")
         return {"name": self._name, "state": copy, "passed_over": self._passed_over}
 
     def restore(self, saved: Any) -> None:

@@ -17,6 +17,8 @@ def translate_method(draft: Draft, method: str) -> None:
     if method == "ppo":
         draft.rename("ppo.async_ppo", "ppo.async_grpo")
         _critic(draft)
+    if method in ("grpo", "ppo"):
+        _reward_model(draft)
 
 
 def _teacher(draft: Draft) -> None:
@@ -26,6 +28,18 @@ def _teacher(draft: Draft) -> None:
             draft.drop(key, _SHARED)
     if draft.under("env.math"):
         draft.left["rewards"] = [{"name": "math"}]
+
+
+def _reward_model(draft: Draft) -> None:
+    """In NeMo-RL it is an environment."""
+    if not (draft.left.get("env.reward_model.model_name") and draft.left.get("env.reward_model.enabled", True)):
+        return
+    name = draft.take("env.reward_model.model_name", "rewards")
+    draft.left["rewards"] = [{"name": "reward_model", "options": {"model_name": name}}]
+    draft.drop("env.reward_model", "tp runs this model on the trainer's devices, with the policy's layout")
+    for key in draft.under("data"):
+        if key.endswith(".env_name") and draft.left[key] == "reward_model":
+            draft.take(key, "rewards")
 
 
 def _critic(draft: Draft) -> None:

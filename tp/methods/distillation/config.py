@@ -36,6 +36,7 @@ class DistillationConfig(tp.RLConfig):
     distillation: DistillationLoopConfig = DistillationLoopConfig()
     teacher: tp.NamesModel
     loss_fn: DistillationLossConfig = DistillationLossConfig()
+    checkpointing: tp.CheckpointingConfig = tp.CheckpointingConfig()
 
     def models(self) -> dict[str, tp.ModelSpec]:
         return {"teacher": tp.ModelSpec(self.teacher.model_name)}

@@ -46,6 +46,8 @@ class GRPOConfig(tp.RLConfig):
 
     grpo: GRPOLoopConfig = GRPOLoopConfig()
     teacher: TeacherConfig | None = tp.setting(None, "A frozen model with the policy's tokenizer, to distil from.")
+    checkpointing: tp.CheckpointingConfig = tp.CheckpointingConfig()
+    """A plugin that extends this schema keeps these defaults. The recipe's template ranks by accuracy."""
 
     def models(self) -> dict[str, tp.ModelSpec]:
         # A plugin's subclass may have a `teacher` of its own.
