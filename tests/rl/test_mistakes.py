@@ -133,6 +133,13 @@ def test_a_loss_of_the_wrong_form(loss, words):
         checked("mine.py:loss", loss, SimpleNamespace(logprobs=torch.ones(3, requires_grad=True)))
 
 
+def test_an_exception_in_a_loss_names_the_loss_and_the_line():
+    from tp.rl.loss import checked
+
+    with pytest.raises(RuntimeError, match=r"mine.py:loss failed: KeyError: 'b' \(test_mistakes.py:\d+\)"):
+        checked("mine.py:loss", lambda batch: batch["b"], {})
+
+
 @pytest.mark.parametrize(
     ("result", "words"),
     [(None, "returned None"), ([1], "1 values for 2"), ([[1, 2], 0], r"\[2\] values for 3"), ([np.nan, 0], "NaN")],

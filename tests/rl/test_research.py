@@ -116,6 +116,13 @@ def test_the_plugin_distils_as_the_built_in_method_does(ranks, tiny_model, tmp_p
     assert logged[3]["val/loss"] > 0
 
 
+@pytest.mark.slow
+def test_a_method_with_its_own_loss_says_that_loss_fn_is_unread(ranks, tiny_model, tmp_path):
+    changes = {"teacher": {"model_name": str(tiny_model)}, "loss_fn": {"entropy_coef": 0.01}}
+    config = rl_config("distillation", tmp_path, tiny_model, {"max_num_steps": 1}, **changes)
+    assert "loss_fn.entropy_coef does nothing" in ranks(1, with_its_log, "distillation", tmp_path / "run", config)[0][1]
+
+
 def test_the_plugin_is_planned_with_its_teacher(tp, lab, plant):
     plant("my_distillation", FILES["my_distillation.py"].replace("my_distillation:", "planted_my_distillation:"))
     assert tp("new", "x", "--method", "my/distil").code == 0

@@ -19,6 +19,7 @@ from tp.data.splits import skim_data
 from tp.envs.config import EnvironmentConfig, check_single_player, find_environment
 from tp.errors import InputError
 from tp.inference.config import GenerationConfig
+from tp.inspection.code import COMPARING
 from tp.lab.snapshot import Snapshot
 from tp.models import hub
 from tp.models.faults import require_faithful
@@ -91,7 +92,12 @@ class EvalConfig(Section):
         """A broken row is found before the queue."""
         if self.data:
             with suppress(NoReader):
-                skim_data(self.data, context, seed=0)
+                rows = skim_data(self.data, context, seed=0).kinds
+                comparing = [reward.name for reward in self.rewards if reward.name in COMPARING]
+                if comparing and all(row.answer is None for row in rows):
+                    raise InputError(
+                        f"the rows have no answers for the reward {comparing[0]}; name another with --reward"
+                    )
 
 
 def on_own_data(task: Evaluation) -> bool:

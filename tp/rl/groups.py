@@ -8,17 +8,18 @@ from tp.device import world
 from tp.rl.config import RLConfig
 from tp.rl.rollouts import ScoredGroup
 from tp.rl.trajectory import Group, Trajectory
+from tp.runs.job import Job
 
 
 def as_groups(
-    config: RLConfig,
+    job: Job[RLConfig],
     scored: Sequence[ScoredGroup],
     step: int,
     reward_weights: Mapping[str, float],
     prompt_weights: Mapping[int, float],
 ) -> tuple[list[Group], int]:
     """This rank's groups, and the number of all ranks' episodes. Every rank calls it."""
-    loop = config._loop()
+    config, loop = job.config, job.config._loop()
     size = loop.num_generations_per_prompt
     numbers = sorted(number for theirs in world.gather([one.prompt.number for one in scored]) for number in theirs)
     places = {number: place for place, number in enumerate(numbers)}
@@ -30,10 +31,11 @@ def as_groups(
         episode, score, number = group.episodes[i], group.scores[i], group.prompt.number
         traces = episode.traces[0]
         parts = {"environment": episode.rewards[0], "overlong_penalty": group.rewards[i] - score.total} | score.parts
+        bonus = i % 2 if job.rehearsal else 0  # a random model is never right, and a method may train only on that
         return Trajectory(
             text=episode.turns[-1].text,
-            reward=group.rewards[i],
-            parts={name: parts.get(name, 0.0) for name in weights},
+            reward=group.rewards[i] + bonus,
+            parts={name: parts.get(name, 0.0) + bonus for name in weights},
             truncated=episode.truncated,
             trained=not (loop.overlong_filtering and episode.truncated),
             extras={

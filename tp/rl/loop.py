@@ -23,6 +23,7 @@ from tp.rl.training import RLTraining
 from tp.rl.trajectory import Group
 from tp.rollout.runner import EpisodeRunner
 from tp.runs.job import Job
+from tp.runs.log import say
 
 _C = TypeVar("_C", bound=RLConfig)
 Step = Callable[[RLTraining[_C], list[Group]], Mapping[str, float]]
@@ -48,8 +49,11 @@ def run_rl(job: Job[_C], step: Step[_C], validate: Step[_C] | None = None) -> No
             return report(job, training.tokenizer, training.step, groups, split)
 
         def call(method: Step[_C], scored: list[ScoredGroup], weights: Mapping[int, float]) -> dict[str, float]:
-            groups, episodes = as_groups(config, scored, training.step, scorer.weights | reward_models.weights, weights)
-            metrics = method(RLTraining(job, training, function, episodes), groups)
+            groups, episodes = as_groups(job, scored, training.step, scorer.weights | reward_models.weights, weights)
+            given = RLTraining(job, training, function, episodes)
+            metrics = method(given, groups)
+            for key in given._unread_keys() if training.step == 1 and job.rank == 0 else ():
+                say(f"warning: loss_fn.{key} does nothing, since this method trains by a loss of its own")
             if not isinstance(metrics, Mapping):
                 raise InputError(f"the method's step or validation returned {metrics!r:.40}; return a dict of metrics")
             saved_copy(training.state, "training.state")

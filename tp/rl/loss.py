@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from tp.errors import InputError
+from tp.extend.loading import describe
 from tp.rl.loss_config import PolicyLossConfig
-from tp.trainer.batch import Batch
+from tp.trainer.batch import Batch, UnknownStatistic
 
 _T = TypeVar("_T")
 _LOGGED = ("loss", "grad_norm", "lr", "entropy", "kl", "logprob_gap", "sampler_kl", "is_oob_ratio", "teacher_kl")
@@ -81,7 +82,13 @@ def sampler_metrics(batch: Batch) -> dict[str, Tensor]:
 
 def checked(name: str, function: Callable[[Batch], Any], batch: Batch) -> Losses:
     """Calls a user's loss. A mean, say, would be divided by the step's tokens again."""
-    result = function(batch)
+    try:
+        result = function(batch)
+    except (UnknownStatistic, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        own = error.__traceback__ and error.__traceback__.tb_next
+        raise RuntimeError(f"{name} failed: {describe(error.with_traceback(own or error.__traceback__))}") from error
     form = "return a loss for each token, and a dict of metrics"
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise InputError(f"{name} returned a {type(result).__name__}; {form}")

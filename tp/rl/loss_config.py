@@ -49,7 +49,7 @@ class PolicyLossConfig(Section):
         min_length=1,
     )
     options: dict[str, Any] = setting({}, "Keyword arguments of that function.")
-    load_reference: bool = setting(False, "Give that function the initial model's log-probs, also with no KL penalty.")
+    load_reference: bool = setting(False, "Load the initial model with no KL penalty too, for your own code to read.")
     use_importance_sampling_correction: bool | Literal["auto"] | None = _new_in_1_1(
         setting(
             "auto",
@@ -108,6 +108,11 @@ class PolicyLossConfig(Section):
         chosen = self.sequence_level_importance_weights
         return self.sequence_level_importance_ratios if chosen == "auto" else chosen
 
+    def _changed_keys(self) -> list[str]:
+        """Those of this class that shape the loss, where they differ from its defaults."""
+        fields = PolicyLossConfig.model_fields
+        return [key for key in fields if key != "load_reference" and getattr(self, key) != fields[key].default]
+
     def changed_weight_keys(self) -> list[str]:
         """The keys that shape the correction's weights, where they ask for more than the defaults do."""
         usual_bound = PolicyLossConfig().truncated_importance_sampling_ratio
@@ -139,7 +144,7 @@ class PolicyLossConfig(Section):
 
     def _check_unused(self) -> Iterable[Finding]:
         """Each form of the loss leaves the other forms' keys unread."""
-        unread: tuple[str, ...] = () if self.function else ("options", "load_reference")
+        unread: tuple[str, ...] = () if self.function else ("options",)
         yield from self._does_nothing(unread, "function is null")
         if self.function:
             unread = (*_CLIPPING, "use_sapo", *_GATES, "sequence_level_importance_ratios")

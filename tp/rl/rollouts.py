@@ -6,7 +6,7 @@ Without an environment, an episode is one response to a prompt.
 import math
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from tp.data.order import draw
@@ -96,16 +96,7 @@ class Rollouts:
     def _score(self, label: Label, episodes: list[Episode], validation: bool, batch: int) -> Future[ScoredGroup]:
         scorer = self.scorer if self.scorer.weights else None
         scores = score_episodes(scorer, self._task(label.prompt, validation), episodes, batch)
-        return then(then(scores, self._rehearsed), partial(self._group, label.prompt, episodes))
-
-    def _rehearsed(self, scores: list[Score]) -> list[Score]:
-        """A random model earns the same each time, which would leave no gradient."""
-        if not self.job.rehearsal:
-            return scores
-        return [
-            replace(one, total=one.total + i / 1000, parts={name: part + i / 1000 for name, part in one.parts.items()})
-            for i, one in enumerate(scores)
-        ]
+        return then(scores, partial(self._group, label.prompt, episodes))
 
     def _group(self, prompt: Prompt, episodes: list[Episode], scores: list[Score]) -> ScoredGroup:
         shaping = self.job.config._loop().reward_shaping
@@ -114,6 +105,8 @@ class Rollouts:
             for i, (episode, score) in enumerate(zip(episodes, scores, strict=True))
             if not score.left_out
         }
+        if self.job.rehearsal:  # a random model earns the same each time, so dynamic sampling would keep nothing
+            rewards = {i: reward + i / 1000 for i, reward in rewards.items()}
         return ScoredGroup(prompt, episodes, scores, rewards)
 
 

@@ -38,6 +38,7 @@ class RLTraining(Generic[_C]):
         self._training = training
         self._function = function
         self._updates = Updates(job.config, training, episodes)
+        self._policy_losses: set[str] = set()
 
     def logprobs(self, trajectories: Sequence[Trajectory], model: str = "policy") -> list[Floats]:
         """Each trajectory's, under the ``policy``, its ``reference``, or a model of `RLConfig.models`."""
@@ -64,6 +65,7 @@ class RLTraining(Generic[_C]):
 
         ``advantage`` computes that from each micro-batch instead, which saves a pass where it needs the old log-probs.
         """
+        self._policy_losses.add("loss_fn")
         settings = loss_fn or self.config.loss_fn
         corrected = self.config._is_corrected(settings, self._training.bfloat16)
         settings = settings.model_copy(update={"use_importance_sampling_correction": corrected})
@@ -90,6 +92,7 @@ class RLTraining(Generic[_C]):
     ) -> dict[str, float]:
         """Trains any model by a loss of the method's own."""
         if model == "policy":
+            self._policy_losses.add("own")
             return self._updates.of_policy(trained_samples(trajectories), loss, epochs)
         return self._updates.of_other(trained_samples(trajectories), loss, epochs, model)
 
@@ -120,7 +123,13 @@ class RLTraining(Generic[_C]):
             mean = 0.0
         return [(np.asarray(one, np.float64) - mean) / (deviation + 1e-8) for one in values]
 
+    def _unread_keys(self) -> list[str]:
+        """Those of ``loss_fn``, where the step has trained the policy by another loss alone."""
+        return self.config.loss_fn._changed_keys() if self._policy_losses == {"own"} else []
+
     def _outputs(self, trajectories: Sequence[Trajectory], role: str, head: Head, top_k: int = 0) -> list[Floats]:
+        if role == "reference" and not self.config.requirements().reference:
+            raise InputError("the method reads the reference, and none is loaded; set loss_fn.load_reference to true")
         groups = by_group(trajectories)
         samples = [[sample for one in group for sample in one._bare_samples()] for group in groups]
         found = (rows for group in self._training.trainer.outputs(samples, role, head, top_k) for rows in group)

@@ -42,5 +42,8 @@ def _reduced(asked: Sequence[UnknownStatistic], reducer: int) -> float:
     parts = world.exchange(ours)
     value = 0.0
     if world.rank() == reducer:
-        value = float(asked[0].reduce(np.concatenate([parts[rank] for rank in sorted(parts)], dtype=np.float64)))
+        result = asked[0].reduce(np.concatenate([parts[rank] for rank in sorted(parts)], dtype=np.float64))
+        if np.ndim(result):
+            raise InputError(f"the function in batch.statistic gave {np.size(result)} numbers; call it once for each")
+        value = float(result)
     return world.gather(value)[reducer]

@@ -131,7 +131,7 @@ class Trainer:
             if not math.isfinite(metrics[name]):
                 raise JobError(
                     f"{whose} {words} is {metrics[name]} in update {chosen.updates}; "
-                    "lower the learning rate, or check the data and the rewards"
+                    "lower the learning rate, or check the data, the rewards and any loss of your own"
                 )
         return metrics
 
