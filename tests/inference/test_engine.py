@@ -12,6 +12,7 @@ def calls_of_a_run(folder, config, refuse_reset=False):
     from megatron.core.distributed import DistributedDataParallel
     from vllm import LLM
 
+    from tp.trainer import passes
     from tp.trainer.trainer import Trainer
 
     calls = []
@@ -30,7 +31,7 @@ def calls_of_a_run(folder, config, refuse_reset=False):
     note(LLM, "collective_rpc", lambda method, **_: method)
     note(LLM, "reset_prefix_cache", "reset")
     note(Trainer, "__init__", "build trainer")
-    note(Trainer, "_measure", "train")
+    note(passes, "measure", "train")
     note(DistributedDataParallel, "offload_grad_buffers", "free gradients")
     note(DistributedDataParallel, "restore_grad_buffers", "restore gradients")
     if refuse_reset:
