@@ -18,13 +18,13 @@ pytest_plugins = [
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """With several workers, a file stays on one. One worker has Slurm and the browser, which may both run apt.
+    """With several workers, a file stays on one. One worker has Slurm, the browser and the sandbox: all may run apt.
 
     Slow groups go first, so that quick ones are left to even out the end.
     """
     if not hasattr(config, "workerinput"):
         return
-    shared = {item.path for item in items if {"slurm", "browser"}.intersection(item.fixturenames)}
+    shared = {item.path for item in items if {"slurm", "browser", "bubblewrap"}.intersection(item.fixturenames)}
     groups = {item: "system" if item.path in shared else item.path.stem for item in items}
     slow = {group for item, group in groups.items() if item.get_closest_marker("slow")}
     items.sort(key=lambda item: (groups[item] != "system", groups[item] not in slow))
