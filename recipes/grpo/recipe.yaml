@@ -1,6 +1,6 @@
 name: tp/grpo
 aliases: [nemo-rl/grpo]
-version: "1.1"
+version: "1.2"
 summary: Reinforcement learning from rewards, each sample compared with others for the same prompt
 runs_on: tp (Megatron-core, vLLM)
 framework_versions: ["0.1"]

@@ -11,8 +11,9 @@ import pytest
 from tests.fixtures.toy import until
 from tp.console import index
 from tp.console.curves import POINTS, Curve, Curves
+from tp.runs.evaluations import EvaluationRecord, write_evaluation
 from tp.runs.files import append_lines, replace
-from tp.runs.metrics import MetricsWriter, read_metrics, write_evaluation
+from tp.runs.metrics import MetricsWriter, read_metrics
 from tp.runs.status import Status
 
 
@@ -90,8 +91,8 @@ def test_thinning_keeps_a_spike_of_one_step():
 def test_evaluations_join_the_metrics(site):
     run = site.add("ant", metrics={"train/loss": [1]})
     site.get("/api/runs")
-    write_evaluation(run.dir, "a", 20, {"eval/accuracy": 0.9})
-    write_evaluation(run.dir, "b", 10, {"eval/accuracy": 0.4})
+    write_evaluation(run.dir, "a", EvaluationRecord(step=20, metrics={"eval/accuracy": 0.9}))
+    write_evaluation(run.dir, "b", EvaluationRecord(step=10, metrics={"eval/accuracy": 0.4}))
     matrix = site.get("/api/runs").json
     assert matrix["rows"][0]["cells"][matrix["columns"].index("metric:eval/accuracy")] == 0.9
     curve = site.get("/api/curves?run=ant&metric=eval/accuracy").json["curves"]["eval/accuracy"]["ant"]

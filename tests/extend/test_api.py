@@ -69,7 +69,7 @@ HEAVY = {
     "Loss": "(function,per)",
     "Batch": "logprobs entropy candidate_logprobs sum mean spread statistic(self,values,function) __getitem__",
     "run_rl": "(job,step,validate)",
-    "Group": "example prompt_tokens trajectories weights",
+    "Group": "example task prompt_tokens trajectories weights",
     "Trajectory": "text tokens length reward parts truncated trained extras candidates samples",
     "RLTraining": "logprobs(self,trajectories,model) values(self,trajectories,model) top_k(self,trajectories,k,model) "
     "update_policy(self,trajectories,epochs,advantage,loss_fn) update(self,trajectories,loss,model,epochs) "

@@ -9,8 +9,8 @@ import pytest
 from tests.support.jobs import grpo_config
 from tp.config import vllm_kwargs
 from tp.config.vllm_source import config_fields, engine_fields
-from tp.results.settings import EvalPolicy, inherited_settings
-from tp.results.tasks import Subject
+from tp.results.settings import EvalPolicy, _inherited
+from tp.results.tasks import Evaluation, Subject
 
 KEY = "policy.generation.vllm_kwargs"
 ACCEPTED = """
@@ -101,7 +101,7 @@ def test_the_check_imports_no_engine():
 
 def test_an_evaluation_inherits_them():
     policy = {"model_name": "org/model", "generation": {"vllm_kwargs": {"max_num_seqs": 8}}}
-    inherited = inherited_settings({"policy": policy}, own_data=True)
+    inherited = _inherited({"policy": policy}, Evaluation(subject=Subject(), lab="", overrides=("--data=x",)))
     assert EvalPolicy.model_validate(inherited["policy"]).generation.vllm_kwargs == {"max_num_seqs": 8}
 
 

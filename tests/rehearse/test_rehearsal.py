@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -131,3 +132,17 @@ def test_another_trainer_is_refused(tp, experiment, command):
     made = experiment(method="custom/custom")
     Path(made.folder / "train.sh").touch()
     failed(tp(command, "x", "--profile", "h200:8"), "custom/custom does not run on tp's trainer")
+
+
+def test_an_agents_sequences_are_shown_with_their_trained_tokens(rehearse, lab):
+    (lab.root / "common/agent.py").write_text(
+        "from openai import OpenAI\n\n"
+        "def run(task):\n"
+        "    for question in ('First?', 'Second?'):\n"
+        "        OpenAI().chat.completions.create(model='m', messages=[{'role': 'user', 'content': question}])\n"
+        "    return 1\n"
+    )
+    result = rehearse(environment={"name": "agent", "options": {"function": "common/agent.py:run"}}, rewards=[])
+    assert result.code == 0, result.out + result.err
+    first, second = re.split(r"sequence \d of 2", result.out)[1:]
+    assert re.search(r"First\?[^⟦]*⟦", first) and re.search(r"Second\?[^⟦]*⟦", second) and "First?" not in second

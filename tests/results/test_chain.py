@@ -4,6 +4,7 @@ import json
 import re
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from tests.fixtures.models import CHAT_TEMPLATE, load_model
 from tests.fixtures.toy import until
 from tests.fixtures.trained import completed
 from tests.support.jobs import SUMS, VOWELS
+from tp.results.tasks import Evaluation
 from tp.runs.metrics import read_samples
+from tp.runs.run import Run
 from tp.runs.status import status
 from tp.runs.store import RunStore
 
@@ -87,3 +90,21 @@ def test_train_export_evaluate_and_serve(lab, tiny_grpo, tp, tiny_model):
     server = RunStore(lab.runs).find(served["run"])
     assert until(lambda: not (now := status(server)).active and now).state == "stopped"
     assert not any(served["key"].encode() in file.read_bytes() for file in server.dir.rglob("*") if file.is_file())
+
+
+def test_each_run_of_a_sweep_is_evaluated_with_the_options(lab, tiny_grpo, tp):
+    """The jobs stay held, since the test above runs such a chain."""
+    tiny_grpo()
+    (lab.root / "profiles/held.yaml").write_text("inherits: cpu\nsbatch: [--hold]\n")
+    sweep = ["sweep", "tiny", "--profile", "held", "-g", "grpo.seed=1,2", "--json"]
+    code, _, err = tp(*sweep, "--then", "eval --data absent.jsonl")
+    assert code == 2 and "absent.jsonl" in err and not RunStore(lab.runs).runs()
+
+    started = tp(*sweep, "--then", "eval --data a=sums.jsonl --data b=sums.jsonl -k 2 --base --time 7m").json()
+    evaluations = list(map(RunStore(lab.runs).find, started["then"]))
+    tasks = [Evaluation.of(one.dir) for one in evaluations]
+    assert len({task.subject.run for task in tasks}) == 2
+    for evaluation, task in zip(evaluations, tasks, strict=True):
+        assert (list(task.files), task.base, task.overrides) == (["a", "b"], True, ("--samples=2",))
+        script = (evaluation.dir / "job.sbatch").read_text()
+        assert f"--dependency=afterok:{Run(Path(task.subject.run)).launch.job}\n" in script

@@ -16,8 +16,8 @@ from tests.support.jobs import SUMS, run_method, write_rows
 from tests.support.parity import token_logprobs
 from tp.config.schema import Context
 from tp.results.settings import settings
-from tp.results.statistics import pass_at, summary, wilson
 from tp.results.tasks import Evaluation
+from tp.rewards.pass_rates import pass_at, summary, wilson
 from tp.runs.job import Job
 from tp.runs.metrics import read_metrics, read_samples
 from tp.runs.run import Run
@@ -97,7 +97,7 @@ def test_an_adapter_is_exported_and_scored_beside_its_base(adapter_run, queued, 
     ranks(2, run_task, evaluation := queued("eval", "x", "--profile", "local:2", *options))
     last = read_metrics(adapter_run)[-1]
     assert (last["step"], last["eval/prompts"], last["eval/pass@4"], last["eval/base/pass@4"]) == (16, 4, 1, 0)
-    assert [sample["split"] for sample in read_samples(evaluation, 16)] == ["eval"] * 16 + ["eval/base"] * 16
+    assert [sample["split"] for sample in read_samples(evaluation, 16)] == ["eval/base"] * 16 + ["eval"] * 16
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.support.episodes import ScriptedSampler, write_environments
+from tests.support.episodes import write_environments
 from tp import InputError, Task
 from tp.config.schema import Context
 from tp.envs.config import EnvironmentConfig
@@ -16,17 +16,6 @@ from tp.rewards.scorer import Scorer
 
 pytestmark = pytest.mark.slow
 FINE = "Outcome(1)"
-
-
-@pytest.fixture
-def sampler(chat_tokenizer, monkeypatch):
-    from tp.device import world
-
-    monkeypatch.setattr(world, "rank", lambda: 0)
-    monkeypatch.setattr(world, "size", lambda: 1)
-    yield (scripted := ScriptedSampler(chat_tokenizer()))
-    for pools in scripted.kept.values():
-        pools.close()
 
 
 @pytest.fixture

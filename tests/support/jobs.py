@@ -24,9 +24,8 @@ def write_rows(path, rows):
 
 
 def merged(base, changes):
-    nested = {
-        key: merged(base[key], value) for key, value in changes.items() if isinstance(base.get(key), dict) and value
-    }
+    shared = [key for key, value in changes.items() if isinstance(base.get(key), dict) and isinstance(value, dict)]
+    nested = {key: merged(base[key], changes[key]) for key in shared if changes[key]}
     return base | changes | nested
 
 

@@ -10,7 +10,7 @@ import click
 from tp.cli import status as report
 from tp.cli.curves import choose, key_option, print_curve, print_steps
 from tp.cli.options import absolute_setting, profile_option, warn
-from tp.cli.submit import launching
+from tp.cli.queueing import launching
 from tp.cli.terminal import cell, json_option, plain, print_fields, print_json, print_table
 from tp.errors import InputError
 from tp.lab.lab import Lab

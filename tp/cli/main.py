@@ -28,7 +28,7 @@ _COMMANDS = {
     "compare": "compare:compare",
     "console": "console:console",
     "export": "results:export",
-    "eval": "results:evaluate",
+    "eval": "evaluate:evaluate",
     "serve": "results:serve",
     "data": "data:data",
     "score": "score:score",

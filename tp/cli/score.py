@@ -87,10 +87,14 @@ def score(
                         totals.append(result.total)
                         if result.error:
                             errors.append(f"{origin}: {result.error}")
+                        elif not result.parts:
+                            errors.append(f"{origin}: the reward returned None, so it does not apply to this row")
                         else:
                             scored.append(result.total)
     except JobError as error:
         raise InputError(plain(f"{file}: {error}")) from None
+    if not scored:
+        raise InputError(plain(errors[0]))
     for note in notes + errors[:_ERRORS_SHOWN]:
         click.echo(plain(note), err=True)
     if as_json:
@@ -135,6 +139,6 @@ def _line(origin: str, completion: Completion, result: Score) -> str:
         text = " ".join(text.split())
         return text if len(text) <= width else f"…{text[1 - width :]}"
 
-    value = "error" if result.error else f"{result.total:.4g}"
+    value = "error" if result.error else f"{result.total:.4g}" if result.parts else "None"
     answer = "" if completion.answer is None else f"  answer: {tail(completion.answer, 24)}"
     return plain(f"{value:>7}  {tail(origin, 24):<24}  {tail(completion.text, 48):<48}{answer}".rstrip())

@@ -12,7 +12,7 @@ from tp.cluster.detect import TO_DO, ask_sinfo, starter_profiles
 from tp.cluster.profiles import find_profile, profile_names, read_site
 from tp.errors import InputError, JobError
 from tp.lab.lab import Lab
-from tp.launch.doctor import check_site
+from tp.launch.doctor import check_sandbox, check_site, sandbox_users
 
 
 def _lab_if_any() -> Lab | None:
@@ -91,6 +91,8 @@ def doctor(profile: str | None, as_json: bool, **flags: str | None) -> None:
     lab = _lab_if_any()
     local = profile is not None and find_profile(profile, Lab.find().root).local
     checks = list(check_site(lab.runs if lab else None, with_slurm=not local))
+    if profile is None:  # or else the nodes try it
+        checks.append(check_sandbox(lab))
     if not as_json:
         _print(checks)
     if profile is not None:
@@ -118,7 +120,8 @@ def _try_nodes(profile: str, flags: dict[str, str]) -> list[Check]:
         verdict = Check("job", "failed", str(error).replace("\n", "; "))
     # The job's verdict is the check; what it logged on the way shows how far it came.
     notes = [Check(name, "note", cell(value)) for name, value in run.progress().latest.items()]
-    return [*node_checks(run.dir, gpu=run.launch.device == "cuda"), *notes, verdict]
+    on_nodes = node_checks(run.dir, gpu=run.launch.device == "cuda", runs_code=bool(sandbox_users(lab)))
+    return [*on_nodes, *notes, verdict]
 
 
 def _print(checks: list[Check]) -> None:

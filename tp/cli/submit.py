@@ -1,21 +1,19 @@
 """`tp submit` and `tp sweep`."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import wraps
-from typing import Any
 
 import click
 
-from tp.cli.live import wait_for_run, wait_for_sweep
-from tp.cli.options import absolute_setting, experiment_options, required_profile, warn
-from tp.cli.terminal import cell, json_option, print_json
+from tp.cli.options import absolute_setting, experiment_options, required_profile
+from tp.cli.queueing import launching
 from tp.cluster.profiles import find_profile
 from tp.errors import InputError
 from tp.lab.lab import Experiment
 from tp.launch import grid
 from tp.launch.dispatch import Queueing
-from tp.launch.submission import Started, Submission
+from tp.launch.preflight import CheckedRun
+from tp.launch.submission import Submission
 from tp.launch.submit import prepare_run
 from tp.launch.sweep import prepare_sweep
 from tp.runs.records import EarlyStop
@@ -27,79 +25,22 @@ _init_from = click.option(
 )
 
 
-def queueing_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options of every command that submits. The command takes ``queueing``, ``dry_run`` and ``as_json``."""
-
-    @click.option(
-        "--time", metavar="LIMIT", help="The time limit, such as 90m or 12:00:00. A training job then requeues."
-    )
-    @click.option("--partition", help="Slurm's partition, instead of the profile's.")
-    @click.option("--account", help="Slurm's account, instead of the profile's.")
-    @click.option("--after", metavar="RUN", help="Start only when this run has completed.")
-    @click.option("--dry-run", is_flag=True, help="Print the script, and create nothing.")
-    @json_option
-    @wraps(command)
-    def wrapper(after: str | None, **rest: Any) -> None:
-        flags = {name: value for name in ("time", "partition", "account") if (value := rest.pop(name)) is not None}
-        command(queueing=Queueing(flags=flags, after=after), **rest)
-
-    return wrapper
+_then = click.option(
+    "--then",
+    multiple=True,
+    metavar="export|'eval …'",
+    help="A job to start when the run has completed. eval takes the options of `tp eval`. May be repeated.",
+)
 
 
-def launching(command: Callable[..., Submission]) -> Callable[..., None]:
-    """For a command that takes ``queueing`` and returns a submission."""
+def _chained(first: Submission, runs: Sequence[CheckedRun], then: tuple[str, ...]) -> Submission:
+    if not then:
+        return first
+    from tp.cli.evaluate import follower
+    from tp.results.chain import prepare_chain
 
-    @click.option("--wait", is_flag=True, help="Show progress until the end, and exit with 1 unless it completes.")
-    @queueing_options
-    @wraps(command)
-    def wrapper(dry_run: bool, wait: bool, as_json: bool, **rest: Any) -> None:
-        submission = command(**rest)
-        warn(submission.warnings)
-        if dry_run:
-            print_dry_run(submission, as_json)
-            return
-        started = submission.start(attached=wait)
-        warn(started.notices)
-        print_started(started, as_json, wait)
-        if wait and started.sweep:
-            wait_for_sweep(started.sweep, started.runs)
-        elif wait:
-            for run in started.runs:
-                wait_for_run(run)
-
-    return wrapper
-
-
-def print_dry_run(submission: Submission, as_json: bool) -> None:
-    if as_json:
-        variants = {"variants": submission.variants} if submission.variants else {}
-        print_json({"script": submission.script, **variants})
-        return
-    click.echo(submission.script, nl=False)
-    for index, variant in enumerate(submission.variants):
-        settings = " ".join(f"{key}={value}" for key, value in variant.items())
-        click.echo(f"# {index}: {cell(settings)}")
-
-
-def print_started(started: Started, as_json: bool, wait: bool) -> None:
-    run = started.runs[0]
-    jobs = list(dict.fromkeys(each.launch.job.partition("_")[0] for each in started.runs if each.launch.job))
-    if as_json and started.sweep:
-        print_json({"sweep": started.sweep, "job": jobs[0], "jobs": jobs, "runs": [each.id for each in started.runs]})
-    elif as_json:
-        then = {"then": [later.id for later in started.runs[1:]]} if started.runs[1:] else {}
-        print_json({"run": run.id, "job": run.launch.job, "dir": str(run.dir), **then})
-    elif started.sweep:
-        click.echo(f"Submitted {started.sweep}: {len(started.runs)} runs, as Slurm array {', '.join(jobs)}")
-        click.echo(f"  tp job status {started.sweep}\n  tp compare {started.sweep}")
-    else:
-        click.echo(f"Submitted {run.id} as Slurm job {run.launch.job}" if jobs else f"Started {run.id} on this machine")
-        if started.expected:
-            click.echo(f"  Slurm expects it to start at {started.expected}")
-        for later in started.runs[1:]:
-            click.echo(f"  then {later.id}, as Slurm job {later.launch.job}")
-        if not wait:
-            click.echo(f"  tp job status {run.id}\n  tp job logs -f {run.id}")
+    variants = [run.resolved for run in runs]
+    return prepare_chain(first, variants, [follower(text, variants[0]) for text in dict.fromkeys(then)])
 
 
 @click.command()
@@ -108,12 +49,7 @@ def print_started(started: Started, as_json: bool, wait: bool) -> None:
 @click.option("--no-validate", is_flag=True, help="Skip the checks on the login node.")
 @click.option("--rehearse", is_flag=True, help="Submit only if `tp rehearse` passes.")
 @click.option("--trace", is_flag=True, help="Save a profiler's trace of steps 2 to 4 in the run's traces/.")
-@click.option(
-    "--then",
-    multiple=True,
-    type=click.Choice(["export", "eval"]),
-    help="A job to start when the run has completed. May be repeated.",
-)
+@_then
 @launching
 def submit(
     experiment: Experiment,
@@ -131,11 +67,7 @@ def submit(
     run = prepare_run(
         experiment, hardware, overrides, replace(queueing, trace=trace), init_from, validate=not no_validate
     )
-    submission: Submission = run
-    if then:
-        from tp.results.chain import prepare_chain
-
-        submission = prepare_chain(run, then)
+    submission = _chained(run, [run.checked], then)
     if rehearse:
         from tp.cli.rehearse import rehearse_before_submitting
 
@@ -163,6 +95,7 @@ def submit(
     "--keep-one-in", type=click.IntRange(2), metavar="N", help="At each comparison, keep one run in N; default 2."
 )
 @_init_from
+@_then
 @launching
 def sweep(
     experiment: Experiment,
@@ -176,6 +109,7 @@ def sweep(
     first_rung: int | None,
     keep_one_in: int | None,
     init_from: str | None,
+    then: tuple[str, ...],
     queueing: Queueing,
 ) -> Submission:
     """Run variants of an experiment as one Slurm array. Every variant is checked first."""
@@ -191,7 +125,7 @@ def sweep(
         for variant in grid.variants(axes, draws, seed or 0)
     ]
     hardware = find_profile(required_profile(profile, experiment), experiment.lab.root)
-    return prepare_sweep(
+    swept_runs = prepare_sweep(
         experiment,
         hardware,
         overrides,
@@ -201,3 +135,4 @@ def sweep(
         max_parallel=max_parallel,
         early_stop=EarlyStop(first_rung=first_rung, factor=keep_one_in or 2) if early_stop else None,
     )
+    return _chained(swept_runs, swept_runs.checked, then)

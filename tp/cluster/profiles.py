@@ -48,7 +48,7 @@ class Profile:
 
     @property
     def env(self) -> dict[str, str]:
-        return self.site.env
+        return self.site.variables
 
     @property
     def config(self) -> list[Node]:

@@ -92,9 +92,9 @@ class Script:
             "TUNEPLANE_CLUSTER_GPUS_PER_NODE": str(profile.devices_per_node),
         }
         if not site.container or caches_of(site).unknown:
-            return site.env | topology
+            return site.variables | topology
         # A container may have another home, or an HF_HOME of its own, and would not find what was downloaded.
-        return {"HF_HOME": str(hub_home())} | site.env | topology
+        return {"HF_HOME": str(hub_home())} | site.variables | topology
 
     @property
     def _ranks_per_node(self) -> int:

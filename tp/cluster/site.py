@@ -121,10 +121,20 @@ class Site(Section):
         None, "The Python of the job's supervisor; null is that of the ranks or, with `container`, of `tp submit`."
     )
     container: Container | None = setting(None, "Run the ranks in a container.")
+    sandbox_image: Line | None = setting(
+        None, "An Apptainer image with python3, for the model's code; null is bubblewrap."
+    )
+    sandbox_mounts: list[Line] = setting([], "More folders that the model's code may read, such as Python's libraries.")
     template: Annotated[str, _matching(r"\w[\w.-]*", "a file's name")] | None = setting(
         None, "Another template from sbatch_templates/."
     )
     config: Node | None = setting(None, "Experiment settings for this hardware, above config.yaml and below --set.")
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """``env``, and those by which a job learns of its sandbox."""
+        own = {"TP_SANDBOX_IMAGE": self.sandbox_image, "TP_SANDBOX_MOUNTS": ":".join(self.sandbox_mounts)}
+        return self.env | {name: value for name, value in own.items() if value}
 
     @property
     def named_clusters(self) -> str | None:

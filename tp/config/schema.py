@@ -98,6 +98,13 @@ class Section(BaseModel):
     def fetch(self, context: Context) -> None:
         """Downloads what the job will read. It runs on the login node, since compute nodes may be offline."""
 
+    def _require_runnable(self) -> None:
+        """For a component's options. Raises `InputError` where this machine could not run the component."""
+
+    def _arguments(self, context: Context) -> dict[str, Any]:
+        """For a component's options: the keyword arguments of its code."""
+        return dict(self)
+
     def miniature(self) -> dict[str, Any]:
         """Other values for this section's own keys, which make `tp rehearse` small and quick."""
         return {}

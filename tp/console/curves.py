@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from tp.console.files import Stamp, own, stamp
 from tp.console.index import RunRow
+from tp.runs.evaluations import EvaluationRecord
 from tp.runs.follow import Tail
-from tp.runs.metrics import EvaluationRecord
 from tp.runs.run import Run
 
 POINTS = 600

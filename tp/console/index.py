@@ -12,7 +12,7 @@ from typing import Any
 from tp.console.files import Stamp, own, stamp
 from tp.errors import InputError
 from tp.runs.compare import flatten
-from tp.runs.metrics import EvaluationRecord, read_evaluations
+from tp.runs.evaluations import EvaluationRecord, read_evaluations
 from tp.runs.records import Progress, RunRecord
 from tp.runs.run import SWEEPS, Run
 from tp.runs.status import Status, current_attempt, recorded, statuses

@@ -103,7 +103,7 @@ class DataConfig(Section):
 
     def fetch(self, context: Context) -> None:
         for source in (self.sources("train") | self.sources("validation")).values():
-            if not source.data_path:
+            if source.dataset_name and not source.data_path:
                 hosted.fetch(source, context)
 
 

@@ -25,6 +25,8 @@ class Example:
     """In RL, how the reply begins. The model goes on from there."""
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     """The row's own arguments of the chat template. They win over the config's."""
+    _task: str = ""
+    """Its name, where the row's source gives one."""
 
     @property
     def is_plain_text(self) -> bool:

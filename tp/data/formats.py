@@ -25,6 +25,8 @@ class RowFormat:
     system: str | None
     reader: int
     """At 1, rows are read as for a run that tp 0.1.0 began."""
+    mixes_tasks: bool = False
+    """Then only some rows may need an answer. Each task's rewards are tried on its own."""
 
     def to_example(self, row: Row, columns: Columns) -> Example:
         values, need = row.values, self.need
@@ -50,7 +52,8 @@ class RowFormat:
             if prefill:
                 chosen, rejected, prefill = _begun(prefill, chosen), _begun(prefill, rejected), ""
         elif not answered:
-            if not reply and "chat" not in cells and (lacking := columns.paths.keys() & {"response", "answer"}):
+            lacking = columns.paths.keys() & {"response", "answer"}
+            if lacking and not (reply or "chat" in cells or self.mixes_tasks):
                 raise BadRow(f"{columns.name(min(lacking))} is empty; fill it in")
             if label:
                 reply = [{"role": "assistant", "content": label}]

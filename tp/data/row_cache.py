@@ -79,21 +79,25 @@ def _write(source: Source, file: BinaryIO) -> None:
     digest = sha256()
     rows = 0
     kinds: dict[Hashable, int] = {}
+    tasks = set()
     end = file.write(bytes(_OFFSET.size))
     with tempfile.TemporaryFile() as offsets, tempfile.TemporaryFile() as keys:
         offsets.write(_OFFSET.pack(end))
         for row in source:
             values = [row.messages, row.answer, row.chosen, row.rejected, row.tools, row.extra]
-            if row.prefill or row.chat_template_kwargs:
+            if row.prefill or row.chat_template_kwargs or row._task:
                 values += [row.prefill, row.chat_template_kwargs]
+            if row._task:
+                values.append(row._task)
             # The origin stays out of the digest: the same rows in another place are the same data.
             fields = _ENCODE(values).encode()
             digest.update(fields)
             end += file.write(b"%b\n%b" % (fields, os.fsencode(row.origin)))
             offsets.write(_OFFSET.pack(end))
             keys.write(prompt_key(row))
-            if len(kinds) < _MOST_KINDS:
+            if len(kinds) < _MOST_KINDS or row._task not in tasks:
                 kinds.setdefault(kind_of(row), rows)
+                tasks.add(row._task)
             rows += 1
         for part in (offsets, keys):
             part.seek(0)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -42,13 +43,15 @@ class Source:
         self.config = config
         self.need = need
         self._finish = finish
-        self.name = config.data_path or config.dataset_name
+        self.name = config.data_path or config.dataset_name or config._task_of({})
         self.files = files_of(config, context)
         text = read_text(config.prompt_file, context) if config.prompt_file else config.prompt_template
         template = PromptTemplate.read(text) if text else None
         file = config.system_prompt_file
         system = read_text(file, context).rstrip("\n") if file else config.system_prompt
-        self._format = RowFormat(need=need, template=template, system=system, reader=context._reader)
+        self._format = RowFormat(
+            need=need, template=template, system=system, reader=context._reader, mixes_tasks=config._mixes_tasks()
+        )
         needs_prompt = template is None or template.takes_prompt
         self._columns = lru_cache(256)(partial(find_columns, config=config, needs_prompt=needs_prompt))
         self._layouts = lru_cache(256)(partial(_layouts_for, config=config))
@@ -87,9 +90,12 @@ class Source:
     def identity(self) -> str:
         """Changes whenever the examples may have."""
         stamps = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in self.files]
-        return repr((stamps, self.config, self._format))
+        return repr((stamps, self.config._identity(), self._format))
 
     def __iter__(self) -> Iterator[Example]:
+        for number in range(self.config._blank_rows()):
+            self.formats["seeds"] += 1
+            yield Example([], origin=f"{self.name}: seed {number} of {self.config.split}", _task=str(self.name))
         for file in self.files:
             for example in self._read(file):
                 if example is not None:
@@ -113,16 +119,18 @@ class Source:
             try:
                 if row.problem:
                     raise BadRow(row.problem)
+                task = self.config._task_of(row.values)
                 row, layout = self._laid_out(row)
                 columns = self._columns(tuple(row.values))
                 example = self._format.to_example(row, columns)
                 first = first or columns
-                if example.answer is None and example.chosen is None and columns is not first:
+                unanswered = example.answer is None and example.chosen is None
+                if unanswered and columns is not first and not self._format.mixes_tasks:
                     _require_answer(first, columns)
                 if self._format.reader > 1:
                     example = interpreted(example, self.need, self.config.drop_reasoning)
                 found = set(doubts(example, row.values, columns, self._format))
-                example = self._finish(example)
+                example = self._finish(replace(example, _task=task) if task else example)
             except BadRow as problem:
                 self._skip(f"{row.origin}: {problem}", hint=first is not None)
             except LeftOut as reason:
@@ -154,6 +162,8 @@ class Source:
 
 
 def files_of(config: SourceConfig, context: Context) -> list[Path]:
+    if config._blank_rows():
+        return []
     return find_files(config.data_path, context, config.split) if config.data_path else [hosted.fetch(config, context)]
 
 

@@ -1,8 +1,8 @@
 """One source of data: where it is, and how its rows are read. The key names are NeMo-RL's where it has the setting."""
 
 import codecs
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
 from pydantic import field_validator
 
@@ -118,9 +118,23 @@ class SourceConfig(ReadingConfig):
         rest = {key: getattr(default, key) for key in ReadingConfig.model_fields if key not in own}
         return self.model_copy(update=rest | {"split": self.split or split})
 
+    def _blank_rows(self) -> int:
+        """How many rows it makes up, with nothing in them, in place of reading any."""
+        return 0
+
+    def _task_of(self, row: Mapping[str, Any]) -> str:
+        """It may raise `BadRow`."""
+        return ""
+
+    def _mixes_tasks(self) -> bool:
+        return False
+
+    def _identity(self) -> object:
+        return self
+
     def check(self, context: Context) -> Iterable[Finding]:
         yield from super().check(context)
-        if not (self.data_path or self.dataset_name):
+        if not (self.data_path or self.dataset_name or self._blank_rows()):
             yield Finding("data_path", "no data is named; give a file here or with --train-data, or set dataset_name")
         if self.data_path and self.revision:
             yield Finding("revision", "is for a data set on Hugging Face, and data_path names files; remove it")

@@ -27,6 +27,8 @@ def find_environment(name: str, context: Context) -> tuple[Environment, type[Sec
 def _suggest(name: str, known: list[str], context: Context) -> str:
     if "-v0" in name and not any("-v0" in other for other in known):
         return "for TextArena's games, install the plugin tp-textarena"
+    if name.startswith("reasoning-gym/") and not any(other.startswith("reasoning-gym/") for other in known):
+        return "install the plugin tp-reasoning-gym"
     hint = suggest_component(name, known, FOLDER, context)
     return hint if len(hint) < 300 else f"`tp plugin ls` shows the {len(known)} that are installed"
 
@@ -38,6 +40,7 @@ class EnvironmentConfig(ComponentConfig):
     max_turns: int = setting(64, "Most replies in an episode.", ge=1)
     max_tokens: int | None = setting(None, "Most tokens sampled in an episode; null sets no limit of its own.", ge=1)
     unfinished_reward: float = setting(0.0, "The final reward of an episode that runs out of turns or tokens.")
+    pass_mark: float | None = setting(None, "The environment's reward that counts as correct; see docs/tasks.md.")
     timeout_seconds: float = setting(3600, "Time for an episode, sampling included.", gt=0, le=1e6)
     step_timeout_seconds: float = setting(60, "Time for one call of the environment.", gt=0, le=1e5)
     concurrency: int = setting(256, "Episodes in flight in each vLLM engine, each with a process.", ge=1, le=4096)
@@ -49,6 +52,10 @@ class EnvironmentConfig(ComponentConfig):
     def load(self, context: Context) -> tuple[Environment, dict[str, Any]]:
         environment, options = super().load(context)
         return environment, {**environment.arguments, **options}
+
+    @property
+    def is_agent(self) -> bool:
+        return self.name == "agent"
 
     def miniature(self) -> dict[str, Any]:
         return {"max_turns": min(3, self.max_turns)}

@@ -18,7 +18,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any
 
-from tp.extend.environment import Env, Outcome, Task
+from tp.envs.calls import Calls
+from tp.extend.environment import Env, Observation, Outcome, Task
 from tp.extend.environment_results import checked
 from tp.extend.loading import describe, load
 from tp.process.workers import connect
@@ -36,6 +37,8 @@ def serve(descriptor: int) -> None:
         path, options = control.recv()
         try:
             factory = partial(load(path), **options)
+            if preload := getattr(factory.func, "_preload", None):
+                preload(**options)
         except (Exception, SystemExit) as error:
             control.send(describe(error))
             return
@@ -95,17 +98,21 @@ def _episode(connection: Connection, factory: Callable[[], Env]) -> None:
         result = method(*arguments)
         return runner.run(result) if inspect.iscoroutine(result) else result
 
+    def answer(method: Callable[..., Any], argument: object) -> Observation | Calls | Outcome:
+        result = call(method, argument)
+        return result if isinstance(result, Calls) else checked(result, task.players)
+
     task: Task = connection.recv()
     random.seed(task.seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(task.seed)
     try:
         env = call(factory)
-        if isinstance(first := checked(call(env.reset, task), task.players), Outcome):
+        if isinstance(first := answer(env.reset, task), Outcome):
             return connection.send("returned an Outcome from reset, before anyone could act")
         connection.send(first)
         while action := _next(connection):
-            connection.send(checked(call(env.step, action), task.players))
+            connection.send(answer(env.step, action))
     except (Exception, SystemExit) as error:
         connection.send(describe(error))
     finally:

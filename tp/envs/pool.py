@@ -10,13 +10,14 @@ from multiprocessing.reduction import send_handle
 from typing import Any
 
 from tp.config.schema import Context
+from tp.envs.calls import Calls, Reply
 from tp.envs.config import EnvironmentConfig
 from tp.envs.host import GRACE
 from tp.errors import InputError, JobError
 from tp.extend.environment import Action, Observation, Outcome, Task
 from tp.process.workers import START_SECONDS, spawn
 
-Answer = Observation | Outcome | str
+Answer = Observation | Calls | Outcome | str
 """What an environment returned, or how it failed."""
 
 
@@ -59,7 +60,7 @@ class EnvironmentPool:
         self._connections[key] = Connection(ours.detach())
         self.send(key, task)
 
-    def send(self, key: int, message: Task | Action) -> None:
+    def send(self, key: int, message: Task | Action | list[Reply]) -> None:
         with suppress(ConnectionError):  # polling finds that it died
             self._connections[key].send(message)
         self._selector.register(self._connections[key], selectors.EVENT_READ, key)
@@ -123,6 +124,7 @@ class EnvironmentPools:
         key = repr((config.name, config.options, config.step_timeout_seconds))
         if key not in self._open:
             environment, options = config.load(self._context)
+            config.require_runnable(self._context)
             self._open[key] = EnvironmentPool(
                 environment.name, environment.factory, options, config.step_timeout_seconds
             )

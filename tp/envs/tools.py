@@ -24,6 +24,12 @@ def read_calls(text: str, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [bare] if bare else []
 
 
+def without_calls(text: str) -> str:
+    """What is left of a text in which `read_calls` has found some."""
+    thinking, closing, answer = text.rpartition("</think>")
+    return (thinking + closing + (_TAGGED.sub("", answer) if _TAGGED.search(answer) else "")).strip()
+
+
 def _parse(text: str, otherwise: Any) -> Any:
     try:
         return json.loads(text, strict=False)
@@ -59,9 +65,14 @@ def spelled_out(messages: list[Message], tools: list[dict[str, Any]]) -> list[Me
     """For a template that knows no tools: they go into the system prompt, and their results come from the user."""
     offer = _OFFER.format("\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools))
     own = [messages[0]["content"]] if messages[0]["role"] == "system" else []
-    return [{"role": "system", "content": "\n\n".join([*own, offer])}] + [
-        {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
-        if message["role"] == "tool"
-        else message
-        for message in messages[len(own) :]
-    ]
+    return [{"role": "system", "content": "\n\n".join([*own, offer])}, *map(_in_words, messages[len(own) :])]
+
+
+def _in_words(message: Message) -> Message:
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
+    if not message.get("tool_calls"):
+        return message
+    calls = (json.dumps(call.get("function", call), ensure_ascii=False) for call in message["tool_calls"])
+    written = "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+    return {"role": message["role"], "content": message["content"] + written}

@@ -13,7 +13,7 @@ from typing import Any
 from tp.errors import InputError
 from tp.extend import pickled
 
-_MACHINERY = r"^<|/importlib/|/asyncio/|/pkgutil\.py$|/tp/(extend/loading|rewards/worker|envs/host)\.py$"
+_MACHINERY = r"^<|/importlib/|/asyncio/|/pkgutil\.py$|/tp/(extend/loading|rewards/worker|envs/host|envs/agent)\.py$"
 
 
 def load(path: str) -> Any:

@@ -47,7 +47,7 @@ class ComponentConfig(NamedConfig):
         component, schema = self.find(context)
         options = schema.model_validate(self.options)
         if self.name in components(self.kind):
-            return component, dict(options)
+            return component, options._arguments(context)
         return component, options.model_dump(exclude_unset=True)  # the code applies its own defaults
 
     def check(self, context: Context) -> Iterable[Finding]:
@@ -58,6 +58,10 @@ class ComponentConfig(NamedConfig):
             return
         yield from (Finding("name", line, warning=True) for line in contested(self.kind, self.name))
         yield from check_options(schema, self.options, context)
+
+    def require_runnable(self, context: Context) -> None:
+        """On the machine that is about to run it."""
+        self.find(context)[1].model_validate(self.options)._require_runnable()
 
     def fetch(self, context: Context) -> None:
         self.find(context)[1].model_validate(self.options).fetch(context)

@@ -112,9 +112,9 @@ class ContinuousBatch:
             temperature=temperature / config.temperature,  # see Engine._temper
             top_p=config.top_p,
             top_k=(config.top_k if request.top_k is None else request.top_k) or 0,
-            stop=config.stop_strings,
+            stop=self._stops(request),
             stop_token_ids=[*self._tokenizer.end_ids, *(config.stop_token_ids or ())],
-            detokenize=bool(config.stop_strings),
+            detokenize=bool(self._stops(request)),
             skip_special_tokens=False,
             logprobs=0,
             flat_logprobs=True,
@@ -136,26 +136,30 @@ class ContinuousBatch:
         response = self._joined(submission.begun, output.token_ids, output.logprobs)
         text = self._tokenizer.decode(response.ids)
         stop = output.stop_reason if isinstance(output.stop_reason, str) else None
-        if submission.begun.ids and self._first_stop(text):
-            response = self._up_to_its_stop(response)
+        stops = self._stops(submission.request)
+        if submission.begun.ids and _first_stop(text, stops):
+            response = self._up_to_its_stop(response, stops)
             text = self._tokenizer.decode(response.ids)
-            stop = self._first_stop(text)
+            stop = _first_stop(text, stops)
         if stop:
             text = "".join(text.partition(stop)[:2])  # its last token may reach past it
         truncated = output.finish_reason == "length" and not stop
         return replace(response, text=text, truncated=truncated, paused=False, rank=self._rank)
 
-    def _up_to_its_stop(self, response: Response) -> Response:
+    def _up_to_its_stop(self, response: Response, stops: Sequence[str]) -> Response:
         """vLLM does not see a stop string that began before a pause."""
 
         def has_stopped(length: int) -> bool:
-            return self._first_stop(self._tokenizer.decode(response.ids[:length])) is not None
+            return _first_stop(self._tokenizer.decode(response.ids[:length]), stops) is not None
 
         end = bisect_left(range(len(response.ids)), True, key=has_stopped)
         return replace(
             response, ids=response.ids[:end], logprobs=response.logprobs[:end], versions=response.versions[:end]
         )
 
-    def _first_stop(self, text: str) -> str | None:
-        found = [stop for stop in self._config.stop_strings or () if stop in text]
-        return min(found, key=lambda stop: text.index(stop) + len(stop), default=None)
+    def _stops(self, request: Request) -> list[str]:
+        return [*(self._config.stop_strings or ()), *request.stop]
+
+
+def _first_stop(text: str, stops: Sequence[str]) -> str | None:
+    return min((stop for stop in stops if stop in text), key=lambda stop: text.index(stop) + len(stop), default=None)

@@ -47,6 +47,8 @@ class EngineSetup:
     device: torch.device
     dtype: torch.dtype
     adapter: Adapter | None = None
+    adapters_are_files: bool = False
+    """Whether every request names a folder or the base, so that the policy has no adapter to give."""
 
 
 class Engine:
@@ -100,7 +102,7 @@ class Engine:
         adapter = self._setup.adapter
         if self._version is None or (not adapter and self._version != policy.updates):
             update_weights(self._llm, policy.weights(base=True))
-        if adapter and self._version != policy.updates:
+        if adapter and self._version != policy.updates and not self._setup.adapters_are_files:
             self._swap_adapter(policy, adapter)
         self._version = policy.updates
         if woke:

@@ -64,12 +64,13 @@ class LiveEpisodes:
         return any(player.waits_for_others for player in self._players.values())
 
     def start(self, assignment: Assignment, plan: StreamPlan) -> None:
-        make = plan.work.player
+        work = plan.work.of(assignment.entry)
+        make = work.player
         if make not in self._players:
             self._players[make] = make(self._limits)
         player = self._players[make]
         self._episodes[assignment.key] = _Episode(assignment, plan, player, dict(assignment.saved))
-        player.start(assignment.key, plan.work, assignment.entry)
+        player.start(assignment.key, work, assignment.entry)
 
     def take(self, responses: Mapping[int, Response]) -> None:
         for number, response in responses.items():

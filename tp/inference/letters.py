@@ -5,7 +5,7 @@ trainer's first rank ──Demand──▶ scheduler ──Order──▶ engine
                                  ▲─────────────────Verdict────────────────┘
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -34,9 +34,11 @@ class Key(NamedTuple):
 class Work(Protocol):
     """How a stream's episodes are played. It is pickled to the engines."""
 
-    @property
-    def player(self) -> Callable[[Any], Any]:
-        """Makes a `Player` from an engine's sampler. Streams with the same one share that player."""
+    def of(self, entry: Any) -> Any:
+        """The work of that entry, which its `Player` is given. Its ``player`` makes one from an engine's limits.
+
+        Streams with the same ``player`` share it.
+        """
 
     @property
     def concurrency(self) -> int | None:

@@ -31,13 +31,13 @@ class Limits:
 
     def room(self, request: Request) -> int:
         """The most tokens that its response can have."""
-        limits = (self.config.max_new_tokens, request.max_tokens)
+        limits = (request.max_new_tokens or self.config.max_new_tokens, request.max_tokens)
         return min([self.length - len(request.ids), *filter(None, limits)])
 
     def digest(self, request: Request) -> int:
         """Saved tokens are used only for a request with the same digest. Checkpoints hold it, so it must not change."""
         own = [request.seed, self.room(request), str(request.adapter), request.temperature, request.top_k]
-        settings = [getattr(self.config, name) for name in _DECIDING]
+        settings = [getattr(self.config, name) for name in _DECIDING] + list(request.stop)
         return xxh3_64_intdigest(integers(request.ids).tobytes() + repr(own + settings).encode())
 
     def keep(self, key: Hashable, opener: Callable[[], _T]) -> _T:

@@ -81,3 +81,6 @@ class OneResponse:
     movable = True
     reproducible = True
     uses_policy = True
+
+    def of(self, entry: Any) -> "OneResponse":
+        return self

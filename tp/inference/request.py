@@ -26,6 +26,10 @@ class Request:
     temperature: float | None = None
     """These two replace the config's. The response's log-probs stay those of the config's temperature."""
     top_k: int | None = None
+    max_new_tokens: int | None = None
+    """It replaces the config's."""
+    stop: tuple[str, ...] = ()
+    """Stop strings besides the config's."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from itertools import cycle, islice
 
 from tp.config.schema import Context, Finding
 from tp.data.example import Example
+from tp.envs.calls import Calls, Reply
 from tp.envs.config import EnvironmentConfig
 from tp.envs.pool import EnvironmentPool
 from tp.envs.tasks import task_of
@@ -19,6 +20,7 @@ from tp.inspection.probes import right_replies, wrong_replies
 from tp.inspection.sources import reads_answer
 from tp.rewards.config import RewardConfig
 from tp.rewards.pool import RewardPool
+from tp.rewards.scorer import Result
 from tp.rewards.worker import Spec
 
 _LOADING_SECONDS = 20
@@ -26,7 +28,7 @@ _CALL_SECONDS = 3
 _SCORING_SECONDS = 1.5
 _OF_THIS_MACHINE = re.compile(
     r"cuda|nvidia|gpu|connect|unreachable|timed? ?out|took over|no (result|answer) within|process died|URLError|"
-    r"HTTP|Memory|pip install 'tp-slurm|KeyError: '(?-i:[A-Z_]{4,})'",
+    r"HTTP|Memory|pip install 'tp-slurm|no sandbox|KeyError: '(?-i:[A-Z_]{4,})'",
     re.IGNORECASE,
 )
 """Failures that a compute node might not have. The last is an environment variable."""
@@ -48,6 +50,8 @@ class RewardScores:
     """For each row that was tried, the score of each right reply."""
     wrong: list[list[float]] = field(default_factory=list)
     reads_answer: bool = False
+    inapplicable: list[Example] = field(default_factory=list)
+    """The rows for which it gave only None."""
 
 
 class RewardTrial:
@@ -56,6 +60,7 @@ class RewardTrial:
     def __init__(self, key: str, config: RewardConfig, context: Context, *, nodes_differ: bool) -> None:
         self._key = key
         self._config = config
+        self._context = context
         self._nodes_differ = nodes_differ
         self._reward, options = config.load(context)
         spec = Spec(
@@ -76,6 +81,10 @@ class RewardTrial:
             return RewardScores([failure(self._key, str(error), cause, nodes_differ=self._nodes_differ)])
         if self._config.name == "judge":  # each call costs money, and only the nodes may reach it
             return RewardScores()
+        try:
+            self._config.require_runnable(self._context)
+        except InputError as error:
+            return RewardScores([failure(self._key, str(error), str(error), nodes_differ=self._nodes_differ)])
         return self._score(rows, group_size)
 
     def _score(self, rows: Sequence[Example], group_size: int) -> RewardScores:
@@ -83,27 +92,36 @@ class RewardTrial:
         options = " ".join(map(str, self._config.options.values()))
         errors: list[tuple[Example, str]] = []
         ever_worked = False
+        unscorable = None
         deadline = time.monotonic() + _SCORING_SECONDS
         for row in rows:
             right = right_replies(row)
             replies = right + wrong_replies(row, options)
             results = self._results(replies, group_size, deadline)
             errors += [(row, result) for result in results if isinstance(result, str)]
-            numbers = [result for result in results if not isinstance(result, str)]
-            ever_worked |= bool(numbers)
+            numbers = [result for result in results if isinstance(result, float)]
+            ever_worked |= not all(isinstance(result, str) for result in results)
+            if len(results) == len(replies) and all(isinstance(result, str) for result in results):
+                unscorable = unscorable or errors[-1]
+            if results.count(None) == len(replies):
+                scores.inapplicable.append(row)
             if len(numbers) == len(replies):
                 scores.right.append(numbers[: len(right)])
                 scores.wrong.append(numbers[len(right) :])
             if time.monotonic() > deadline:
                 break
-        if errors:
+        if unscorable and ever_worked and unscorable[0].answer is None and scores.reads_answer:
+            row, error = unscorable
+            fix = "give such rows a source with a name and rewards of its own; see docs/tasks.md"
+            scores.findings.append(Finding(self._key, f"{self._config.name} fails for {row.origin}: {error}; or {fix}"))
+        elif errors:
             scores.findings.append(self._failure(*errors[0], ever_worked=ever_worked))
         return scores
 
-    def _results(self, replies: list[Completion], group_size: int, deadline: float) -> list[float | str]:
+    def _results(self, replies: list[Completion], group_size: int, deadline: float) -> list[Result]:
         """A slow reward gets only the first replies."""
         size = group_size if self._reward.group else 1
-        results: list[float | str] = []
+        results: list[Result] = []
         while len(results) < len(replies) and not (results and time.monotonic() > deadline):
             task = list(islice(cycle(replies), len(results), len(results) + size))
             outcome = self._pool.submit(task).result()
@@ -132,19 +150,21 @@ def environment_findings(
     """It starts an episode, and replies once as a model that has learned nothing might."""
     environment, options = config.load(context)
     try:
+        config.require_runnable(context)
         pool = EnvironmentPool(environment.name, environment.factory, options, _CALL_SECONDS, _LOADING_SECONDS)
     except InputError as error:
-        yield failure(key, str(error), str(error).partition("cannot be loaded: ")[2], nodes_differ=nodes_differ)
+        yield failure(key, str(error), str(error).rpartition("cannot be loaded: ")[2], nodes_differ=nodes_differ)
         return
     with closing(pool):
         pool.start(0, task_of(row))
         first = pool.poll(_CALL_SECONDS).get(0, f"gave no answer within {_CALL_SECONDS} s")
-        if not isinstance(first, Observation):
+        if not isinstance(first, Observation | Calls):
             if "no answer within" not in str(first):  # starting a container, say, may take long
                 message = f"{environment.name} cannot start an episode: {first}"
                 yield failure(key, message, str(first), nodes_differ=nodes_differ)
             return
-        pool.send(0, Action("I am not sure."))
+        reply = Reply("0", "I am not sure.", [], False, 1, 1)
+        pool.send(0, [reply] * len(first.calls) if isinstance(first, Calls) else Action(reply.content))
         second = pool.poll(_CALL_SECONDS).get(0)
         if isinstance(second, str) and "no answer within" not in second:
             message = (

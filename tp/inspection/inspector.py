@@ -16,6 +16,7 @@ from tp.data.config import DataConfig
 from tp.data.example import Example
 from tp.data.splits import Splits, skim_data
 from tp.envs.config import EnvironmentConfig
+from tp.envs.task_config import TaskSpec, spec_of
 from tp.inspection import code, model, rewards
 from tp.inspection.lengths import dropped_share, length_findings
 from tp.inspection.profile import nodes_differ
@@ -30,6 +31,7 @@ from tp.models import hub
 from tp.models.shapes import known_shape
 from tp.rewards.config import RewardConfig
 from tp.rewards.model import MODEL_REWARD
+from tp.rl.config import RLConfig
 
 _T = TypeVar("_T")
 _S = TypeVar("_S", bound=Section)
@@ -79,7 +81,6 @@ class _Inspection:
         rewards = self._sections(RewardConfig)
         self._rewards = {key: one for key, one in rewards.items() if known_values(one).get("name") != MODEL_REWARD}
         """Those that can be tried here."""
-        self._is_paid_otherwise = len(self._rewards) < len(rewards)
         self._environments = self._sections(EnvironmentConfig)
         self._started: dict[str, code.RewardTrial] = {}
         self._report = TokenReport([])
@@ -129,7 +130,10 @@ class _Inspection:
     def _find_data(self) -> _Data | None:
         for key, config in self._sections(DataConfig).items():
             sources = (config.sources("train") | config.sources("validation")).values()
-            if all(source.data_path or hosted.saved_path(source, self._context).exists() for source in sources):
+            if all(
+                source.data_path or source._blank_rows() or hosted.saved_path(source, self._context).exists()
+                for source in sources
+            ):
                 seed = self._method.requirements().loop.seed if self._method and config.split_by == "row" else 0
                 with suppress(NoReader):
                     return self._once(("data", config, seed), partial(self._read, key, config, seed))
@@ -157,23 +161,47 @@ class _Inspection:
             self._started[key] = self._children.enter_context(closing(trial))
         return self._started[key]
 
+    def _tasks(self) -> dict[str, TaskSpec]:
+        """A method that has no tasks uses all its rewards and environments on every row."""
+        config = self._resolved.config
+        if isinstance(config, RLConfig):
+            return config._tasks()
+        return {
+            "": TaskSpec("", list(self._sections(RewardConfig).values()), next(iter(self._environments.values()), None))
+        }
+
+    def _rows_of(self, component: RewardConfig | EnvironmentConfig, rows: Sequence[Example]) -> list[Example]:
+        """Those whose task has that reward or environment."""
+        specs = self._tasks()
+        return [row for row in rows if _has(spec_of(specs, row._task), component) or len(specs) == 1]
+
     def _code(self) -> Iterator[Finding]:
         data = self.data()
-        rows = [*data.splits.kinds[:_SCORED_ROWS], *data.train[:_SCORED_ROWS]] if data else []
-        if not self._sections(DataConfig):
-            rows = [_BLANK_ROW]
+
+        def rows_of(component: RewardConfig | EnvironmentConfig) -> list[Example]:
+            if data is None:
+                return [] if self._sections(DataConfig) else [_BLANK_ROW]
+            kinds, others = (self._rows_of(component, rows) for rows in (data.splits.kinds, data.train))
+            return [*kinds[:_SCORED_ROWS], *others[:_SCORED_ROWS]]
+
         tried = {}
         for key, reward in self._rewards.items():
-            what = (_identity(reward), data and data.config)
-            tried[key] = reward, self._once(what, partial(self._try_reward, key, reward, rows))
+            what = (key, _identity(reward), data and data.config)
+            tried[key] = reward, self._once(what, partial(self._try_reward, key, reward, rows_of(reward)))
         for key, component in (self._rewards | self._environments).items():
             yield from self._once(
                 ("source", component.name), partial(list, source_findings(key, component, self._context))
             )
-        yield from rewards.score_findings(tried, is_paid_otherwise=self._is_paid_otherwise or bool(self._environments))
-        for key, environment in self._environments.items() if rows else ():
-            trial = code.environment_findings(key, environment, rows[0], self._context, nodes_differ=self._nodes_differ)
-            yield from self._once((_identity(environment), data and data.config), partial(list, trial))
+        found: list[Finding] = []
+        for spec in self._tasks().values():
+            own = {key: pair for key, pair in tried.items() if _has(spec, pair[0])}
+            is_paid_otherwise = spec.environment is not None or len(own) < len(spec.rewards)
+            found += rewards.score_findings(own, is_paid_otherwise=is_paid_otherwise)
+        yield from dict.fromkeys(found)
+        for key, environment in self._environments.items():
+            for row in rows_of(environment)[:1]:
+                trial = code.environment_findings(key, environment, row, self._context, nodes_differ=self._nodes_differ)
+                yield from self._once((key, _identity(environment), data and data.config), partial(list, trial))
 
     def _try_reward(self, key: str, reward: RewardConfig, rows: list[Example]) -> code.RewardScores:
         prompts = self._method and self._method._rows_in_a_step()
@@ -215,13 +243,19 @@ class _Inspection:
             has_environment=bool(self._environments),
         )
         if data and data.config.need:
-            trial = replace(trial, kinds=data.splits.kinds, train=data.train, validation=data.validation)
+            kinds, train, validation = (
+                [row for row in rows if row.messages] for rows in (data.splits.kinds, data.train, data.validation)
+            )
+            trial = replace(trial, kinds=kinds, train=train, validation=validation)
         return try_tokens(trial)
 
     def _needs(self) -> Iterator[Finding]:
-        if (data := self.data()) and not self._environments:
+        if data := self.data():
+            specs = self._tasks()
+            asked = [row for row in data.train if spec_of(specs, row._task).environment is None]
             for key, reward in self._rewards.items():
-                yield from rewards.data_findings(key, reward, data.train, self._report.thinking)
+                if rows := self._rows_of(reward, asked):
+                    yield from rewards.data_findings(key, reward, rows, self._report.thinking)
 
     def _steps(self) -> Iterator[Finding]:
         if self._method is None or not (key := loop_key(self._resolved.config, self._method.requirements().loop)):
@@ -230,6 +264,10 @@ class _Inspection:
         dropped = dropped_share(self._report.train, self._method.policy)
         if dropped < 1:
             yield from step_findings(self._method, key, data.splits if data else None, dropped)
+
+
+def _has(spec: TaskSpec, component: RewardConfig | EnvironmentConfig) -> bool:
+    return any(one is component for one in (*spec.rewards, spec.environment))
 
 
 def _identity(component: RewardConfig | EnvironmentConfig) -> object:

@@ -79,6 +79,8 @@ def _host_finds(profile: Profile, python: str) -> bool:
 
 def _paths(profile: Profile) -> Iterator[tuple[str, str]]:
     site = profile.site
+    if (site.sandbox_image or "").startswith(("/", "~")):
+        yield "sandbox's image", site.sandbox_image or ""
     if site.container:
         if site.container.image.startswith(("/", "~")):
             yield "container's image", site.container.image

@@ -25,6 +25,13 @@ def score_findings(
         for finding in [*scores.findings, *_ranking(key, reward, scores)]:
             doubted = True
             yield Finding(key, finding.message, finding.warning)
+    each = [scores.inapplicable for _, scores in tried.values()]
+    unscored = [row for row in each[0] if all(row in rows for rows in each)] if each else []
+    if unscored and not is_paid_otherwise:
+        doubted = True
+        names = ", ".join(reward.name for reward, _ in tried.values())
+        message = f"{names} returned None for {unscored[0].origin}, so such rows would be left out"
+        yield Finding(next(iter(tried)), f"{message}; besides prompt and answer it has {list(unscored[0].extra)}", True)
     paying = [scores for reward, scores in tried.values() if reward.weight]
     if paying and not (doubted or is_paid_otherwise) and all(map(_is_constant, paying)):
         message = "every reply that was tried earns the same, even an empty one; see `tp score` if that is not meant"

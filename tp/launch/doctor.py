@@ -4,14 +4,24 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+
+from pydantic import ValidationError
 
 from tp import __version__
 from tp.cluster import slurm, toolchain
 from tp.cluster.check import Check
 from tp.cluster.disks import Disk
 from tp.cluster.slurm import SlurmError
+from tp.config.schema import NotKnownYet
+from tp.errors import InputError
+from tp.extend.options import ComponentConfig
+from tp.lab.lab import Lab
+from tp.lab.resolve import resolve
+from tp.node.checks import sandbox_need
+from tp.sandbox.config import SandboxOptions
 
 _ENGINES = ("torch", "megatron-core", "vllm", "transformers")
 
@@ -24,6 +34,27 @@ def check_site(runs: Path | None, *, with_slurm: bool = True) -> Iterator[Check]
     yield from map(_engine, _ENGINES)
     if problem := toolchain.mixed_builds():
         yield Check("builds", "failed", problem)
+
+
+def check_sandbox(lab: Lab | None) -> Check:
+    """On this machine, and with no profile's image. It fails where one of the lab's experiments would be refused."""
+    if (need := sandbox_need()).met:
+        return Check(need.name, "ok", need.detail)
+    if users := sandbox_users(lab):
+        return Check(need.name, "failed", f"{need.detail}. Until then tp refuses to train {', '.join(users)} here")
+    return Check(need.name, "note", f"{need.detail}. Only the reward code and the environment python need one")
+
+
+def sandbox_users(lab: Lab | None) -> list[str]:
+    names = []
+    for experiment in lab.experiments() if lab else ():
+        with suppress(InputError, NotKnownYet, ValidationError):  # `tp validate` is for that
+            resolved = resolve(experiment, None, (), False)
+            components = [one for one in resolved.sections.values() if isinstance(one, ComponentConfig)]
+            options = [one.find(resolved.context)[1].model_validate(one.options) for one in components]
+            if any(isinstance(one, SandboxOptions) and one.sandbox != "none" for one in options):
+                names.append(experiment.name)
+    return names
 
 
 def _slurm() -> Iterator[Check]:

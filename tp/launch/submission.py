@@ -20,6 +20,8 @@ class Started:
     notices: Sequence[str] = ()
     expected: str | None = None
     """When Slurm expects to start it."""
+    then: Sequence[Run] = ()
+    """Exports and evaluations, which wait for those runs."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from tp.data.by_task import first_of_each_task
 from tp.data.energon.config import EnergonData
 from tp.data.example import Example
 from tp.data.splits import open_data
@@ -129,10 +130,18 @@ class Training:
     def _open_data(self) -> None:
         data, loop = self._method.data, self._loop
         self._shuffle_seed = loop.seed if data and data.shuffle else None
-        if not isinstance(data, EnergonData):  # shards are streamed, and come in through `run_on`
-            self._data = (
-                open_data(data, self._job.context, seed=loop.seed) if data else blank_data(loop.max_val_samples)
-            )
+        self._most_val_rows = loop.max_val_samples
+        if isinstance(data, EnergonData):  # shards are streamed, and come in through `run_on`
+            return
+        self._data = open_data(data, self._job.context, seed=loop.seed) if data else blank_data(loop.max_val_samples)
+        if not any(example._task for example in self._data.kinds):
+            return
+        if self._data.validation:
+            self._data = replace(self._data, validation=first_of_each_task(self._data.validation, loop.max_val_samples))
+            self._most_val_rows = None
+        if self._job.rehearsal:  # whose two steps are to see every task
+            self._data = replace(self._data, train=first_of_each_task(self._data.train, 4))
+            self._shuffle_seed = None
 
     def run(
         self,
@@ -316,5 +325,5 @@ class Training:
 
     def _validate_on(self, held_out: _Opener[_T], validate: _Work[_T]) -> dict[str, float]:
         loader = held_out()
-        rows = loader.take(self._loop.max_val_samples or sys.maxsize)
+        rows = loader.take(self._most_val_rows or sys.maxsize)
         return {**validate(rows or []), "dropped_rows": loader.dropped}

@@ -34,6 +34,7 @@ _TOKENIZER_FILES = (
 _RECORDS = (".yaml", ".yml", ".json", ".uuid")
 """Those of Energon, which list the shards and their samples."""
 _UNPINNED_KEYS = {"data_path", "dataset_name", "revision", "prompt_file", "system_prompt_file", "skip_bad_rows"}
+_PINNED_KEYS = SourceConfig.model_fields.keys() - _UNPINNED_KEYS
 """Settings that change no row, or that say where something lies. What lies there counts instead."""
 
 
@@ -148,6 +149,8 @@ class _Finder:
         return found
 
     def _add_source(self, found: Input, source: SourceConfig, part: _Part) -> None:
+        if source._blank_rows():
+            return
         if source.data_path:
             files = files_of(source, self._context)
             # A folder from save_to_disk is more than its rows' files.
@@ -160,7 +163,7 @@ class _Finder:
         for path in filter(None, (source.prompt_file, source.system_prompt_file)):
             found.add_path(path, [self._context.locate(path)])
         if part == "validation":  # a checkpoint has a fingerprint of the training rows themselves
-            found.settings.append(source.model_dump(exclude=_UNPINNED_KEYS, exclude_defaults=True))
+            found.settings.append(source.model_dump(include=_PINNED_KEYS, exclude_defaults=True))
 
 
 def _holds_out(config: DataConfig | EnergonData) -> bool:

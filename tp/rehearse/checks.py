@@ -1,7 +1,7 @@
 """What a rehearsal can find out before the engines start: the rewards, the environment, the data and its tokens."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from itertools import groupby
 from statistics import fmean
 from typing import Any
@@ -14,6 +14,7 @@ from tp.data.splits import Splits, open_data
 from tp.data.tokens import ChatTokenizer, Tokens
 from tp.envs.config import EnvironmentConfig
 from tp.envs.pool import EnvironmentPool
+from tp.envs.task_config import TaskSpec, spec_of
 from tp.errors import InputError, JobError
 from tp.extend.reward import Completion
 from tp.inspection.probes import short_answer
@@ -24,6 +25,7 @@ from tp.models import hub
 from tp.rehearse.report import ReportLine
 from tp.rewards.config import RewardConfig, ScoringConfig
 from tp.rewards.scorer import Scorer
+from tp.rl.config import RLConfig
 
 _SCORED, _MEASURED = 32, 500
 
@@ -44,20 +46,27 @@ def examine(config: Any, context: Context) -> Iterator[ReportLine]:
     parts = [section for _, section in sections(config)]
     for environment in (part for part in parts if isinstance(part, EnvironmentConfig)):
         found, options = environment.load(context)
+        environment.require_runnable(context)
         EnvironmentPool(found.name, found.factory, options, environment.step_timeout_seconds).close()
         yield ReportLine(check="environment", detail=f"{environment.name} loads")
     method = as_method(config)
     assert method is not None
     loop = method.requirements().loop
     data = method.data
-    rewards = [part for part in parts if isinstance(part, RewardConfig) and not part.is_model]
+    rewards = [part for part in parts if isinstance(part, RewardConfig)]
     scoring = next((part for part in parts if isinstance(part, ScoringConfig)), ScoringConfig())
-    with Scorer(rewards, scoring, context) if rewards else nullcontext() as scorer:
-        splits = open_data(data, context, seed=loop.seed) if isinstance(data, DataConfig) else None
-        if splits:
-            yield _counts(splits)
-        if splits and scorer:
-            yield _references(scorer, _spread(splits.train, _SCORED))
+    specs = config._tasks() if isinstance(config, RLConfig) else {"": TaskSpec("", rewards, None)}
+    splits = open_data(data, context, seed=loop.seed) if isinstance(data, DataConfig) else None
+    if splits:
+        yield _counts(splits)
+    rows = _spread(splits.train, _SCORED) if splits else []
+    rows += [row for row in splits.kinds if row._task and row not in rows] if splits else []
+    for spec in specs.values():
+        if own := [reward for reward in spec.rewards if not reward.is_model]:
+            with Scorer(own, scoring, context) as scorer:
+                if scored := [row for row in rows if row.messages and spec_of(specs, row._task) is spec]:
+                    line = _references(scorer, scored)
+                    yield line.but(detail=f"{spec.name}: {line.detail}") if spec.name else line
     tokenizer = ChatTokenizer(config.policy.tokenizer, config.policy.model_name, context)
     ends = ", ".join(tokenizer.decode([token], keep_end=True) for token in tokenizer.end_ids)
     yield ReportLine(check="tokenizer", detail=f"its chat template renders, and a reply ends with {ends or 'no token'}")
@@ -99,7 +108,7 @@ def _references(scorer: Scorer, rows: list[Example]) -> ReportLine:
             columns = f"; besides prompt and answer, that row has the columns {list(row.extra)}"
             hint = columns if "KeyError" in score.error else ""
             raise JobError(f"{row.origin}: the reward {score.error}{hint}")
-    totals = [score.total for row, (score, _) in scored if reference(row)]
+    totals = [score.total for row, (score, _) in scored if reference(row) and score.parts]
     if not totals:
         return ReportLine(check="rewards", detail=f"they run on {len(rows)} rows, which have no reference answers")
     figures = {"mean": fmean(totals), "least": min(totals), "most": max(totals), "answers": len(totals)}
@@ -120,6 +129,8 @@ class _Lengths:
     def measure(self, splits: Splits) -> Iterator[ReportLine]:
         self._fitting(splits.validation or ())
         rows, fitting = self._fitting(splits.train)
+        if not rows:  # they are only seeds
+            return
         share = 1 - len(fitting) / rows
         noun = "prompts" if self._need == "prompts" else "rows"
         status: Any = "warning" if share > 0.05 else "passed"
@@ -133,7 +144,7 @@ class _Lengths:
             yield ReportLine(check="sample", detail=detail, sample=tuple(sample))
 
     def _fitting(self, split: Sequence[Example]) -> tuple[int, list[Tokens]]:
-        rows = _spread(split, _MEASURED)
+        rows = [row for row in _spread(split, _MEASURED) if row.messages]
         sequences = [encoded(self._tokenizer, row, self._need, self._last_only) for row in rows]
         # A prompt must leave room for one token of the response.
         lengths = [max(len(one.ids) for one in each) + (self._need == "prompts") for each in sequences]

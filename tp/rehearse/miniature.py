@@ -65,6 +65,8 @@ def _shrunk(section: Section, forced: Mapping[str, Any], prefix: str) -> Section
             changes[name] = forced[prefix + name]
         elif isinstance(value, Section) and name not in changes:
             changes[name] = _shrunk(value, forced, f"{prefix}{name}.")
+        elif isinstance(value, list) and name not in changes and all(isinstance(one, Section) for one in value):
+            changes[name] = [_shrunk(one, {}, "") for one in value]
     return section.model_copy(update=changes)
 
 

@@ -112,10 +112,8 @@ def _outcome(run: Path, step: int) -> Iterator[ReportLine]:
     samples = read_samples(run, step)
     if step == 2:
         yield ReportLine(check="resume", detail="new processes went on from the checkpoint of step 1")
-    elif shown := next((sample for sample in samples if sample.get("completion")), None):
-        yield ReportLine(
-            check="sample", detail="the random model's tokens are the trained ones", sample=_stretches(shown)
-        )
+    else:
+        yield from _shown(samples)
     yield ReportLine(check=f"step {step}", detail=detail, figures=figures)
     if error := next((sample["error"] for sample in samples if sample.get("error")), None):
         yield ReportLine(check="scoring", status="warning", detail=f"a random response made it fail: {error}")
@@ -128,8 +126,23 @@ def _outcome(run: Path, step: int) -> Iterator[ReportLine]:
         yield ReportLine(check="validation", status="skipped", detail="the experiment has no validation data")
 
 
+def _shown(samples: list[dict[str, Any]]) -> Iterator[ReportLine]:
+    """The first of each task, with each of its sequences."""
+    first: dict[str | None, dict[str, Any]] = {}
+    for sample in samples:
+        if sample.get("completion"):
+            first.setdefault(sample.get("task"), sample)
+    for task, sample in first.items():
+        sequences = sample.get("sequences") or [_stretches(sample)]
+        for number, sequence in enumerate(sequences, 1):
+            which = [task] if task else []
+            which += [f"sequence {number} of {len(sequences)}"] if len(sequences) > 1 else []
+            detail = ": ".join([*which, "the random model's tokens are the trained ones"])
+            yield ReportLine(check="sample", detail=detail, sample=tuple(map(tuple, sequence)))
+
+
 def _stretches(sample: dict[str, Any]) -> tuple[tuple[str, bool], ...]:
-    """A response is text. An episode is a list of messages."""
+    """Of a method that logs no sequences. A response is text, and an episode is a list of messages."""
     if isinstance(sample["completion"], str):
         return (sample["prompt"], False), (sample["completion"], True)
     stretches: list[tuple[str, bool]] = []

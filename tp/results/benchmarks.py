@@ -1,5 +1,6 @@
 """The job of `tp eval --tasks`: standard benchmarks, through lm-eval's own vLLM backend."""
 
+import math
 import os
 import shutil
 from difflib import get_close_matches
@@ -12,9 +13,9 @@ from tp.device import world
 from tp.errors import InputError
 from tp.inference.weight_update import update_weights
 from tp.results.code_tasks import runs_code
-from tp.results.evaluation import report
 from tp.results.export import write_model
 from tp.results.offline import use_cache_if_offline
+from tp.results.reporting import report
 from tp.results.tasks import Benchmarks
 from tp.results.weights import FrozenPolicy, Weights
 from tp.runs.job import Job
@@ -76,7 +77,7 @@ def run(job: Job) -> None:
         distributed_executor_backend="external_launcher",
         **merged(options, task.subject.vllm_kwargs()),
     )
-    step = weights.checkpoint.step if weights.checkpoint else 0
+    step = weights.step
     metrics: dict[str, float] = {}
     job.rewind(-1)
     for split in ("eval", "eval/base")[: 1 + task.base]:
@@ -98,7 +99,7 @@ def run(job: Job) -> None:
             metrics |= {f"{split}/{name}/{key.removesuffix(',none')}": value for key, value in numbers.items()}
         for name, samples in results["samples"].items():
             job.log_samples(step, (_sample(f"{split}/{name}", sample) for sample in samples))
-    report(job, task.subject.run, step, metrics)
+    report(job, task.subject, step, {name: value for name, value in metrics.items() if math.isfinite(value)})
     world.barrier()
     if weights.checkpoint and job.rank == 0:
         shutil.rmtree(folder)

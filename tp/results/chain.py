@@ -1,59 +1,94 @@
-"""`tp submit --then`: an export or an evaluation, queued behind the run."""
+"""``--then``: exports and evaluations, queued behind a run or behind each run of a sweep."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tp.cluster.profiles import find_profile
 from tp.errors import InputError
+from tp.lab.resolve import Resolved
 from tp.launch.dispatch import Queueing
 from tp.launch.submission import Started, Submission
-from tp.launch.submit import RunSubmission
-from tp.results.settings import inherited_settings
+from tp.results.match_settings import with_games
+from tp.results.settings import policy_values, settings_from
 from tp.results.submit import prepare_task, require_text_model
-from tp.results.tasks import Evaluation, Export, ResultTask, Subject
+from tp.results.tasks import Evaluation, Export, Matches, ResultTask
 from tp.runs.run import Run
 
 
-def prepare_chain(first: RunSubmission, then: Sequence[str]) -> "ChainSubmission":
-    values = first.checked.resolved.stored
-    if first.dispatch.profile.local:
+@dataclass(frozen=True)
+class Follower:
+    task: ResultTask
+    """Its subject has no run yet."""
+    profile: str | None = None
+    queueing: Queueing = Queueing()  # noqa: RUF009
+
+
+def prepare_chain(first: Submission, variants: Sequence[Resolved], then: Sequence[Follower]) -> "ChainSubmission":
+    """It refuses now what a later job would."""
+    profile = first.dispatch.profile
+    if profile.local:
         raise InputError("--then chains Slurm jobs; with a local profile, run the next command when this one has ended")
-    if not values.get("checkpointing", {}).get("enabled"):
-        raise InputError("--then needs a checkpoint of tp's trainer, and this run saves none; drop it, or turn them on")
-    if "eval" in then:
-        if "model_name" not in values["policy"]:
-            raise InputError("--then eval needs the run's data or environment, and self-play evaluates itself; drop it")
-        require_text_model(first.checked.resolved.config)
-        inherited_settings(values, own_data=False)
+    for resolved in variants:
+        if not resolved.stored.get("checkpointing", {}).get("enabled"):
+            raise InputError(
+                "--then needs a checkpoint of tp's trainer, and this run saves none; drop it, or turn them on"
+            )
+        for follower in then:
+            own = find_profile(follower.profile, first.dispatch.lab) if follower.profile else profile
+            _check(follower.task, resolved, own.devices)
     return ChainSubmission(
-        dispatch=first.dispatch, script=first.script, warnings=first.warnings, first=first, then=then
+        dispatch=first.dispatch,
+        script=first.script,
+        warnings=first.warnings,
+        variants=first.variants,
+        first=first,
+        resolved=variants[0],
+        then=then,
     )
+
+
+def _check(task: ResultTask, resolved: Resolved, devices: int) -> None:
+    if not isinstance(task, Export):
+        require_text_model(resolved.config)
+    if isinstance(task, Matches):
+        with_games(resolved.config, resolved.context, task)
+    if isinstance(task, Evaluation):
+        values = resolved.stored if "model_name" in resolved.stored["policy"] else policy_values(resolved.config)
+        config, context = settings_from(task, values, resolved.context, devices, on_node=False)
+        if task.files:
+            config.fetch(context)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChainSubmission(Submission):
-    first: RunSubmission
-    then: Sequence[str]
+    first: Submission
+    resolved: Resolved
+    then: Sequence[Follower]
     """Each job waits for the one before it."""
 
     def start(self, *, attached: bool) -> Started:
         started = self.first.start(attached=attached)
-        runs = list(started.runs)
-        for name in dict.fromkeys(self.then):
-            runs.append(self._queue(name, trained=runs[0], after=runs[-1]))
-        return replace(started, runs=runs)
+        later = []
+        for trained in started.runs:
+            before = trained
+            for follower in self.then:
+                before = self._queue(follower, trained, after=before)
+                later.append(before)
+        return replace(started, then=later)
 
-    def _queue(self, name: str, trained: Run, after: Run) -> Run:
-        lab, profile = self.first.checked.resolved.experiment.lab, self.dispatch.profile
-        subject = Subject(run=str(trained.dir))
-        task: ResultTask
-        if name == "export":
-            task = Export(subject=subject, to=str(trained.dir / "export"), merge=bool(trained.record.init_from))
+    def _queue(self, follower: Follower, trained: Run, after: Run) -> Run:
+        lab, profile = self.resolved.experiment.lab, self.dispatch.profile
+        task = follower.task.but(subject=follower.task.subject.but(run=str(trained.dir)))
+        devices = profile.devices
+        if isinstance(task, Export):
+            task = task.but(to=str(Path(trained.dir, "export")), merge=bool(trained.record.init_from))
             devices = 1
-        else:
-            task = Evaluation(subject=subject, lab=str(lab.root))
-            devices = profile.devices
-        resized = find_profile(f"{profile.name}:{devices}", lab.root)
-        flags = {flag: value for flag, value in self.dispatch.flags.items() if flag != "time"}
-        submission = prepare_task(lab, task, resized, Queueing(flags=flags, after=after.id))
+        resized = find_profile(follower.profile or f"{profile.name}:{devices}", lab.root)
+        kept = {flag: value for flag, value in self.dispatch.flags.items() if flag != "time"}
+        if follower.profile:  # which has a partition of its own
+            kept.pop("partition", None)
+        submission = prepare_task(
+            lab, task, resized, Queueing(flags={**kept, **follower.queueing.flags}, after=after.id)
+        )
         return submission.start(attached=False).runs[0]

@@ -1,8 +1,9 @@
 """The settings of an evaluation: those of the run, under the command's flags and ``--set``."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -14,9 +15,11 @@ from tp.config.problems import refuse
 from tp.config.schema import Context, Finding, Section, setting
 from tp.config.validation import run_checks, validate_node
 from tp.data.arrow import NoReader
-from tp.data.config import PromptData, TokenizerConfig
+from tp.data.config import TokenizerConfig
 from tp.data.splits import skim_data
-from tp.envs.config import EnvironmentConfig, check_single_player, find_environment
+from tp.envs.config import EnvironmentConfig, find_environment
+from tp.envs.task_checks import check_tasks
+from tp.envs.task_config import ListedTask, TaskData, TaskSpec, spec_of, task_specs
 from tp.errors import InputError
 from tp.inference.config import GenerationConfig
 from tp.inspection.code import COMPARING
@@ -45,6 +48,9 @@ class EvalOptions(Section):
     temperature: float | None = setting(None, "0 is greedy; null is 0 for one sample, and otherwise 1.", ge=0)
     limit: int | None = setting(None, "Most rows to score; null is all.", ge=1)
     pass_mark: float | None = setting(None, "The reward that counts as correct; null is full marks.")
+    correct: Literal["answer", "full_marks"] = setting(
+        "full_marks", "answer judges as val/accuracy does, which is the default for a run that has that as a share."
+    )
     seed: int = setting(42, "The seed of every random draw.", ge=0)
 
     def check(self, context: Context) -> Iterable[Finding]:
@@ -78,52 +84,62 @@ class EvalPolicy(NamesModel):
 class EvalConfig(Section):
     eval: EvalOptions = EvalOptions()
     policy: EvalPolicy
-    data: PromptData | None = None
+    data: TaskData | None = None
     environment: EnvironmentConfig | None = None
     rewards: list[RewardConfig] = setting([RewardConfig(name="math")], "They add up by weight.")
     scoring: ScoringConfig = ScoringConfig()
 
     def check(self, context: Context) -> Iterable[Finding]:
-        yield from check_single_player(self.environment, self.rewards, context, has_data=self.data is not None)
-        if any(reward.is_model for reward in self.rewards):
-            yield Finding("rewards", f"{ONLY_IN_TRAINING}; name others, as with -s 'rewards=[math]'")
+        yield from check_tasks(self.data, self.rewards, self.environment, context)
+        for task in self.tasks().values():
+            if any(reward.is_model for reward in task.rewards):
+                yield Finding(f"{task.key}rewards", f"{ONLY_IN_TRAINING}; name others with --reward")
+
+    def tasks(self) -> dict[str, TaskSpec]:
+        return task_specs(self.data, self.rewards, self.environment)
 
     def fetch(self, context: Context) -> None:
         """A broken row is found before the queue."""
-        if self.data:
-            with suppress(NoReader):
-                rows = skim_data(self.data, context, seed=0).kinds
-                comparing = [reward.name for reward in self.rewards if reward.name in COMPARING]
-                if comparing and all(row.answer is None for row in rows):
-                    raise InputError(
-                        f"the rows have no answers for the reward {comparing[0]}; name another with --reward"
-                    )
-
-
-def on_own_data(task: Evaluation) -> bool:
-    """Whether it scores the file of ``--data``, and not the run's validation rows."""
-    return any(override.startswith("--data=") for override in task.overrides)
+        if not self.data:
+            return
+        with suppress(NoReader):
+            rows, tasks = skim_data(self.data, context, seed=0).kinds, self.tasks()
+            for task in tasks.values():
+                own = [row for row in rows if spec_of(tasks, row._task) is task]
+                comparing = [reward.name for reward in task.rewards if reward.name in COMPARING]
+                if own and comparing and all(row.answer is None for row in own):
+                    lack = f"{own[0].origin}: has no answer for the reward {comparing[0]}"
+                    raise InputError(f"{lack}; name another with --reward")
 
 
 def settings(task: Evaluation, devices: int, *, on_node: bool) -> tuple[EvalConfig, Context]:
-    if task.subject.run:
-        run = Run(Path(task.subject.run))
-        values = run.config().values
-        if "model_name" not in values["policy"]:  # the method has other names for these keys
-            policy = task.subject.training()[0].policy
-            own = EvalPolicy.model_construct(**{key: value for key, value in policy if key in EvalPolicy.model_fields})
-            values = {"policy": own.model_dump(warnings=False)}
-        snapshot = Snapshot.read(run.home / "snapshot")
-        snapshot.experiment()  # for its plugins
-        context = snapshot.context()
-    else:
+    if not task.subject.run:
+        if not (task.environment or task.files):
+            raise InputError("a model has no data of its own; give some with --data FILE, or --environment, or --tasks")
         values = {"policy": {"model_name": task.subject.model}}
-        context = Context(Path(task.lab), Path(task.lab))
-    if named := [flag.partition("=")[2] for flag in task.overrides if flag.startswith("--environment=")]:
-        values = _in_environment(values, named[0], on_own_data(task), context)
-    elif not (task.subject.run or on_own_data(task)):
-        raise InputError("a model has no data of its own; give some with --data FILE, or --environment, or --tasks")
-    inherited = inherited_settings(values, on_own_data(task))
+        return settings_from(task, values, Context(Path(task.lab), Path(task.lab)), devices, on_node=on_node)
+    run = Run(Path(task.subject.run))
+    values = run.config().values
+    if "model_name" not in values["policy"]:
+        values = policy_values(task.subject.training()[0])
+    snapshot = Snapshot.read(run.home / "snapshot")
+    snapshot.experiment()  # for its plugins
+    return settings_from(task, values, snapshot.context(), devices, on_node=on_node)
+
+
+def policy_values(config: Any) -> dict[str, Any]:
+    """For a method that has other names for the policy's keys."""
+    own = EvalPolicy.model_construct(**{key: value for key, value in config.policy if key in EvalPolicy.model_fields})
+    return {"policy": own.model_dump(warnings=False)}
+
+
+def settings_from(
+    task: Evaluation, values: dict[str, Any], context: Context, devices: int, *, on_node: bool
+) -> tuple[EvalConfig, Context]:
+    """``values`` are the run's config."""
+    if task.environment:
+        values = _in_environment(values, task.environment, bool(task.files), context)
+    inherited = _inherited(values, task)
     layers, problems = read_overrides(task.overrides, EvalConfig, FLAGS)
     node = reduce(merge, layers, Node.of(inherited, Place("tp eval")))
     validated = validate_node(node, EvalConfig, os.environ, on_node)
@@ -145,7 +161,8 @@ def _in_environment(values: dict[str, Any], name: str, own_data: bool, context: 
     return values | {"environment": {"name": name}, "data": None, "rewards": []}
 
 
-def inherited_settings(values: dict[str, Any], own_data: bool) -> dict[str, Any]:
+def _inherited(values: dict[str, Any], task: Evaluation) -> dict[str, Any]:
+    own_data = bool(task.files)
     taken = {key: values[key] for key in ("data", "environment", "rewards", "scoring") if values.get(key) is not None}
     if not (taken.get("rewards") or "environment" in taken):  # distillation needs none
         taken.pop("rewards", None)
@@ -153,12 +170,37 @@ def inherited_settings(values: dict[str, Any], own_data: bool) -> dict[str, Any]
     data = taken.get("data", {})
     if data.get("backend") == "energon" and not own_data:
         raise InputError("the run's data is in shards, which `tp eval` does not read; give a file with --data FILE")
-    data = {key: value for key, value in data.items() if key in PromptData.model_fields}
+    data = {key: value for key, value in data.items() if key in TaskData.model_fields}
+    data = _without_overridden(data, task.overrides)
+    if any(isinstance(section, dict) and section.get("val_accuracy") == "correct" for section in values.values()):
+        taken["eval"] = {"correct": "answer"}
     taken["data"] = {"split_by": "row"} | data if data else None  # a run that is older than the key
-    sources: Any = data.get("train") if isinstance(data.get("train"), list) else [data.get("train") or {}]
-    validates = data.get("validation") or data.get("holdout") or any(s.get("split_validation_size") for s in sources)
+    cuts = any(source.get("split_validation_size") for source in _entries(data, "train"))
+    validates = data.get("validation") or data.get("holdout") or cuts
     if own_data:
         taken["data"] = {"default": data.get("default", {})}
+        if task.sets:  # one that has the name of a task of the run is scored as that
+            named = [
+                one for part in ("tasks", "train", "validation") for one in _entries(data, part) if one.get("name")
+            ]
+            taken["data"]["tasks"] = [{key: one[key] for key in ListedTask.model_fields if key in one} for one in named]
+            taken["data"]["train"] = [{"name": name, "data_path": file} for name, file in task.sets]
     elif not validates and (data or "environment" not in taken):
         raise InputError("the run has no validation data; give some with `tp eval --data FILE`")
     return taken
+
+
+def _entries(data: dict[str, Any], part: str) -> list[dict[str, Any]]:
+    given = data.get(part) or []
+    return given if isinstance(given, list) else [given]
+
+
+def _without_overridden(data: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """A flag holds for every task."""
+    flags = {"rewards=": "rewards", "--environment=": "environment", "--max-new-tokens=": "max_new_tokens"}
+    keys = {key for flag, key in flags.items() if any(override.startswith(flag) for override in overrides)}
+    data = deepcopy(data)
+    for entry in (one for part in ("tasks", "train", "validation") for one in _entries(data, part)):
+        for key in keys:
+            entry.pop(key, None)
+    return data

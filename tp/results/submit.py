@@ -17,8 +17,9 @@ from tp.loop.undeclared import as_method
 from tp.models import hub
 from tp.models.shapes import check_sampling, read_shape
 from tp.plan.inference import require_one_engine
-from tp.results.settings import on_own_data, settings
-from tp.results.tasks import Benchmarks, Evaluation, Export, ResultTask, Serving, Subject
+from tp.results.match_settings import match_settings
+from tp.results.settings import settings
+from tp.results.tasks import Benchmarks, Evaluation, Export, Matches, OfCheckpoints, ResultTask, Serving
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.holds import hold_for_job
 from tp.runs.pins import TRAINING_DATA, VALIDATION_DATA
@@ -56,20 +57,23 @@ class TaskSubmission(Submission):
                 launches=(dispatch.launch(),),
             )
             run.save(record)
-            _hold(task.subject, run)
+            _hold(task, run, waits=dispatch.dependency is not None)
             dispatch.queue(run, attached=attached)
         return Started([run])
 
 
-def _hold(subject: Subject, holder: Run) -> None:
-    if subject.run:
-        hold_for_job(Path(subject.run), subject.step, holder)
-        if subject.step.isdecimal():  # it may have been pruned since it was chosen
-            Checkpoints(Path(subject.run)).find(subject.step)
+def _hold(task: ResultTask, holder: Run, waits: bool) -> None:
+    """A job that ``waits`` for another may name a step that is still to come."""
+    if task.subject.run is None:
+        return
+    for step in (task.subject.step, *(task.steps if isinstance(task, OfCheckpoints) else ())):
+        hold_for_job(Path(task.subject.run), step, holder)
+        if step.isdecimal() and not waits:  # it may have been pruned since it was chosen
+            Checkpoints(Path(task.subject.run)).find(step)
 
 
 def _check(task: ResultTask, profile: Profile) -> None:
-    on_the_runs_rows = isinstance(task, Evaluation) and not on_own_data(task)
+    on_the_runs_rows = isinstance(task, Evaluation) and not task.files
     task.subject.require_pinned(*((TRAINING_DATA, VALIDATION_DATA) if on_the_runs_rows else ()))
     if isinstance(task, Export):
         task.check()
@@ -79,6 +83,8 @@ def _check(task: ResultTask, profile: Profile) -> None:
         raise InputError("--base compares a run with the model that it began with, and this is a model; drop it")
     if isinstance(task, Evaluation):
         settings(task, profile.devices, on_node=False)
+    if isinstance(task, Matches):
+        match_settings(task)
     if isinstance(task, Benchmarks) and not find_spec("lm_eval"):
         raise InputError("--tasks needs lm-eval; run `pip install 'tp-slurm[eval]'`")
     if isinstance(task, Serving):
@@ -100,10 +106,13 @@ def require_text_model(config: Section) -> None:
 def _fetch_inputs(task: ResultTask, devices: int) -> None:
     """Here, since a node may be offline."""
     if isinstance(task, Evaluation):
-        config, context = settings(task, devices, on_node=False)
-        for _, section in sections(config):
+        own, context = settings(task, devices, on_node=False)
+        for _, section in sections(own):
             with suppress(NotKnownYet):
                 section.fetch(context)
+    elif isinstance(task, Matches):
+        config, context = task.subject.training()
+        config.policy.fetch(context)
     elif not isinstance(task, Export):
         _fetch_engine_inputs(task, devices)
 

@@ -1,20 +1,24 @@
 """What an export, an evaluation or a server is to do, as the ``task.json`` in its own run directory."""
 
+import re
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from tp.config.schema import Context
+from tp.envs.task_config import name_fault
 from tp.errors import InputError
 from tp.inference.config import GenerationConfig
 from tp.lab.resolve import Resolved, resolve_on_node
 from tp.node.inputs import pins_of
-from tp.runs.checkpoints import Checkpoints
+from tp.runs.checkpoints import Checkpoints, step_of
 from tp.runs.files import Part, Record
 from tp.runs.init_from import initial_pin
 from tp.runs.pins import MODEL, TOKENIZER, Pins
 from tp.runs.run import Run
 from tp.runs.status import status
 from tp.runs.store import RunStore
+
+ALL = "all"
 
 
 class Subject(Part):
@@ -30,19 +34,23 @@ class Subject(Part):
     @classmethod
     def of_run(cls, run: Run, step: str | None, *, later: bool = False) -> Self:
         """With ``later`` the job waits for the run, and looks at its checkpoints when it starts."""
-        step = step or "latest"
         if "checkpointing" not in run.config().values:
             raise InputError(
                 f"{run.id} was not trained by tp's trainer, so its output in {run.dir} is in its framework's format; "
                 "where that is a Hugging Face folder, use it as a model"
             )
-        if not (step.isdecimal() or step in ("latest", "best")):
-            raise InputError(f"--step {step}: give a step's number, best or latest")
+        step = cls.checked_step(step)
         if not (later and status(run).active):
             checkpoint = Checkpoints(run.dir).find(step)
             checkpoint.require_sizes()
             step = str(checkpoint.step)
         return cls(run=str(run.dir), step=step)
+
+    @staticmethod
+    def checked_step(step: str | None) -> str:
+        if step and not (step.isdecimal() or step in ("latest", "best")):
+            raise InputError(f"--step {step}: give a step's number, best or latest")
+        return step or "latest"
 
     @classmethod
     def find(
@@ -112,11 +120,52 @@ class Export(ResultTask):
             raise InputError(f"{target} exists and is not an empty folder; choose another with --to")
 
 
-class Evaluation(ResultTask):
+class OfCheckpoints(ResultTask):
+    steps: tuple[str, ...] = ()
+    """Those besides the subject's own, or ``all``."""
+    base: bool = False
+
+    def subjects(self) -> list[Subject]:
+        """In the order of their steps, each once."""
+        if self.subject.run is None:
+            return [self.subject]
+        checkpoints = Checkpoints(Path(self.subject.run))
+        named = [step for step in (self.subject.step, *self.steps) if step != ALL]
+        steps = {checkpoints.find(step).step for step in named}
+        steps |= set(map(step_of, checkpoints.paths())) if ALL in self.steps else set()
+        return [self.subject.but(step=str(step)) for step in sorted(steps)]
+
+
+class Evaluation(OfCheckpoints):
     name, entry = "eval", "tp.results.evaluation:run"
     lab: str
     overrides: tuple[str, ...] = ()
-    base: bool = False
+    sets: tuple[tuple[str, str], ...] = ()
+    """Each one's name and file. One file that has no name is among the overrides instead."""
+
+    @property
+    def files(self) -> dict[str, str]:
+        """Those of ``--data``, by their sets' names. Without any it scores the run's validation rows."""
+        return dict(self.sets) or ({"": file} if (file := self._flag("data")) else {})
+
+    @property
+    def environment(self) -> str | None:
+        return self._flag("environment")
+
+    def _flag(self, name: str) -> str | None:
+        return next((flag.partition("=")[2] for flag in self.overrides if flag.startswith(f"--{name}=")), None)
+
+
+class Matches(OfCheckpoints):
+    name, entry = "eval", "tp.results.matches:run"
+    opponents: tuple[str, ...] = ()
+    games: int | None = None
+
+
+def label_of(text: str) -> str:
+    """As a set's name."""
+    name = re.sub(r"[^\w.+@ -]+", "_", text).lstrip(".+@ -")
+    return f"{name}_set" if name_fault(name) else name
 
 
 class Benchmarks(ResultTask):

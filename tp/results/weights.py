@@ -47,6 +47,10 @@ class Weights:
             checkpoint.require_sound(rank, ranks)
 
     @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    @property
     def folder(self) -> Path:
         """The model as it was before any training."""
         return hub.fetch_model(self.model_name, self.context)

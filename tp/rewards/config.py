@@ -31,6 +31,7 @@ class RewardConfig(ComponentConfig):
     weight: float = setting(1.0, "The reward's factor in the total.")
     options: dict[str, Any] = setting({}, "The reward's own settings.")
     label: str | None = setting(None, "The name in the metrics; null is the reward's own.", pattern=r"^[\w.-]+$")
+    pass_mark: float | None = setting(None, "The value of this reward that counts as correct; see docs/tasks.md.")
     timeout_seconds: float | None = setting(None, "The time limit; null is scoring.timeout_seconds.", gt=0, le=1e5)
     on_error: OnError | None = setting(None, "What a failed call of this reward means; null is scoring.on_error.")
 
@@ -52,7 +53,10 @@ class RewardConfig(ComponentConfig):
 
 class ScoringConfig(Section):
     timeout_seconds: float | None = setting(
-        None, "Time for one completion, from when its scoring starts; null is 10, or 120 for the judge.", gt=0, le=1e5
+        None,
+        "Time for one completion, from when its scoring starts; null is 10, 120 for judge, 600 for code.",
+        gt=0,
+        le=1e5,
     )
     num_workers: int | None = setting(
         None, "A rank's processes for each reward; null is its cores, up to 8.", ge=1, also=["env.math.num_workers"]

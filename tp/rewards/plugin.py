@@ -38,6 +38,13 @@ def tp_rewards() -> list[Reward]:
             timeout_seconds=120,
         ),
         Reward(
+            name="code",
+            summary="1 if the last code block passes the row's tests, in a sandbox",
+            function="tp.rewards.code:code",
+            options="tp.sandbox.config:SandboxOptions",
+            timeout_seconds=600,
+        ),
+        Reward(
             name="reward_model",
             summary="The score of a model such as tp/rm trains, computed on the job's own devices",
             function="tp.rewards.model:refuse",

@@ -20,6 +20,8 @@ from tp.rewards.pool import RewardPool
 from tp.rewards.worker import Outcome, Spec
 
 _MOST_WORKERS = 8
+Result = float | str | None
+"""A reward's value, why it has failed, or None where it does not apply."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Score:
     total: float
     """The weighted sum."""
     parts: dict[str, float]
-    """Each reward's own value, before its weight. One that failed gives 0."""
+    """Each reward's own value, before its weight. One that failed gives 0, and one that does not apply is absent."""
     error: str | None = None
     """Why a reward failed. A wrong answer is not an error."""
     left_out: bool = False
@@ -42,9 +44,17 @@ def reward_failures(scores: Sequence[Score]) -> dict[str, list[str | None]]:
     }
 
 
-def part_name(name: str, taken: Collection[str]) -> str:
+def _part_name(name: str, taken: Collection[str]) -> str:
     """Entries of one reward, such as two formats, are logged as format and format_2."""
     return next(one for one in (name, *(f"{name}_{i + 2}" for i in range(len(taken)))) if one not in taken)
+
+
+def by_part_name(rewards: Sequence[RewardConfig], context: Context) -> dict[str, RewardConfig]:
+    """Under the names that their values have in a score and in the metrics."""
+    named: dict[str, RewardConfig] = {}
+    for entry in sorted(rewards, key=lambda entry: entry.is_model):  # so a `Scorer` of the others names them alike
+        named[_part_name(entry.label or entry.find(context)[0].name, named)] = entry
+    return named
 
 
 def leaves_out(entry: RewardConfig, config: ScoringConfig) -> bool:
@@ -63,20 +73,20 @@ class _Part:
     errors_in_a_row: int = 0
     last_error: str = ""
 
-    def submit(self, groups: Sequence[Sequence[Completion]]) -> Future[list[float | str]]:
+    def submit(self, groups: Sequence[Sequence[Completion]]) -> Future[list[Result]]:
         """A value or an error for each completion."""
         whole = self.pool.spec.group
         tasks = [list(group) for group in groups if group] if whole else [[one] for group in groups for one in group]
 
-        def by_completion(outcomes: list[Outcome]) -> list[float | str]:
-            results: list[float | str] = []
+        def by_completion(outcomes: list[Outcome]) -> list[Result]:
+            results: list[Result] = []
             for task, outcome in zip(tasks, outcomes, strict=True):
                 results += [outcome] * len(task) if isinstance(outcome, str) else outcome
             return results
 
         return then(all_of([self.pool.submit(task) for task in tasks]), by_completion)
 
-    def count_errors(self, results: Sequence[float | str]) -> None:
+    def count_errors(self, results: Sequence[Result]) -> None:
         errors = [result for result in results if isinstance(result, str)]
         if len(errors) < len(results):
             self.succeeded, self.errors_in_a_row = True, 0
@@ -107,11 +117,6 @@ class Scorer:
         self._parts: list[_Part] = []
         self._counting = threading.Lock()
 
-    @property
-    def weights(self) -> dict[str, float]:
-        """By the names of a score's parts."""
-        return {part.name: part.weight for part in self._parts}
-
     def __enter__(self) -> Self:
         if any(entry.is_model for entry in self._rewards):
             raise InputError(f"{ONLY_IN_TRAINING}; choose another reward here")
@@ -119,8 +124,9 @@ class Scorer:
         with ExitStack() as pools:
             for entry in self._rewards:
                 reward, options = entry.load(self._context)
+                entry.require_runnable(self._context)
                 seconds = entry.timeout_seconds or self._config.timeout_seconds or reward.timeout_seconds
-                name = part_name(entry.label or reward.name, self.weights)
+                name = _part_name(entry.label or reward.name, [part.name for part in self._parts])
                 pool = RewardPool(
                     name, Spec(reward.function, options, reward.group, seconds), size, self._config.concurrency
                 )
@@ -154,7 +160,7 @@ class Scorer:
         return then(columns, partial(self._scores, groups, batch))
 
     def _scores(
-        self, groups: Sequence[Sequence[Completion]], batch: int, columns: Sequence[Sequence[float | str]]
+        self, groups: Sequence[Sequence[Completion]], batch: int, columns: Sequence[Sequence[Result]]
     ) -> list[list[Score]]:
         with self._counting:
             for part, results in zip(self._parts, columns, strict=True):
@@ -168,10 +174,12 @@ class Scorer:
         scores = (self._combine(results) for results in zip(*columns, strict=True))
         return [list(islice(scores, len(group))) for group in groups]
 
-    def _combine(self, results: Sequence[float | str]) -> Score:
+    def _combine(self, results: Sequence[Result]) -> Score:
         paired = list(zip(self._parts, results, strict=True))
-        values = {part.name: 0.0 if isinstance(result, str) else result for part, result in paired}
+        values = {
+            part.name: 0.0 if isinstance(result, str) else result for part, result in paired if result is not None
+        }
         errors = [f"{part.name}: {result}" for part, result in paired if isinstance(result, str)]
-        total = sum(part.weight * values[part.name] for part in self._parts)
+        total = sum(part.weight * values.get(part.name, 0.0) for part in self._parts)
         left_out = any(part.leaves_out and isinstance(result, str) for part, result in paired)
         return Score(total, values, "; ".join(errors) or None, left_out)

@@ -21,8 +21,8 @@ from tp.rewards.forks import Watchdog, children_end_here, detach_children
 
 GRACE = 2.0
 """Seconds that an async reward has beyond its limit to cancel itself, before its process is killed."""
-Outcome = list[float] | str
-"""A number for each completion of a task, or why there is none."""
+Outcome = list[float | None] | str
+"""For each completion of a task a number, or None where the reward does not apply. Or else why it has failed."""
 
 
 class Answer(NamedTuple):
@@ -136,12 +136,19 @@ def _failed(task: int, error: BaseException) -> Answer:
 
 
 def _numbers(result: Any, spec: Spec, completions: list[Completion]) -> Outcome:
+    if result is None:
+        return [None] * len(completions)
     try:
-        values = list(result) if spec.group else [result]
-        numbers = [math.nan if isinstance(value, str | bytes) else float(value) for value in values]
+        numbers = list(map(_number, result if spec.group else [result]))
     except (TypeError, ValueError):
         numbers = []
-    if len(numbers) == len(completions) and all(map(math.isfinite, numbers)):
+    if len(numbers) == len(completions) and all(one is None or math.isfinite(one) for one in numbers):
         return numbers
     wanted = f"a list of {len(completions)} finite numbers" if spec.group else "a finite number"
     return f"returned {result!r:.80} instead of {wanted}"
+
+
+def _number(value: Any) -> float | None:
+    if value is None:
+        return None
+    return math.nan if isinstance(value, str | bytes) else float(value)

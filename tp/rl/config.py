@@ -3,16 +3,19 @@
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from tp.config.changes import changed_in
 from tp.config.schema import Context, Finding, NotKnownYet, Section, setting, unused_while_off
-from tp.data.config import PromptData
-from tp.envs.config import EnvironmentConfig, check_single_player
+from tp.envs.config import EnvironmentConfig
+from tp.envs.task_checks import check_tasks
+from tp.envs.task_config import TaskData, TaskSpec, task_specs
 from tp.errors import InputError, suggest
 from tp.loop.config import CheckpointingConfig, LoopConfig, SampledPolicyConfig
 from tp.loop.method import MethodConfig, ModelSpec, Requirements
 from tp.rewards.config import RewardConfig, ScoringConfig
-from tp.rewards.scorer import part_name
+from tp.rewards.correctness import pass_marks
+from tp.rewards.scorer import by_part_name
 from tp.rl import loss_config
 from tp.rl.code import read_function
 from tp.rl.curriculum import CurriculumConfig
@@ -70,6 +73,13 @@ class RLLoopConfig(LoopConfig):
     )
     overlong_filtering: bool = setting(False, "Leave truncated responses out of the loss.")
     samples_to_log: int = setting(8, "Completions to keep from each step and each validation.", ge=0)
+    val_num_generations_per_prompt: int = setting(1, "Samples for each validation prompt, for avg@k and pass@k.", ge=1)
+    val_accuracy: Literal["correct", "reward"] = changed_in(
+        "tp/grpo",
+        "1.2",
+        setting("correct", "What val/accuracy is: the share of correct responses, or their mean total reward."),
+        before="reward",
+    )
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
     async_grpo: AsyncConfig = AsyncConfig()
     partial_rollouts: PartialRolloutsConfig = PartialRolloutsConfig()
@@ -100,6 +110,7 @@ class RLLoopConfig(LoopConfig):
     def miniature(self) -> dict[str, Any]:
         """A random model never ends its response, so a filter on length would leave nothing to train."""
         sizes = {"num_prompts_per_step": 2, "num_generations_per_prompt": 2, "dynamic_sampling_max_gen_batches": 2}
+        sizes["val_num_generations_per_prompt"] = min(2, self.val_num_generations_per_prompt)
         return super().miniature() | sizes | {"overlong_filtering": False, "samples_to_log": 8}
 
 
@@ -126,7 +137,7 @@ class RLConfig(MethodConfig):
 
     loss_fn: PolicyLossConfig = PolicyLossConfig()
     policy: RLPolicyConfig
-    data: PromptData | None = setting(None, "The prompts. Only a run with an environment can do without.")
+    data: TaskData | None = setting(None, "The prompts. Only a run with an environment can do without.")
     environment: EnvironmentConfig | None = setting(None, "Makes each sample an episode of several turns.")
     rewards: list[RewardConfig] = setting(
         [RewardConfig(name="math")], "The rewards, which add up by weight.", often=True
@@ -144,8 +155,7 @@ class RLConfig(MethodConfig):
     def requirements(self) -> Requirements:
         loop = self._loop()
         reward_models = {
-            role: ModelSpec(reward.model_name, "scalar", _own_tokenizer=True)
-            for role, reward in self._reward_models().items()
+            role: ModelSpec(name, "scalar", _own_tokenizer=True) for role, name in self._reward_models().items()
         }
         return Requirements(
             loop=loop,
@@ -163,6 +173,19 @@ class RLConfig(MethodConfig):
             with suppress(NotKnownYet):
                 yield from signal_check(self)
 
+    def miniature(self) -> dict[str, Any]:
+        """Each task is in each step."""
+        loop, tasks = self._loop(), len(self._tasks())
+        if tasks <= 2:
+            return {}
+        return {self._loop_key(): loop.model_copy(update=loop.miniature() | {"num_prompts_per_step": tasks})}
+
+    def _tasks(self) -> dict[str, TaskSpec]:
+        return task_specs(self.data, self.rewards, self.environment)
+
+    def _is_scored(self) -> bool:
+        return any(task.rewards or task.environment for task in self._tasks().values())
+
     @classmethod
     def _loop_key(cls) -> str:
         for key, field in cls.model_fields.items():
@@ -174,10 +197,10 @@ class RLConfig(MethodConfig):
         loop: RLLoopConfig = getattr(self, self._loop_key())
         return loop
 
-    def _reward_models(self) -> dict[str, RewardConfig]:
-        """By role."""
-        rewards = [reward for reward in self.rewards if reward.is_model]
-        return {f"reward_model_{n}" if n > 1 else "reward_model": reward for n, reward in enumerate(rewards, 1)}
+    def _reward_models(self) -> dict[str, str]:
+        """Their names by role. One that several tasks have is loaded once."""
+        names = dict.fromkeys(one.model_name for task in self._tasks().values() for one in task.rewards if one.is_model)
+        return {f"reward_model_{n}" if n > 1 else "reward_model": name for n, name in enumerate(names, 1)}
 
     def _rows_in_a_step(self) -> int | None:
         return self._loop().num_prompts_per_step
@@ -189,15 +212,16 @@ class RLConfig(MethodConfig):
 
     def _check_sources(self, context: Context) -> Iterable[Finding]:
         key, loop = self._loop_key(), self._loop()
-        for finding in check_single_player(self.environment, self.rewards, context, has_data=self.data is not None):
-            if self.needs_rewards or self.rewards or finding.key != "rewards":
-                yield finding
+        yield from check_tasks(self.data, self.rewards, self.environment, context, needs_rewards=self.needs_rewards)
+        if loop.val_num_generations_per_prompt > 1 and self.policy.generation.val_temperature == 0:
+            message = "gives equal samples, since validation is greedy; set policy.generation.val_temperature"
+            yield Finding(f"{key}.val_num_generations_per_prompt", message)
         if self.environment and not self.data and "max_num_steps" not in loop.model_fields_set:
             yield Finding(f"{key}.max_num_steps", "is not set, and without a data set the tasks never run out", True)
         if loop.use_dynamic_sampling and self._reward_models():
             cause = "judges each group as it ends, and a reward model scores only after the rollout"
             yield Finding(f"{key}.use_dynamic_sampling", f"{cause}; set it to false")
-        elif loop.use_dynamic_sampling and not (self.rewards or self.environment):
+        elif loop.use_dynamic_sampling and not self._is_scored():
             yield Finding(f"{key}.use_dynamic_sampling", "would drop every group, as there is no reward; add one")
 
     def _check_curriculum(self, context: Context) -> Iterable[Finding]:
@@ -207,9 +231,9 @@ class RLConfig(MethodConfig):
         if curriculum is None or curriculum.name not in curriculum.built_in:
             return
         with suppress(InputError):  # a reward's own check says what is wrong
-            parts = ["environment"] if self.environment else []
-            for reward in self.rewards:
-                parts.append(part_name(reward.label or reward.find(context)[0].name, parts))
+            tasks = self._tasks().values()
+            parts = {part for task in tasks for part in by_part_name(task.rewards, context)}
+            parts |= {"environment" for task in tasks if task.environment}
             logged = ["reward", *(f"reward/{part}" for part in parts)]
             metric = str(curriculum.options.get("metric", "reward"))
             if not parts:
@@ -220,8 +244,16 @@ class RLConfig(MethodConfig):
     def _check_metric(self, context: Context) -> Iterable[Finding]:
         if self.needs_rewards:
             yield from self.checkpointing.check_metric(("val/loss",), "val/accuracy")
-        elif not (self.rewards or self.environment):
+        elif not self._is_scored():
             yield from self.checkpointing.check_metric(("val/accuracy", "val/reward", "train/reward"), "val/loss")
+        if self._is_scored() and self._loop().val_accuracy == "correct" and not self._judges_correctness():
+            yield from self.checkpointing.check_metric(("val/accuracy",), "val/reward")
+
+    def _judges_correctness(self) -> bool:
+        return any(
+            pass_marks({str(n): reward for n, reward in enumerate(task.rewards)}, task.environment is not None, None)
+            for task in self._tasks().values()
+        )
 
     def _check_correction(self, context: Context) -> Iterable[Finding]:
         precision = self.policy.precision

@@ -15,17 +15,18 @@ def as_groups(
     job: Job[RLConfig],
     scored: Sequence[ScoredGroup],
     step: int,
-    reward_weights: Mapping[str, float],
     prompt_weights: Mapping[int, float],
 ) -> tuple[list[Group], int]:
     """This rank's groups, and the number of all ranks' episodes. Every rank calls it."""
-    config, loop = job.config, job.config._loop()
+    loop = job.config._loop()
     size = loop.num_generations_per_prompt
     numbers = sorted(number for theirs in world.gather([one.prompt.number for one in scored]) for number in theirs)
     places = {number: place for place, number in enumerate(numbers)}
-    weights = dict(reward_weights)
-    weights |= {"environment": 1.0} if config.environment else {}
-    weights |= {"overlong_penalty": 1.0} if loop.reward_shaping.enabled else {}
+
+    def weights(group: ScoredGroup) -> dict[str, float]:
+        own = {name: entry.weight for name, entry in group.task.rewards.items()}
+        own |= {"environment": 1.0} if group.task.environment else {}
+        return own | {"overlong_penalty": 1.0} if loop.reward_shaping.enabled else own
 
     def trajectory(group: ScoredGroup, i: int) -> Trajectory:
         episode, score, number = group.episodes[i], group.scores[i], group.prompt.number
@@ -35,7 +36,7 @@ def as_groups(
         return Trajectory(
             text=episode.turns[-1].text,
             reward=group.rewards[i] + bonus,
-            parts={name: parts.get(name, 0.0) + bonus for name in weights},
+            parts={name: parts.get(name, 0.0) + bonus for name in weights(group)},
             truncated=episode.truncated,
             trained=not (loop.overlong_filtering and episode.truncated),
             extras={
@@ -53,7 +54,8 @@ def as_groups(
             example=group.prompt.example,
             prompt_tokens=group.prompt.tokens,
             trajectories=[trajectory(group, i) for i in group.rewards],
-            weights=weights,
+            weights=weights(group),
+            task=group.prompt.example._task,
         )
         for group in scored
         if group.rewards

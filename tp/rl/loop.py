@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from tp.errors import InputError
 from tp.loop.group_stream import GroupStream, Prompt
 from tp.loop.training import Training
-from tp.rewards.scorer import Scorer
 from tp.rewards.tracebacks import log_traceback
 from tp.rl import loss_config
 from tp.rl.code import read_function
@@ -21,7 +20,7 @@ from tp.rl.rollouts import Rollouts, ScoredGroup, worth_training
 from tp.rl.state import saved_copy
 from tp.rl.training import RLTraining
 from tp.rl.trajectory import Group
-from tp.rollout.runner import EpisodeRunner
+from tp.rollout.tasks import Tasks
 from tp.runs.job import Job
 from tp.runs.log import say
 
@@ -37,19 +36,16 @@ def run_rl(job: Job[_C], step: Step[_C], validate: Step[_C] | None = None) -> No
     config, loop = job.config, job.config._loop()
     function = _loss_function(job)
     choice = PromptChoice(loop.curriculum, job.context, loop.seed) if loop.curriculum else None
-    rewards = [reward for reward in config.rewards if not reward.is_model]
-    scorer = Scorer(rewards, config.scoring, job.context, partial(log_traceback, job))
-    with scorer, EpisodeRunner(config.environment, job.context) as runner:
+    with Tasks(config._tasks(), config.scoring, job.context, partial(log_traceback, job)) as tasks:
         training = Training(job)
-        reward_models = RewardModels(job, training.trainer, list(scorer.weights))
-        rollouts = Rollouts(job, training.sampler, scorer, runner, reward_models)
+        rollouts = Rollouts(job, training.sampler, tasks, RewardModels(job, training.trainer))
 
         def summarise(groups: list[ScoredGroup], split: str) -> dict[str, float]:
-            runner.check([episode for group in groups for episode in group.episodes])
+            tasks.check([(group.prompt.example, group.episodes) for group in groups])
             return report(job, training.tokenizer, training.step, groups, split)
 
         def call(method: Step[_C], scored: list[ScoredGroup], weights: Mapping[int, float]) -> dict[str, float]:
-            groups, episodes = as_groups(job, scored, training.step, scorer.weights | reward_models.weights, weights)
+            groups, episodes = as_groups(job, scored, training.step, weights)
             given = RLTraining(job, training, function, episodes)
             metrics = method(given, groups)
             for key in given._unread_keys() if training.step == 1 and job.rank == 0 else ():

@@ -20,7 +20,8 @@ Results = Sequence[Mapping[str, float]]
 
 
 def prompt_key(example: Example) -> str:
-    content = json.dumps([example.messages, example.answer, dict(example.extra)], sort_keys=True, default=str)
+    asked = example.messages or example._task  # rows that are only seeds get new ones in each epoch
+    content = json.dumps([asked, example.answer, dict(example.extra)], sort_keys=True, default=str)
     return f"{draw(content):016x}"
 
 

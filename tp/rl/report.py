@@ -2,38 +2,83 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 
 from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.loop.failures import log_failures
+from tp.rewards.pass_rates import pass_at, sizes_of_k
 from tp.rewards.scorer import reward_failures
 from tp.rl.config import RLConfig
 from tp.rl.rollouts import ScoredGroup
+from tp.rollout.conversation import Trace
 from tp.runs.job import Job
 from tp.runs.log import say
+
+_PROMPTS = "prompts"
 
 
 def report(
     job: Job[RLConfig], tokenizer: ChatTokenizer, step: int, groups: Sequence[ScoredGroup], split: str
 ) -> dict[str, float]:
-    """Keeps the first few episodes, and returns the means over all ranks."""
+    """Keeps the first few episodes, and returns the means over all ranks: of all groups, and of each task's."""
     values: dict[str, list[float]] = defaultdict(list)
-    shown: list[tuple[int, dict[str, object]]] = []
-    most = job.config._loop().samples_to_log
     for group in groups:
-        for i in range(len(group.episodes)):
-            for name, value in episode_metrics(job.config, group, i, split).items():
-                values[name].append(value)
-            if len(shown) < most:
-                shown.append((group.prompt.number, {"split": split, **_texts(job.config, group, i, tokenizer)}))
-        if split == "train" and len(group.episodes) > 1 and _is_scored(job.config):
-            values["all_equal_groups"].append(group.all_equal)
-    everyones = sorted((entry for theirs in world.to_first(shown) for entry in theirs), key=lambda entry: entry[0])
-    job.log_samples(step, [sample for _, sample in everyones[:most]])
+        task = group.prompt.example._task
+        each = [episode_metrics(job.config, group, i, split) for i in range(len(group.episodes))]
+        for name, value in (item for numbers in (*each, _group_metrics(group, split)) for item in numbers.items()):
+            values[name].append(value)
+            if task:
+                values[f"{task}/{name}"].append(value)
+    _keep_samples(job, tokenizer, step, groups, split)
     _log_failures(step, groups, split)
-    return world.means(values)
+    sums = world.totals({name: (sum(some), len(some)) for name, some in values.items()})
+    metrics = {name: total if _is_count(name) else total / count for name, (total, count) in sums.items()}
+    metrics.pop(_PROMPTS, None)
+    if split == "validation" and job.rank == 0:
+        _log_unreached_marks(job.config, step, groups, metrics)
+    return metrics
+
+
+def _is_count(name: str) -> bool:
+    return name.rpartition("/")[2] == _PROMPTS and not {"env", "reward"} & set(name.split("/"))
+
+
+def _keep_samples(
+    job: Job[RLConfig], tokenizer: ChatTokenizer, step: int, groups: Sequence[ScoredGroup], split: str
+) -> None:
+    """The first few of each task."""
+    most = job.config._loop().samples_to_log
+    ours: dict[str, list[tuple[int, dict[str, object]]]] = defaultdict(list)
+    for group in groups:
+        own = ours[group.prompt.example._task]
+        for i in range(min(len(group.episodes), most - len(own))):
+            sample = {"split": split, **_texts(group, i, tokenizer)}
+            if job.rehearsal:
+                sample["sequences"] = [_stretches(trace, tokenizer) for trace in group.episodes[i].traces[0]]
+            own.append((group.prompt.number, sample))
+    everyones = world.to_first(dict(ours))
+    kept = []
+    for task in sorted({task for theirs in everyones for task in theirs}):
+        entries = sorted((entry for theirs in everyones for entry in theirs.get(task, ())), key=lambda entry: entry[0])
+        kept += [sample for _, sample in entries[:most]]
+    job.log_samples(step, kept)
+
+
+def _stretches(trace: Trace, tokenizer: ChatTokenizer) -> list[tuple[str, bool]]:
+    """Its text, in parts that are trained or not."""
+    runs = groupby(zip(trace.sampled, trace.ids, strict=True), key=lambda pair: pair[0])
+    return [(tokenizer.decode([token for _, token in run], keep_end=True), bool(trained)) for trained, run in runs]
+
+
+def _log_unreached_marks(config: RLConfig, step: int, groups: Sequence[ScoredGroup], metrics: dict[str, float]) -> None:
+    """A reward of the user's that never reaches 1 would leave every checkpoint equal."""
+    is_guessed = any(group.task.guesses_correctness for group in groups)
+    if is_guessed and config._loop().val_accuracy == "correct" and metrics.get("accuracy") == 0 < metrics["reward"]:
+        fix = "if less than 1 is correct, set the reward's pass_mark; or rank checkpoints by val/reward"
+        say(f"warning: at step {step} no response counts as correct, though some earned a reward; {fix}")
 
 
 def token_metrics(
@@ -71,29 +116,42 @@ def _log_failures(step: int, groups: Sequence[ScoredGroup], split: str) -> None:
     log_failures(step, split, {"episodes failed, and are left out": episodes} | reward_failures(ended))
 
 
-def _is_scored(config: RLConfig) -> bool:
-    return bool(config.rewards or config.environment)
-
-
 def episode_metrics(config: RLConfig, group: ScoredGroup, i: int, split: str) -> dict[str, float]:
     episode = group.episodes[i]
     score = group.scores[i]
-    numbers = episode.numbers() if config.environment else {}
+    numbers = episode.numbers() if group.task.environment else {}
     if episode.end != "error":
         numbers |= {"response_length": episode.tokens, "truncated": episode.truncated}
         numbers |= {"reward_errors": score.error is not None}
-    if i in group.rewards and _is_scored(config):
-        numbers |= {"reward": group.rewards[i]}
-        numbers |= {f"reward/{name}": part for name, part in score.parts.items()}
+    if i not in group.rewards or not group.task.is_scored:
+        return numbers
+    numbers |= {"reward": group.rewards[i]}
+    numbers |= {f"reward/{name}": part for name, part in score.parts.items()}
+    if config._loop().val_accuracy == "reward":
         numbers |= {"accuracy": score.total} if split == "validation" else {}
+    elif (correct := group.task.is_correct(episode, score)) is not None:
+        numbers["accuracy"] = correct
     return numbers
 
 
-def _texts(config: RLConfig, group: ScoredGroup, i: int, tokenizer: ChatTokenizer) -> dict[str, object]:
-    episode = group.episodes[i]
+def _group_metrics(group: ScoredGroup, split: str) -> dict[str, float]:
+    numbers: dict[str, float] = {_PROMPTS: 1}
+    if len(group.episodes) == 1 or not group.task.is_scored:
+        return numbers
+    if split == "train":
+        return numbers | {"all_equal_groups": group.all_equal}
+    verdicts = [group.task.is_correct(group.episodes[i], group.scores[i]) for i in group.rewards]
+    if verdicts and None not in verdicts:
+        for k in sizes_of_k(len(group.episodes))[1:]:
+            numbers[f"pass@{k}"] = pass_at(min(k, len(verdicts)), verdicts.count(True), len(verdicts))
+    return numbers
+
+
+def _texts(group: ScoredGroup, i: int, tokenizer: ChatTokenizer) -> dict[str, object]:
+    episode, example = group.episodes[i], group.prompt.example
     texts = episode.transcript()
-    if not config.environment:
+    if not group.task.environment:
         texts = {"prompt": tokenizer.decode(group.prompt.tokens), "completion": episode.turns[0].text}
-    reward = group.rewards.get(i) if _is_scored(config) else None
-    marks = {"answer": group.prompt.example.answer, "reward": reward, "error": group.scores[i].error}
-    return texts | marks
+    reward = group.rewards.get(i) if group.task.is_scored else None
+    marks = {"answer": example.answer, "reward": reward, "error": group.scores[i].error}
+    return ({"task": example._task} if example._task else {}) | texts | marks

@@ -9,14 +9,16 @@ from tp.data.tokens import ChatTokenizer
 from tp.errors import InputError
 from tp.models import hub
 from tp.models.shapes import read_config, read_shape
-from tp.rewards.scorer import Score, leaves_out, part_name
+from tp.rewards.config import RewardConfig
+from tp.rewards.scorer import Score, leaves_out
 from tp.rl.config import RLConfig
 from tp.rollout.episode import Episode
+from tp.rollout.tasks import RunningTask
 from tp.runs.job import Job
 from tp.trainer.batch import Sample
 from tp.trainer.trainer import Trainer
 
-Played = tuple[Example, Sequence[Episode], Sequence[Score]]
+Played = tuple[Example, RunningTask, Sequence[Episode], Sequence[Score]]
 
 
 def read_at_end(ids: Sequence[int]) -> Sample:
@@ -28,8 +30,6 @@ def read_at_end(ids: Sequence[int]) -> Sample:
 class _RewardModel:
     role: str
     name: str
-    weight: float
-    leaves_out: bool
     tokenizer: ChatTokenizer
     """Its own, with its own chat template."""
     pad_id: int | None
@@ -48,46 +48,50 @@ class _RewardModel:
             return f"the conversation is longer than the model's {self.positions} positions"
         return read_at_end(ids)
 
-    def added_to(self, score: Score, result: float | str) -> Score:
-        if isinstance(result, str):
-            errors = "; ".join(filter(None, [score.error, f"{self.name}: {result}"]))
-            return Score(score.total, score.parts | {self.name: 0.0}, errors, score.left_out or self.leaves_out)
-        return replace(score, total=score.total + self.weight * result, parts=score.parts | {self.name: result})
+    def entries(self, task: RunningTask) -> dict[str, RewardConfig]:
+        """The task's rewards that are this model, by their parts' names."""
+        return {part: one for part, one in task.rewards.items() if one.is_model and one.model_name == self.name}
 
 
 class RewardModels:
-    def __init__(self, job: Job[RLConfig], trainer: Trainer, other_parts: Sequence[str]) -> None:
+    def __init__(self, job: Job[RLConfig], trainer: Trainer) -> None:
         self._trainer = trainer
+        self._scoring = job.config.scoring
         self._models: list[_RewardModel] = []
-        for role, entry in job.config._reward_models().items():
-            folder = hub.fetch_config(entry.model_name, job.context)
+        for role, name in job.config._reward_models().items():
+            folder = hub.fetch_config(name, job.context)
             config = read_config(folder)
             model = _RewardModel(
                 role=role,
-                name=part_name(entry.label or entry.name, [*other_parts, *self.weights]),
-                weight=entry.weight,
-                leaves_out=leaves_out(entry, job.config.scoring),
-                tokenizer=ChatTokenizer(TokenizerConfig(), entry.model_name, job.context),
+                name=name,
+                tokenizer=ChatTokenizer(TokenizerConfig(), name, job.context),
                 pad_id=config.get("text_config", config).get("pad_token_id"),
                 positions=read_shape(folder).longest_sequence(in_vllm=False),
             )
             self._models.append(model)
 
-    @property
-    def weights(self) -> dict[str, float]:
-        return {model.name: model.weight for model in self._models}
-
     def add(self, groups: Sequence[Played]) -> list[list[Score]]:
         """The scores with each model's part. As other rewards do, they score only episodes that came to an outcome."""
-        scores = [list(own) for _, _, own in groups]
+        scores = [list(own) for *_, own in groups]
         for model in self._models:
             read = [
-                {i: model.sample(example, episode) for i, episode in enumerate(episodes) if episode.end == "outcome"}
-                for example, episodes, _ in groups
+                {i: model.sample(example, one) for i, one in enumerate(episodes) if one.end == "outcome"}
+                if model.entries(task)
+                else {}
+                for example, task, episodes, _ in groups
             ]
             samples = [[one for one in group.values() if isinstance(one, Sample)] for group in read]
             values = (value for group in self._trainer.values(samples, model=model.role) for [value] in group)
-            for own, group in zip(scores, read, strict=True):
+            for own, group, (_, task, *_) in zip(scores, read, groups, strict=True):
                 for i, one in group.items():
-                    own[i] = model.added_to(own[i], next(values) if isinstance(one, Sample) else one)
+                    result = next(values) if isinstance(one, Sample) else one
+                    for part, entry in model.entries(task).items():
+                        own[i] = self._added(own[i], part, entry, result)
         return scores
+
+    def _added(self, score: Score, part: str, entry: RewardConfig, result: float | str) -> Score:
+        if isinstance(result, str):
+            errors = "; ".join(filter(None, [score.error, f"{part}: {result}"]))
+            left_out = score.left_out or leaves_out(entry, self._scoring)
+            return Score(score.total, score.parts | {part: 0.0}, errors, left_out)
+        return replace(score, total=score.total + entry.weight * result, parts=score.parts | {part: result})

@@ -18,11 +18,12 @@ from tp.inference.letters import StreamPlan
 from tp.inference.sampler import GroupRequest, Sampler
 from tp.loop.group_stream import Label, Prompt
 from tp.process.futures import then
-from tp.rewards.scorer import Score, Scorer
+from tp.rewards.scorer import Score
 from tp.rl.config import RewardShapingConfig, RLConfig
 from tp.rl.reward_models import RewardModels
-from tp.rollout.episode import Episode, score_episodes
-from tp.rollout.runner import EpisodeRequest, EpisodeRunner, requests_for
+from tp.rollout.episode import Episode
+from tp.rollout.runner import EpisodeRequest
+from tp.rollout.tasks import RunningTask, Tasks
 from tp.runs.job import Job
 from tp.runs.log import say
 
@@ -30,6 +31,7 @@ from tp.runs.log import say
 @dataclass(frozen=True)
 class ScoredGroup:
     prompt: Prompt
+    task: RunningTask
     episodes: list[Episode]
     scores: list[Score]
     rewards: dict[int, float]
@@ -44,8 +46,7 @@ class ScoredGroup:
 class Rollouts:
     job: Job[RLConfig]
     sampler: Sampler
-    scorer: Scorer
-    runner: EpisodeRunner
+    tasks: Tasks
     reward_models: RewardModels
 
     def plan(self) -> StreamPlan:
@@ -53,7 +54,7 @@ class Rollouts:
         size = config.num_prompts_per_step
         replacements = size * (config.dynamic_sampling_max_gen_batches - 1) if config.use_dynamic_sampling else 0
         return StreamPlan(
-            work=self.runner.work(self.sampler),
+            work=self.tasks.work(self.sampler),
             size=size,
             in_flight=config.groups_in_flight,
             max_age=config.max_age,
@@ -70,17 +71,20 @@ class Rollouts:
         return Scoring(partial(self._score, validation=False, batch=share), lambda group: not group.all_equal)
 
     def validate(self, prompts: Sequence[Prompt], step: int) -> list[ScoredGroup]:
+        size = self.job.config._loop().val_num_generations_per_prompt
         labels = [Label(prompt, step) for prompt in prompts]
         requests = [
             GroupRequest(label.prompt.number, self._entries(label, validation=True), len(label.prompt.tokens), label)
             for label in labels
         ]
-        scoring = Scoring(partial(self._score, validation=True, batch=len(prompts)))
-        return self.sampler.submit(self.runner.work(self.sampler), requests, validation=True, scoring=scoring).result()
+        scoring = Scoring(partial(self._score, validation=True, batch=len(prompts) * size))
+        return self.sampler.submit(self.tasks.work(self.sampler), requests, validation=True, scoring=scoring).result()
 
     def with_reward_models(self, groups: list[ScoredGroup]) -> list[ScoredGroup]:
         """They run on the trainer's devices, so they score once the rollout is over. Every rank calls it."""
-        scores = self.reward_models.add([(group.prompt.example, group.episodes, group.scores) for group in groups])
+        scores = self.reward_models.add(
+            [(group.prompt.example, group.task, group.episodes, group.scores) for group in groups]
+        )
         return [self._group(group.prompt, group.episodes, own) for group, own in zip(groups, scores, strict=True)]
 
     def _task(self, prompt: Prompt, validation: bool) -> Task:
@@ -88,14 +92,14 @@ class Rollouts:
 
     def _entries(self, label: Label, validation: bool) -> list[EpisodeRequest]:
         config, prompt = self.job.config._loop(), label.prompt
-        size = 1 if validation else config.num_generations_per_prompt
+        size = config.val_num_generations_per_prompt if validation else config.num_generations_per_prompt
         seeds = [draw(config.seed, label.batch, validation, prompt.number, i) for i in range(size)]
         task = self._task(prompt, validation)
-        return requests_for(prompt.example, prompt.tokens, task, seeds, self.sampler.limits.tokenizer)
+        tokenizer = self.sampler.limits.tokenizer
+        return self.tasks.of(prompt.example).requests(prompt.example, prompt.tokens, task, seeds, tokenizer)
 
     def _score(self, label: Label, episodes: list[Episode], validation: bool, batch: int) -> Future[ScoredGroup]:
-        scorer = self.scorer if self.scorer.weights else None
-        scores = score_episodes(scorer, self._task(label.prompt, validation), episodes, batch)
+        scores = self.tasks.of(label.prompt.example).score(self._task(label.prompt, validation), episodes, batch)
         return then(scores, partial(self._group, label.prompt, episodes))
 
     def _group(self, prompt: Prompt, episodes: list[Episode], scores: list[Score]) -> ScoredGroup:
@@ -107,7 +111,7 @@ class Rollouts:
         }
         if self.job.rehearsal:  # a random model earns the same each time, so dynamic sampling would keep nothing
             rewards = {i: reward + i / 1000 for i, reward in rewards.items()}
-        return ScoredGroup(prompt, episodes, scores, rewards)
+        return ScoredGroup(prompt, self.tasks.of(prompt.example), episodes, scores, rewards)
 
 
 def overlong_penalty(length: int, limit: int, config: RewardShapingConfig) -> float:

@@ -33,9 +33,10 @@ def _stops(config: RLConfig) -> Iterator[Finding]:
 
 
 def _weights(config: RLConfig) -> Iterator[Finding]:
-    pays_nothing = config.rewards and not config.environment and not any(reward.weight for reward in config.rewards)
-    if pays_nothing and config.needs_rewards:
-        yield Finding("rewards", "every weight is 0, so no sample is better than another; raise one", warning=True)
+    for task in config._tasks().values() if config.needs_rewards else ():
+        if task.rewards and not task.environment and not any(reward.weight for reward in task.rewards):
+            message = "every weight is 0, so no sample is better than another; raise one"
+            yield Finding(f"{task.key}rewards", message, warning=True)
 
 
 def _overlong(config: RLConfig) -> Iterator[Finding]:
@@ -64,4 +65,12 @@ def _lengths(config: RLConfig) -> Iterator[Finding]:
             yield Finding(f"rewards.{number}.options.target", message, warning=True)
 
 
-SIGNAL_CHECKS = (_sampling, _stops, _weights, _overlong, _lengths)
+def _task_limits(config: RLConfig) -> Iterator[Finding]:
+    total = config.policy.max_total_sequence_length
+    for task in config._tasks().values():
+        if (task.max_new_tokens or 0) > total:
+            message = f"is never reached, since policy.max_total_sequence_length ({total}) cuts first; raise that"
+            yield Finding(f"{task.key}max_new_tokens", message, warning=True)
+
+
+SIGNAL_CHECKS = (_sampling, _stops, _weights, _overlong, _lengths, _task_limits)

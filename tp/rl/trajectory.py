@@ -81,6 +81,8 @@ class Group:
     trajectories: list[Trajectory]
     weights: Mapping[str, float]
     """By the names of the parts. A reward is the sum of its parts times these."""
+    task: str
+    """Its name, which is empty for a row that has none."""
 
 
 def by_group(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:

@@ -70,21 +70,20 @@ class TokenConversation:
     def ask(self, observation: Observation) -> Sequence[int]:
         """The ids to sample from. They go on from the last sequence wherever the template's text does."""
         self.show(observation)
-        if observation.tools is not None and observation.tools != self._tools:
-            self._tools = observation.tools
-            self._knows_tools = not self._tools or self._render(self.messages, self._tools) != self._render(
-                self.messages
-            )
-        if self._knows_tools:
-            text = self._render(self.messages, self._tools)
-        else:
-            text = self._render(spelled_out(self.messages, self._tools))
+        text = self.text_of(self.messages, self._tools if observation.tools is None else observation.tools)
         # A template may rewrite earlier turns, as by dropping their thinking. Those are then mere context.
         goes_on = bool(self.traces) and text.startswith(self._text)
         self._before = self.traces[-1] if goes_on else EMPTY
         self._given = self._tokenizer.encode(text[len(self._text) :] if goes_on else text)
         self._text = text
         return self._before.ids + integers(self._given)
+
+    def text_of(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
+        """Up to where a reply begins."""
+        if tools != self._tools:
+            self._tools = tools
+            self._knows_tools = not tools or self._render(messages, tools) != self._render(messages)
+        return self._render(messages, tools) if self._knows_tools else self._render(spelled_out(messages, tools))
 
     def reply(self, response: Response) -> Action:
         if self._before is not EMPTY:

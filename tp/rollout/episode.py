@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from tp.data.example import Message
 from tp.data.order import draw
+from tp.envs.calls import Calls, Reply
 from tp.envs.config import EnvironmentConfig
 from tp.envs.pool import Answer
 from tp.errors import InputError
@@ -103,14 +104,15 @@ def score_episodes(
 
     def totals(scored: list[list[Score]]) -> list[Score]:
         scores = iter(scored[0])
-        return [total(episode, next(scores) if episode.end == "outcome" else Score(0.0, {})) for episode in episodes]
+        return [total(episode, next(scores, None) if episode.end == "outcome" else None) for episode in episodes]
 
-    def total(episode: Episode, score: Score) -> Score:
+    def total(episode: Episode, score: Score | None) -> Score:
         if episode.end == "error":
             return Score(0.0, {}, episode.reason, left_out=True)
+        score = score or Score(0.0, {})
         return replace(score, total=score.total + episode.rewards[0])
 
-    return then(scorer.submit([ended], batch) if scorer else finished([[Score(0.0, {}) for _ in ended]]), totals)
+    return then(scorer.submit([ended], batch) if scorer else finished([list[Score]()]), totals)
 
 
 Move = list[Request] | Future[str]
@@ -132,7 +134,11 @@ class EpisodeState:
         config: EnvironmentConfig,
         limits: Limits,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        like: Request | None = None,
     ) -> None:
+        """Its requests have the limits of ``like``."""
+        self._like = like or Request((), seed)
+        self._chat_template_kwargs = chat_template_kwargs or {}
         self.task = task
         self.config = config
         self._seed = seed
@@ -147,22 +153,21 @@ class EpisodeState:
     def observe(self, answer: Answer) -> Move | Episode:
         if isinstance(answer, str):
             return self._finish("error", answer)
+        if isinstance(answer, Calls):
+            return self._finish("error", "the environment agent is for a single player, and not for self-play")
         if isinstance(answer, Outcome):
             self._turns[-1] = replace(self._turns[-1], invalid=answer.invalid)
             assert isinstance(answer.reward, tuple)
             return replace(self._finish("outcome", answer.reason, answer.reward), metrics=answer.metrics)
         if self._turns:
             self._turns[-1] = replace(self._turns[-1], reward=answer.reward, invalid=answer.invalid)
-        config = self.config
-        left = config.max_tokens - sum(turn.tokens for turn in self._turns) if config.max_tokens else None
-        if len(self._turns) >= config.max_turns:
-            return self._finish("turns", f"reached environment.max_turns ({config.max_turns})")
-        if left == 0:
-            return self._finish("tokens", f"reached environment.max_tokens ({config.max_tokens})")
+        left = self._tokens_left()
+        if ended := self._over_limit(1, left):
+            return ended
         self._observation = answer
         return self._ask(answer, draw(self._seed, len(self._turns)), left)
 
-    def reply(self, responses: Sequence[Response]) -> Action:
+    def reply(self, responses: Sequence[Response]) -> Action | list[Reply]:
         seat, shown, [response] = self._observation.seat, self._observation.messages, responses
         assert isinstance(shown, list)
         self._asked = self._seats[seat].messages
@@ -173,15 +178,33 @@ class EpisodeState:
     def _ask(self, observation: Observation, seed: int, left: int | None) -> Move | Episode:
         try:
             ids = self._seats[observation.seat].ask(observation)
-            length = self._limits.length
         except InputError as error:
             return self._finish("error", str(error))
-        if len(ids) >= length:
-            reason = f"{len(ids)} tokens leave no room for a reply in {self._length_key} ({length})"
-            return self._finish("tokens" if self._turns else "error", reason)
-        request = Request(ids, seed, left)
+        request = self._request(ids, seed, left)
         self._room = self._limits.room(request)
-        return [request]
+        return self._without_room(len(ids)) or [request]
+
+    def _request(self, ids: Sequence[int], seed: int, most: int | None) -> Request:
+        return replace(self._like, ids=ids, seed=seed, max_tokens=most)
+
+    def _tokens_left(self) -> int | None:
+        most = self.config.max_tokens
+        return max(0, most - sum(turn.tokens for turn in self._turns)) if most else None
+
+    def _over_limit(self, replies: int, left: int | None) -> Episode | None:
+        """Where the episode cannot have that many more."""
+        if len(self._turns) + replies > self.config.max_turns:
+            end: End = "turns" if self._turns else "error"
+            return self._finish(end, f"reached environment.max_turns ({self.config.max_turns})")
+        if left == 0:
+            return self._finish("tokens", f"reached environment.max_tokens ({self.config.max_tokens})")
+        return None
+
+    def _without_room(self, tokens: int) -> Episode | None:
+        if tokens < self._limits.length:
+            return None
+        reason = f"{tokens} tokens leave no room for a reply in {self._length_key} ({self._limits.length})"
+        return self._finish("tokens" if self._turns else "error", reason)
 
     def _finish(self, end: End, reason: str, final: tuple[float, ...] = ()) -> Episode:
         rewards = list(final or [self.config.unfinished_reward] * len(self._seats))

@@ -127,6 +127,9 @@ class Rollout:
     player = EnvironmentPlayer
     movable = False
 
+    def of(self, entry: Any) -> "Rollout":
+        return self
+
 
 def _late(config: EnvironmentConfig) -> str:
     return f"did not end within environment.timeout_seconds ({config.timeout_seconds:g})"

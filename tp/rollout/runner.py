@@ -18,6 +18,7 @@ from tp.inference.limits import Limits
 from tp.inference.players import OneResponse
 from tp.inference.request import Request, Response, integers
 from tp.inference.sampler import Sampler
+from tp.rollout.agent import AgentState
 from tp.rollout.episode import Episode, EpisodeState
 from tp.rollout.player import Rollout
 
@@ -36,6 +37,9 @@ class EpisodeRequest:
     """What that prompt has written of the reply."""
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     """The row's own, for an environment's observations."""
+    task_name: str = ""
+    max_new_tokens: int | None = None
+    stop: tuple[str, ...] = ()
 
 
 def requests_for(
@@ -48,7 +52,7 @@ def requests_for(
 
 
 def _request(entry: EpisodeRequest) -> Request:
-    return Request(entry.ids, entry.seed)
+    return Request(entry.ids, entry.seed, max_new_tokens=entry.max_new_tokens, stop=entry.stop)
 
 
 def _episode(entry: EpisodeRequest, response: Response, room: int) -> Episode:
@@ -62,10 +66,18 @@ class EpisodeRunner:
     With no environment, an episode is one response to its prompt.
     """
 
-    def __init__(self, config: EnvironmentConfig | None, context: Context) -> None:
+    def __init__(
+        self,
+        config: EnvironmentConfig | None,
+        context: Context,
+        pools: EnvironmentPools | None = None,
+        *,
+        is_alone: bool = True,
+    ) -> None:
+        """Beside other tasks a rollout may hold just one of its groups, so that one failing is not the end."""
         self._config = config
-        self._pools = EnvironmentPools(context)
-        self._watch = Watch(f"the environment {config.name}") if config else None
+        self._pools = pools or EnvironmentPools(context)
+        self._watch = Watch(f"the environment {config.name}", 1 if is_alone else _PATIENCE) if config else None
 
     def __enter__(self) -> Self:
         if self._config:
@@ -90,7 +102,8 @@ class EpisodeRunner:
 
 
 def _begin(config: EnvironmentConfig, entry: EpisodeRequest, limits: Limits) -> EpisodeState:
-    return EpisodeState(entry.task, entry.seed, config, limits, entry.chat_template_kwargs)
+    state = AgentState if config.is_agent else EpisodeState
+    return state(entry.task, entry.seed, config, limits, entry.chat_template_kwargs, _request(entry))
 
 
 class Watch:

@@ -30,7 +30,12 @@ class Hold(Record):
 
 def hold_for_job(run_dir: Path, step: str, holder: Run) -> None:
     """It lapses when that job has ended."""
-    _place(run_dir, holder.id, Hold(step=step, time=time.time(), run=os.path.relpath(holder.dir, run_dir)))
+    is_first = not _file(run_dir, holder.id).exists()
+    _place(
+        run_dir,
+        holder.id if is_first else f"{holder.id} {step}",
+        Hold(step=step, time=time.time(), run=os.path.relpath(holder.dir, run_dir)),
+    )
 
 
 @contextmanager
@@ -54,8 +59,8 @@ def holders(run_dir: Path, step: int | None = None) -> list[str]:
         except InputError:
             continue
         if hold and _holds(hold, run_dir, step):
-            names.append(file.stem if hold.run else f"process {hold.pid} on {hold.host}")
-    return names
+            names.append(file.stem.partition(" ")[0] if hold.run else f"process {hold.pid} on {hold.host}")
+    return list(dict.fromkeys(names))
 
 
 def _holds(hold: Hold, run_dir: Path, step: int | None) -> bool:

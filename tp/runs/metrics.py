@@ -10,7 +10,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from tp.runs.files import Record, append_lines, read_lines, replace
+from tp.runs.evaluations import read_evaluations
+from tp.runs.files import append_lines, read_lines, replace
 from tp.runs.records import Progress
 
 Row = dict[str, Any]
@@ -52,24 +53,6 @@ def _row(line: bytes) -> Row | None:
         row = json.loads(line) if line.strip() else {}
         return row if isinstance(row, dict) else None
     return None
-
-
-class EvaluationRecord(Record):
-    """``evals/ID.json``, written by the `tp eval` job of that id. So the metrics' own file keeps its one writer."""
-
-    step: int
-    metrics: dict[str, float | None]
-
-
-def read_evaluations(run_dir: Path) -> list[EvaluationRecord]:
-    """Oldest first."""
-    return [record for file in sorted(run_dir.glob("evals/*.json")) if (record := EvaluationRecord.read(file))]
-
-
-def write_evaluation(run_dir: Path, name: str, step: int, metrics: Mapping[str, float]) -> None:
-    (run_dir / "evals").mkdir(exist_ok=True)
-    numbers = {metric: _number(value) for metric, value in metrics.items()}
-    EvaluationRecord(step=step, metrics=numbers).write(run_dir / "evals" / f"{name}.json")
 
 
 def sample_steps(run_dir: Path) -> list[int]:

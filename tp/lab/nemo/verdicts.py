@@ -32,7 +32,7 @@ _HARMLESS = {
 }
 # What tp does without a key for it.
 _SAME: dict[str, tuple[Any, ...]] = {
-    r"\w+\.(max_rollout_turns | val_num_generations_per_prompt)": (1,),
+    r"\w+\.max_rollout_turns": (1,),
     r"grpo\.val_start_at": (-1, 0),
     r"policy\.reward_model_cfg\.enabled": (True,),
     r"policy\.reward_model_cfg\.reward_model_type": ("bradley_terry",),

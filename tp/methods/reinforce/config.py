@@ -35,7 +35,7 @@ from tp.methods.reinforce.start import StartConfig
 from tp.models.adapters import Adapter, adaptable
 from tp.models.shapes import known_shape
 
-_Limits = omitting(EnvironmentConfig, ["name", "options", "concurrency"])
+_Limits = omitting(EnvironmentConfig, ["name", "options", "concurrency", "pass_mark"])
 
 
 class ReinforceConfig(MethodConfig):

@@ -9,6 +9,7 @@ from typing import Any
 
 from tp.config.schema import Context
 from tp.data.order import draw
+from tp.envs.calls import Reply
 from tp.envs.config import EnvironmentConfig
 from tp.envs.pool import Answer
 from tp.extend.class_config import ClassConfig
@@ -84,12 +85,13 @@ class _MatchState(EpisodeState):
         last = last | {"content": self._template.prompt(last["content"], self.task.players)}
         return super().observe(replace(answer, messages=[*before, last]))
 
-    def reply(self, responses: Sequence[Response]) -> Action:
+    def reply(self, responses: Sequence[Response]) -> Action | list[Reply]:
         if self._players[self._observation.seat].kind == "random":
             return super().reply(responses)
         actions = [self._template.action(response.text) for response in responses]
         chosen = self._voter.choose(actions) if len(actions) > 1 else 0
         action = super().reply([responses[chosen]])
+        assert isinstance(action, Action)
         self._turns[-1] = replace(self._turns[-1], well_formed=actions[chosen] is not None)
         return action if actions[chosen] is None else replace(action, text=actions[chosen])
 

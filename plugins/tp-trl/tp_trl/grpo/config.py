@@ -45,4 +45,7 @@ class GRPOConfig(TrainerConfig):
                 and self.per_device_eval_batch_size * ranks % group
             ):
                 yield Finding("per_device_eval_batch_size", f"times {ranks} rank(s) must be a multiple of {group}")
+        for number, reward in enumerate(self.rewards):
+            if reward.pass_mark is not None:
+                yield Finding(f"rewards.{number}.pass_mark", "does nothing, since TRL logs no accuracy", warning=True)
         yield from super().check(context)

@@ -25,10 +25,15 @@ def wilson(values: Sequence[float]) -> tuple[float, float, float]:
     return mean, max(0.0, centre - reach), min(1.0, centre + reach)
 
 
+def sizes_of_k(samples: int) -> list[int]:
+    """The powers of two, and ``samples`` itself."""
+    return sorted({2**power for power in range(samples.bit_length())} | {samples})
+
+
 def summary(correct: Sequence[int], samples: int) -> dict[str, float]:
-    """From each prompt's number of correct samples. k runs over the powers of two, and ``samples`` itself."""
+    """From each prompt's number of correct samples."""
     metrics: dict[str, float] = {}
-    for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
+    for k in sizes_of_k(samples):
         name = "accuracy" if k == 1 else f"pass@{k}"
         mean, low, high = wilson([pass_at(k, count, samples) for count in correct])
         metrics |= {name: mean, f"{name}_low": low, f"{name}_high": high}
