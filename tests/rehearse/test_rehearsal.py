@@ -136,8 +136,9 @@ def test_another_trainer_is_refused(tp, experiment, command):
 
 def test_an_agents_sequences_are_shown_with_their_trained_tokens(rehearse, lab):
     (lab.root / "common/agent.py").write_text(
-        "from openai import OpenAI\n\n"
+        "import time\nfrom openai import OpenAI\n\n"
         "def run(task):\n"
+        "    time.sleep(3)\n"
         "    for question in ('First?', 'Second?'):\n"
         "        OpenAI().chat.completions.create(model='m', messages=[{'role': 'user', 'content': question}])\n"
         "    return 1\n"

@@ -103,8 +103,11 @@ class Job(Generic[_Config]):
         return self.attempt.has("halt")
 
     def _must_stop_at_once(self) -> bool:
-        """`tp job stop` leaves time to end the step. A pre-emption or the time limit may not."""
-        if not self.stop_requested():
+        """`tp job stop` leaves time to end the step. A pre-emption or the time limit may not.
+
+        A rehearsal is told to stop from its start, and has to end its step however slow the episodes are.
+        """
+        if not self.stop_requested() or self.rehearsal:
             return False
         is_launched = (self.dir / "run.json").exists()
         return not (is_launched and Run(self.dir).stop_request.exists())
