@@ -116,7 +116,6 @@ def test_async_rewards_run_together(scorer):
     ("text", "error"),
     [
         ("1 / 0", "ZeroDivisionError: division by zero (math.py:16)"),
-        ("None", "returned None instead of a finite number"),
         ("'1'", "returned '1' instead"),
         ("float('nan')", "returned nan instead"),
         ("10**400", "OverflowError"),
@@ -129,6 +128,11 @@ def test_an_error_costs_one_completion_and_is_not_a_wrong_answer(scorer, text, e
         ((wrong, failed, right),) = running.score([group("0", text, "True")])
     assert (wrong, right) == (Score(0, {"evaluate": 0}), Score(1, {"evaluate": 1}))
     assert failed.total == 0 and error in failed.error
+
+
+def test_none_is_no_error_and_no_value(scorer):
+    with scorer("evaluate", num_workers=1) as running:
+        assert running.score([group("None", "1")]) == [[Score(0, {}), Score(1, {"evaluate": 1})]]
 
 
 @pytest.mark.slow

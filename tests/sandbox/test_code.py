@@ -29,12 +29,27 @@ def score(source, row, **options):
         {"tests": "def test_add():\n    assert add(1, 2) == 3"},
         {"tests": "def check(candidate):\n    assert candidate(1, 2) == 3", "entry_point": "add"},
         {"tests": "def check(candidate):\n    assert candidate(1, 2) == 3\ncheck(add)"},
+        {"tests": str(ASSERTS["tests"])},
+        {"tests": "def test_add():\n    assert add(1, 2) == 3\nif __name__ == '__main__':\n    test_add()"},
+        {"tests": "if __name__ == '__main__':\n    assert add(1, 2) == 3"},
+        {"tests": "async def test_add():\n    assert add(1, 2) == 3"},
+        {"test_imports": ["import math"], "test_list": ["assert math.isclose(add(1, 2), 3)"]},
+        {"test": "def check(candidate):\n    assert candidate(1, 2) == 3", "entry_point": "add"},
     ],
-    ids=["a list", "a text", "a list in a cell", "pytest's form", "HumanEval's form", "called"],
 )
 def test_asserts(row):
     assert score(ADD + "if __name__ == '__main__':\n    input()", row) == 1
     assert score(ADD.replace("+", "-"), row) == 0
+
+
+def test_tests_that_reach_no_assert_pass_nothing():
+    assert score(ADD, {"tests": "for pair in []:\n    assert add(*pair)"}) == 0
+
+
+def test_cases_as_apps_and_verl_keep_them():
+    for source, expected in (("print(sum(map(int, input().split())))", 1), ("print(3)", 0)):
+        assert score(source, {"input_output": json.dumps(CASES)}) == expected
+        assert code(Completion(f"```python\n{source}\n```", answer=json.dumps(CASES)), seconds=30) == expected
 
 
 def test_inputs_and_outputs():
@@ -82,6 +97,8 @@ def test_a_row_without_tests_is_not_for_it():
         ({"tests": "add(1, 2) == 3"}, "run no assert"),
         ({"tests": "def helper():\n    assert add(1, 2) == 3"}, "run no assert"),
         ({"tests": "def check(candidate):\n    assert candidate(1, 2) == 3"}, "add the column entry_point"),
+        ({"tests": "class TestAdd:\n    def test_it(self):\n        assert add(1, 2) == 3"}, "class TestAdd"),
+        ({"input_output": json.dumps(CASES | {"fn_name": "add"})}, "fn_name"),
         ({"tests": "assert add(1, 2"}, "not valid Python"),
         ({"inputs": ["1", "2"], "outputs": ["1"]}, "2 inputs and 1 outputs"),
         ({"inputs": [[1, 2]], "outputs": [[3]]}, "a list of texts"),
@@ -100,6 +117,7 @@ def test_tests_that_could_not_judge(row, words):
         ("1. Do this:\n   ```\n   a\n   ```", "a\n"),
         ("Sure: ```Python\r\na\r\n```", "a\r\n"),
         ("```python\na = 1", None),
+        ("```python\na\n```\nOutput:\n```\n2\n```", "a\n"),
         ("a = 1", None),
     ],
 )

@@ -21,6 +21,7 @@ from tp.data.tokens import ChatTokenizer
 from tp.errors import InputError, JobError
 from tp.extend.reward import Completion
 from tp.models import hub
+from tp.rewards.code_tests import COLUMNS
 from tp.rewards.config import RewardConfig, ScoringConfig, find_reward
 from tp.rewards.from_source import FOLDER
 from tp.rewards.scorer import Score, Scorer
@@ -73,9 +74,10 @@ def score(
     if not total:
         raise InputError(f"{file}: has no rows")
     groups = read_groups(files, encoding, _tokenizer(model, chat_template, context) if model else None, [])
-    totals = list[float]()
+    totals = list[float | None]()
     scored = list[float]()
     errors = list[str]()
+    inapplicable = list[str]()
     try:
         with Scorer([reward], ScoringConfig(timeout_seconds=timeout), context, _show_traceback) as scorer:
             while batch := list(islice(groups, _GROUPS_AT_ONCE)):
@@ -84,27 +86,30 @@ def score(
                     for (origin, completion), result in zip(group, scores, strict=True):
                         if not as_json and len(totals) < shown:
                             click.echo(_line(origin, completion, result))
-                        totals.append(result.total)
+                        totals.append(result.total if result.parts else None)
                         if result.error:
                             errors.append(f"{origin}: {result.error}")
                         elif not result.parts:
-                            errors.append(f"{origin}: the reward returned None, so it does not apply to this row")
+                            inapplicable.append(origin)
                         else:
                             scored.append(result.total)
     except JobError as error:
         raise InputError(plain(f"{file}: {error}")) from None
     if not scored:
-        raise InputError(plain(errors[0]))
+        needs = f"; it needs {COLUMNS}" if name == "code" else ""
+        raise InputError(plain(errors[0] if errors else f"{file}: the reward returned None for every row{needs}"))
     for note in notes + errors[:_ERRORS_SHOWN]:
         click.echo(plain(note), err=True)
     if as_json:
         click.echo(json.dumps(totals))
-    if errors or not as_json:
+    if errors or inapplicable or not as_json:
         summary = f"{total:,} rows: mean {fmean(scored):.4g}, least {min(scored):.4g}, most {max(scored):.4g}"
         if errors:
             summary += f"; {len(errors):,} error(s), which these numbers leave out"
-        if as_json:
+        if errors and as_json:
             summary += ", and the list has as 0"
+        if inapplicable:
+            summary += plain(f"; it returned None for {len(inapplicable):,}, first for {inapplicable[0]}")
         click.echo(summary, err=as_json)
 
 

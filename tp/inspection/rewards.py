@@ -8,6 +8,7 @@ from tp.data.example import Example
 from tp.inspection.code import COMPARING, RewardScores
 from tp.inspection.probes import short_answer
 from tp.inspection.samples import prompt_text
+from tp.rewards.code_tests import COLUMNS
 from tp.rewards.config import RewardConfig
 from tp.rewards.text import last_match
 
@@ -31,7 +32,11 @@ def score_findings(
         doubted = True
         names = ", ".join(reward.name for reward, _ in tried.values())
         message = f"{names} returned None for {unscored[0].origin}, so such rows would be left out"
-        yield Finding(next(iter(tried)), f"{message}; besides prompt and answer it has {list(unscored[0].extra)}", True)
+        message += f"; besides prompt and answer it has {list(unscored[0].extra)}"
+        if names == "code":  # whose None depends on the row alone
+            message += f", and code needs {COLUMNS}"
+        is_hopeless = names == "code" and not any(scores.right or scores.findings for _, scores in tried.values())
+        yield Finding(next(iter(tried)), message, warning=not is_hopeless)
     paying = [scores for reward, scores in tried.values() if reward.weight]
     if paying and not (doubted or is_paid_otherwise) and all(map(_is_constant, paying)):
         message = "every reply that was tried earns the same, even an empty one; see `tp score` if that is not meant"

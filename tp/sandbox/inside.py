@@ -141,10 +141,15 @@ def _confine(limits: dict[str, Any]) -> None:
             resource.setrlimit(kind, (value, value))
 
 
-class _StrictEquality(ast.NodeTransformer):
-    """An object that equals everything would pass every check of the form ``a == b``."""
+class _Stricter(ast.NodeTransformer):
+    def visit_Assert(self, node: ast.Assert) -> ast.stmt:
+        """Checks that never reach an assert would pass any code."""
+        self.generic_visit(node)
+        node.test = ast.Call(ast.Name("_asserted_", ast.Load()), [node.test], [])
+        return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        """An object that equals everything would pass every check of the form ``a == b``."""
         self.generic_visit(node)
         if len(node.ops) > 1 or not isinstance(node.ops[0], ast.Eq):
             return node
@@ -172,14 +177,27 @@ def _work(worker: Worker, request: dict[str, str]) -> None:
     elif "checks" not in request:
         exec(compile(request["source"], "solution.py", "exec"), _module("__main__"))
     else:
-        tree = ast.fix_missing_locations(_StrictEquality().visit(ast.parse(request["checks"])))
-        checks = compile(tree, "tests.py", "exec")
-        run, write, untouched = exec, os.write, dict(vars(builtins))
-        names = _module("solution")  # so that a block under `if __name__ == "__main__"` does not run
-        run(compile(request["source"], "solution.py", "exec"), names)
-        vars(builtins).update(untouched)
-        names["_equal_"] = _equal
-        run(checks, names)
+        _check(worker, request["source"], request["checks"])
+
+
+def _check(worker: Worker, source: str, checks: str) -> None:
+    """A block under `if __name__ == "__main__"` runs in the checks, and not in the source."""
+    reached = False
+
+    def asserted(value: Any) -> Any:
+        nonlocal reached
+        reached = True
+        return value
+
+    compiled = compile(ast.fix_missing_locations(_Stricter().visit(ast.parse(checks))), "tests.py", "exec")
+    run, write, untouched = exec, os.write, dict(vars(builtins))
+    names = _module("solution")
+    run(compile(source, "solution.py", "exec"), names)
+    vars(builtins).update(untouched)
+    sys.modules["__main__"] = sys.modules["solution"]
+    names.update(__name__="__main__", _equal_=_equal, _asserted_=asserted)
+    run(compiled, names)
+    if reached:
         write(worker.done, worker.token)
 
 
