@@ -83,9 +83,8 @@ def test_a_run_that_is_timed_out_preempted_and_killed_ends_like_an_unbroken_one(
     def interrupt(attempt, command, next_hold):
         until(lambda: (lab.root / "holding").exists() or not status(run).active, seconds=600)
         queue.call(*command)
-        until(lambda: run.attempt(attempt).has("halt"))
+        until(lambda: len(run.history().attempts) > attempt + 1, seconds=600)  # it saves while the reward is held
         hold.write_text(next_hold)
-        until(lambda: len(run.history().attempts) > attempt + 1)
         (lab.root / "holding").unlink()
 
     # Slurm itself sends the warning, once the limit is closer than the profile's five minutes.
@@ -97,7 +96,7 @@ def test_a_run_that_is_timed_out_preempted_and_killed_ends_like_an_unbroken_one(
     assert tp("job", "resume", run.id).code == 0
     attempts = completed(Run(run.dir)).history().attempts
 
-    assert [attempt.checkpoint for attempt in attempts] == [None, 2, 4, 4]
+    assert [attempt.checkpoint for attempt in attempts] == [None, 1, 3, 3]
     assert [attempt.reason for attempt in attempts[:2]] == ["requeued at its time limit", "requeued after pre-emption"]
     (weights, *logged), (expected_weights, *expected) = state(run.dir, tiny_model), state(unbroken, tiny_model)
     torch.testing.assert_close(weights, expected_weights, atol=0, rtol=0)
