@@ -123,7 +123,7 @@ def test_the_reward_rises(ranks, tiny_model, tmp_path):
     grpo = {"max_num_steps": 12, "max_num_epochs": 4, "num_generations_per_prompt": 8, "val_at_start": True}
     logged = ranks(1, run_method, "grpo", tmp_path / "run", grpo_config(tmp_path, tiny_model, grpo=grpo))[0]
     assert logged[12]["train/reward"] > logged[1]["train/reward"] + 2
-    assert logged[12]["val/accuracy"] > logged[0]["val/accuracy"] + 2
+    assert logged[12]["val/reward"] > logged[0]["val/reward"] + 2
 
 
 def test_the_log_says_how_often_a_reward_fails_and_why(ranks, tiny_model, tmp_path):

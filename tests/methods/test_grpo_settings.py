@@ -80,7 +80,7 @@ def test_a_plugin_that_extends_grpo_is_locked_to_its_defaults_too(monkeypatch, t
     recipe = Recipe(name="mine/median", summary="", schema="unused:Extended", run="unused:run", version="3.7")
     monkeypatch.setattr(Recipe, "load_schema", lambda _: Extended)
     changes = Lock("mine/median", "3.7", None).later_changes(recipe)
-    assert [one.key.key[-1] for one in changes] == [*CHANGED, "split_by", "on_error"]
+    assert [one.key.key[-1] for one in changes] == [*CHANGED, "split_by", "on_error", "val_accuracy"]
     (file := tmp_path / LOCK_FILE).write_text(Lock.of(recipe).text())
     assert Lock.read(file, "").later_changes(recipe) == []
     monkeypatch.setattr(Recipe, "load_schema", lambda _: Unrelated)

@@ -99,6 +99,8 @@ def test_each_run_of_a_sweep_is_evaluated_with_the_options(lab, tiny_grpo, tp):
     sweep = ["sweep", "tiny", "--profile", "held", "-g", "grpo.seed=1,2", "--json"]
     code, _, err = tp(*sweep, "--then", "eval --data absent.jsonl")
     assert code == 2 and "absent.jsonl" in err and not RunStore(lab.runs).runs()
+    assert "the run ends by step 3" in tp(*sweep, "--then", "eval --step 2,7").err
+    assert tp(*sweep[:-1], "--then", "eval", "--dry-run").out.endswith("# then eval, as a job of its own\n")
 
     started = tp(*sweep, "--then", "eval --data a=sums.jsonl --data b=sums.jsonl -k 2 --base --time 7m").json()
     evaluations = list(map(RunStore(lab.runs).find, started["then"]))

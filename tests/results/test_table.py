@@ -9,7 +9,7 @@ from tests.results.test_results import queued, run_task  # noqa: F401
 from tests.support.games import run_selfplay, selfplay_config
 from tests.support.jobs import SUMS, run_method, write_rows
 from tp.results.table import Table
-from tp.runs.evaluations import ScoredSet
+from tp.runs.evaluations import ScoredSet, renamed_sets
 from tp.runs.metrics import read_metrics, read_samples
 
 
@@ -62,13 +62,16 @@ def test_sets_and_steps_stay_apart(lab, experiment, queued, ranks, tp, tiny_mode
 
     for file in ("half.jsonl", "never.jsonl"):
         ranks(1, run_task, queued(*command, "--data", file))
+    ranks(1, run_task, other := queued("eval", "x", "--profile", "local", "--data", "all=sevens.jsonl", "--limit", "1"))
+    assert renamed_sets(run, other.name) == {"all": "all_2"}  # by the reward math
     by_step = {row["step"]: row for row in read_metrics(run)}
     assert "eval/half/accuracy" in by_step[10]
     accuracies = {
         name: value for name, value in by_step[20].items() if name.endswith("accuracy") and "base" not in name
     }
     assert accuracies == {"eval/all/accuracy": 1, "eval/half/accuracy": 0.5, "eval/accuracy": 0.5} | {
-        "eval/never/accuracy": 0
+        "eval/never/accuracy": 0,
+        "eval/all_2/accuracy": 1,
     }
 
 

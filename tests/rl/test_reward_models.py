@@ -67,4 +67,4 @@ def test_a_classifier_with_its_own_tokenizer_is_a_reward(ranks, tiny_model, tmp_
             assert one.parts["reward_model"] == pytest.approx(expected, abs=1e-4)
             assert one.reward == pytest.approx(one.parts["score"] + 3 * expected, abs=1e-3)
     last = results[0][0][2]
-    assert last["val/accuracy"] == pytest.approx(last["val/reward/score"] + 3 * last["val/reward/reward_model"])
+    assert last["val/reward"] == pytest.approx(last["val/reward/score"] + 3 * last["val/reward/reward_model"])

@@ -89,6 +89,21 @@ def test_in_a_file_of_several_tasks_a_row_needs_an_answer_if_its_reward_does(tp,
     assert code == 2 and "mixed.jsonl:17" in err, err
 
 
+def test_code_without_any_tests_is_refused(tp, mixed, bubblewrap):
+    mixed({"data": {"train": {"data_path": "maths.jsonl"}}, "rewards": ["code"]})
+    code, _, err = tp("submit", "x", "--profile", "h200:1", "--dry-run")
+    assert code == 2 and "code needs the column tests" in err, err
+
+
+@pytest.mark.parametrize(
+    ("metric", "words"), [("val/contst/accuracy", "val/contest/accuracy"), ("val/contest/pass@16", "logs no")]
+)
+def test_a_metric_that_no_task_logs(tp, mixed, metric, words):
+    mixed(BY_SOURCE)
+    assert words in tp("validate", "x", "-s", f"checkpointing.metric_name={metric}").err
+    assert "metric_name" not in tp("validate", "x", "-s", "checkpointing.metric_name=val/contest/pass@8").err
+
+
 def source(**keys):
     return {"data_path": "maths.jsonl", **keys}
 

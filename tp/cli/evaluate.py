@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from tp.results import table
 from tp.results.chain import Follower
 from tp.results.settings import FLAGS
 from tp.results.tasks import ALL, Benchmarks, Evaluation, Export, Matches, ResultTask, Subject, label_of
+from tp.runs.evaluations import renamed_sets
 from tp.runs.run import Run
 from tp.runs.store import RunStore
 
@@ -80,6 +81,8 @@ def evaluate(
     started = start_task(task, profile, queueing, dry_run, as_json, wait, quiet=as_json or bool(table_format))
     if started and wait:
         _print_results(started, options["base"], as_json, table_format)
+        for notice in _notices(started, task.subject):
+            click.echo(notice, err=True)
 
 
 def follower(text: str, resolved: Resolved) -> Follower:
@@ -172,6 +175,15 @@ def _named_files(given: Sequence[str]) -> dict[str, str]:
             raise InputError(f"--data {text}: two sets are called {name}; name them, as in --data NAME=FILE")
         files[name] = os.path.abspath(os.path.expanduser(path))
     return files
+
+
+def _notices(evaluation: Run, subject: Subject) -> Iterator[str]:
+    """What the table does not show."""
+    for name, share in evaluation.progress().latest.items():
+        if name.endswith(("/episode_errors", "/reward_errors")) and share:
+            yield f"warning: {name} is {share:.1%}; `tp job logs {evaluation.id}` has the causes"
+    for label, name in (renamed_sets(Path(subject.run), evaluation.dir.name) if subject.run else {}).items():
+        yield f"In the run's metrics {label} is eval/{name}/…, since other data or rewards had its name first."
 
 
 def _print_results(run: Run, base: bool, as_json: bool, table_format: str | None) -> None:

@@ -70,6 +70,8 @@ def print_dry_run(submission: Submission, as_json: bool) -> None:
     for index, variant in enumerate(submission.variants):
         settings = " ".join(f"{key}={value}" for key, value in variant.items())
         click.echo(f"# {index}: {cell(settings)}")
+    for name in submission.later:
+        click.echo(f"# then {name}, as a job of its own")
 
 
 def print_started(started: Started, as_json: bool, wait: bool) -> None:

@@ -32,6 +32,8 @@ class Submission(ABC):
     warnings: Sequence[str] = ()
     variants: Sequence[Mapping[str, str]] = ()
     """A sweep's."""
+    later: Sequence[str] = ()
+    """The names of the jobs that would be queued behind each run."""
 
     @abstractmethod
     def start(self, *, attached: bool) -> Started:

@@ -9,10 +9,11 @@ from tp.errors import InputError
 from tp.lab.resolve import Resolved
 from tp.launch.dispatch import Queueing
 from tp.launch.submission import Started, Submission
+from tp.loop.undeclared import as_method
 from tp.results.match_settings import with_games
 from tp.results.settings import policy_values, settings_from
 from tp.results.submit import prepare_task, require_text_model
-from tp.results.tasks import Evaluation, Export, Matches, ResultTask
+from tp.results.tasks import Evaluation, Export, Matches, OfCheckpoints, ResultTask
 from tp.runs.run import Run
 
 
@@ -42,6 +43,7 @@ def prepare_chain(first: Submission, variants: Sequence[Resolved], then: Sequenc
         script=first.script,
         warnings=first.warnings,
         variants=first.variants,
+        later=[follower.task.name for follower in then],
         first=first,
         resolved=variants[0],
         then=then,
@@ -51,6 +53,7 @@ def prepare_chain(first: Submission, variants: Sequence[Resolved], then: Sequenc
 def _check(task: ResultTask, resolved: Resolved, devices: int) -> None:
     if not isinstance(task, Export):
         require_text_model(resolved.config)
+        _require_steps(task, resolved)
     if isinstance(task, Matches):
         with_games(resolved.config, resolved.context, task)
     if isinstance(task, Evaluation):
@@ -58,6 +61,14 @@ def _check(task: ResultTask, resolved: Resolved, devices: int) -> None:
         config, context = settings_from(task, values, resolved.context, devices, on_node=False)
         if task.files:
             config.fetch(context)
+
+
+def _require_steps(task: ResultTask, resolved: Resolved) -> None:
+    method = as_method(resolved.config)
+    steps = (task.subject.step, *(task.steps if isinstance(task, OfCheckpoints) else ()))
+    for step in steps:
+        if method and step.isdecimal() and int(step) > (last := method.requirements().loop.max_num_steps):
+            raise InputError(f"--then eval --step {step}: the run ends by step {last}; name an earlier one, or latest")
 
 
 @dataclass(frozen=True, kw_only=True)

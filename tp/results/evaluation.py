@@ -37,6 +37,7 @@ from tp.runs.job import Job
 
 _IN_FLIGHT = 2048
 """Samples that a rank holds at one time."""
+_MEASURE = ("rewards", "eval.pass_mark", "eval.correct")
 
 
 def run(job: Job) -> None:
@@ -74,11 +75,13 @@ def run(job: Job) -> None:
 
 
 def _described(task: Evaluation, config: EvalConfig, name: str) -> ScoredSet:
+    """Under other rewards it is another set, or one curve would mix two measures."""
+    measure = "".join(f" {one}" for one in task.overrides if one.startswith(_MEASURE))
     if file := task.files.get(name):
-        return ScoredSet(name=name, label=name or label_of(Path(file).stem), source=file, figures={})
+        return ScoredSet(name=name, label=name or label_of(Path(file).stem), source=file + measure, figures={})
     played = task.environment and config.environment and config.environment.name
     label = name or label_of((played or VALIDATION).rpartition(":")[2])
-    return ScoredSet(name=name, label=label, source=played or name or VALIDATION, figures={})
+    return ScoredSet(name=name, label=label, source=(played or name or VALIDATION) + measure, figures={})
 
 
 @dataclass(frozen=True)

@@ -196,8 +196,9 @@ def _entries(data: dict[str, Any], part: str) -> list[dict[str, Any]]:
 
 
 def _without_overridden(data: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """A flag holds for every task."""
+    """A flag, or its key in ``--set``, holds for every task."""
     flags = {"rewards=": "rewards", "--environment=": "environment", "--max-new-tokens=": "max_new_tokens"}
+    flags |= {"environment.name=": "environment", "policy.generation.max_new_tokens=": "max_new_tokens"}
     keys = {key for flag, key in flags.items() if any(override.startswith(flag) for override in overrides)}
     data = deepcopy(data)
     for entry in (one for part in ("tasks", "train", "validation") for one in _entries(data, part)):

@@ -1,8 +1,10 @@
 """The settings that all RL methods share, under NeMo-RL's key names."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from tp.config.changes import changed_in
@@ -15,6 +17,7 @@ from tp.loop.config import CheckpointingConfig, LoopConfig, SampledPolicyConfig
 from tp.loop.method import MethodConfig, ModelSpec, Requirements
 from tp.rewards.config import RewardConfig, ScoringConfig
 from tp.rewards.correctness import pass_marks
+from tp.rewards.pass_rates import summary
 from tp.rewards.scorer import by_part_name
 from tp.rl import loss_config
 from tp.rl.code import read_function
@@ -166,7 +169,8 @@ class RLConfig(MethodConfig):
 
     def check(self, context: Context) -> Iterable[Finding]:
         checks = (self._check_sources, self._check_batch, self._check_async, self._check_correction)
-        for check in (*checks, self._check_loss_function, self._check_curriculum, self._check_metric):
+        of_metrics = (self._check_metric, self._check_task_metric)
+        for check in (*checks, self._check_loss_function, self._check_curriculum, *of_metrics):
             with suppress(NotKnownYet):
                 yield from check(context)
         for signal_check in SIGNAL_CHECKS:
@@ -248,6 +252,16 @@ class RLConfig(MethodConfig):
             yield from self.checkpointing.check_metric(("val/accuracy", "val/reward", "train/reward"), "val/loss")
         if self._is_scored() and self._loop().val_accuracy == "correct" and not self._judges_correctness():
             yield from self.checkpointing.check_metric(("val/accuracy",), "val/reward")
+
+    def _check_task_metric(self, context: Context) -> Iterable[Finding]:
+        """Where a column names tasks that are not listed, any name may be right."""
+        name, tasks = self.checkpointing.metric_name or "", self._tasks()
+        samples = self._loop().val_num_generations_per_prompt
+        if re.fullmatch(r"val/([^/]+/)?(accuracy|pass@\d+)", name) and ("" not in tasks or name.count("/") == 1):
+            figures = [figure for figure in summary([0], samples) if "_" not in figure]
+            logged = [f"val/{task}/{figure}".replace("//", "/") for task in ("", *tasks) for figure in figures]
+            if name not in logged:
+                yield from self.checkpointing.check_metric((name,), get_close_matches(name, logged, 1, 0)[0])
 
     def _judges_correctness(self) -> bool:
         return any(

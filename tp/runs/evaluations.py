@@ -1,6 +1,6 @@
 """The figures that `tp eval` leaves with the run that it has scored. Two data sets never share a name there."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import count
 from pathlib import Path
 
@@ -46,21 +46,33 @@ def write_evaluation(run_dir: Path, name: str, record: EvaluationRecord) -> None
 
 def read_evaluations(run_dir: Path) -> list[EvaluationRecord]:
     """Under the names that the run shows. Where two have the same figure, the later one holds."""
+    records = _read(run_dir)
+    latest = {  # a set's later figures at a step replace all of its earlier ones
+        (records[key].step, name): EvaluationRecord(step=records[key].step, metrics=one.metrics(name))
+        for key, one, name in _named_apart(records)
+    }
+    return [*(record for record in records.values() if not record.sets), *latest.values()]
+
+
+def renamed_sets(run_dir: Path, evaluation: str) -> dict[str, str]:
+    """The run's names for those of an evaluation's sets whose own were taken, by their labels."""
+    named = _named_apart(_read(run_dir))
+    return {one.label: name for key, one, name in named if key.partition(".")[0] == evaluation and name != one.name}
+
+
+def _read(run_dir: Path) -> dict[str, EvaluationRecord]:
     files = sorted(run_dir.glob("evals/*.json"), key=lambda file: file.stem.partition(".")[0])
-    return _named_apart([record for file in files if (record := EvaluationRecord.read(file))])
+    return {file.stem: record for file in files if (record := EvaluationRecord.read(file))}
 
 
-def _named_apart(records: Sequence[EvaluationRecord]) -> list[EvaluationRecord]:
-    """A name belongs to the first set that had it. A set's later figures at a step replace all of its earlier ones."""
+def _named_apart(records: Mapping[str, EvaluationRecord]) -> Iterator[tuple[str, ScoredSet, str]]:
+    """Each set, between its record's key and its name in the run. A name belongs to the first set that had it."""
     owners: dict[str, str] = {}
-    latest: dict[tuple[int, str], EvaluationRecord] = {}
-    for record in records:
+    for key, record in records.items():
         if not record.sets and "eval/accuracy" in record.metrics:
             owners.setdefault("", VALIDATION)
         for one in record.sets:
-            name = next(name for name in _names(one) if owners.setdefault(name, one.source) == one.source)
-            latest[record.step, name] = EvaluationRecord(step=record.step, metrics=one.metrics(name))
-    return [*(record for record in records if not record.sets), *latest.values()]
+            yield key, one, next(name for name in _names(one) if owners.setdefault(name, one.source) == one.source)
 
 
 def _names(scored: ScoredSet) -> Iterator[str]:
