@@ -104,6 +104,12 @@ def test_a_metric_that_no_task_logs(tp, mixed, metric, words):
     assert "metric_name" not in tp("validate", "x", "-s", "checkpointing.metric_name=val/contest/pass@8").err
 
 
+def test_a_spreadsheets_header_names_the_task(tp, lab, mixed):
+    (lab.root / "sheet.csv").write_text("Question,Answer,Data Source\n1+1?,2,sums\n2+2?,4,other\n")
+    mixed({"data": {"train": {"data_path": "sheet.csv", "task_key": "Data Source"}}})
+    assert tp("validate", "x").code == 0
+
+
 def source(**keys):
     return {"data_path": "maths.jsonl", **keys}
 

@@ -9,7 +9,7 @@ from pydantic import Field, PrivateAttr
 
 from tp.config.schema import Context, Finding, Section, setting
 from tp.data.config import PromptData
-from tp.data.rows import BadRow, as_text, is_empty
+from tp.data.rows import BadRow, as_text, column_name, is_empty
 from tp.data.source_config import SourceConfig
 from tp.envs.config import EnvironmentConfig
 from tp.errors import suggest
@@ -84,9 +84,11 @@ class TaskSource(TaskSettings, SourceConfig):
     def _task_of(self, row: Mapping[str, Any]) -> str:
         if self.task_key is None:
             return self.name or ""
-        if self.task_key not in row or is_empty(row[self.task_key]):
+        spelled = {column_name(name): cell for name, cell in row.items()}
+        cell = row.get(self.task_key, spelled.get(column_name(self.task_key)))
+        if is_empty(cell):
             raise BadRow(f"has no {self.task_key!r}, which task_key names; it has {', '.join(map(repr, row))}")
-        value = as_text(row[self.task_key]).strip()
+        value = as_text(cell).strip()
         if self._tasks is None:
             if fault := name_fault(value):
                 raise BadRow(f"{fault}, or list the value under a task in data.tasks")

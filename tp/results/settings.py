@@ -109,7 +109,7 @@ class EvalConfig(Section):
                 comparing = [reward.name for reward in task.rewards if reward.name in COMPARING]
                 if own and comparing and all(row.answer is None for row in own):
                     lack = f"{own[0].origin}: has no answer for the reward {comparing[0]}"
-                    raise InputError(f"{lack}; name another with --reward")
+                    raise InputError(f"{lack}; name another with --reward, or give the set the name of its task")
 
 
 def settings(task: Evaluation, devices: int, *, on_node: bool) -> tuple[EvalConfig, Context]:
