@@ -121,7 +121,7 @@ def test_one_row_in_a_thousand_that_the_template_cannot_take(submit, cases):
     [
         ({REWARD: "import absent\ndef reward(c): return 1"}, 2, "No module named 'absent' (mine.py:1)"),
         ({REWARD: "def reward(c): return c.extra['tests']"}, 2, "KeyError: 'tests' (mine.py:1); besides prompt"),
-        ({REWARD: "def reward(c): c.text == c.answer"}, 2, "returned None instead of a finite number"),
+        ({REWARD: "def reward(c): c.text == c.answer"}, 2, "returned None for every row that was tried"),
         ({REWARD: "def reward(c): return int(c.text) == int(c.answer)"}, 0, "fails on some replies"),
         ({REWARD: "def reward(c): return c.text == int(c.answer)"}, 0, "no higher than a wrong answer"),
         ({REWARD: "def reward(c): return 1"}, 0, "every reply that was tried earns the same"),

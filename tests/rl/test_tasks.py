@@ -93,6 +93,8 @@ def test_code_without_any_tests_is_refused(tp, mixed, bubblewrap):
     mixed({"data": {"train": {"data_path": "maths.jsonl"}}, "rewards": ["code"]})
     code, _, err = tp("submit", "x", "--profile", "h200:1", "--dry-run")
     assert code == 2 and "code needs the column tests" in err, err
+    code, _, err = tp("submit", "x", "--profile", "h200:1", "--dry-run", "-s", "rewards=[math, code]")
+    assert code == 0 and "code returned None for every row" in err, err
 
 
 @pytest.mark.parametrize(

@@ -26,17 +26,9 @@ def score_findings(
         for finding in [*scores.findings, *_ranking(key, reward, scores)]:
             doubted = True
             yield Finding(key, finding.message, finding.warning)
-    each = [scores.inapplicable for _, scores in tried.values()]
-    unscored = [row for row in each[0] if all(row in rows for rows in each)] if each else []
-    if unscored and not is_paid_otherwise:
+    for finding in _about_none(tried, is_paid_otherwise):
         doubted = True
-        names = ", ".join(reward.name for reward, _ in tried.values())
-        message = f"{names} returned None for {unscored[0].origin}, so such rows would be left out"
-        message += f"; besides prompt and answer it has {list(unscored[0].extra)}"
-        if names == "code":  # whose None depends on the row alone
-            message += f", and code needs {COLUMNS}"
-        is_hopeless = names == "code" and not any(scores.right or scores.findings for _, scores in tried.values())
-        yield Finding(next(iter(tried)), message, warning=not is_hopeless)
+        yield finding
     paying = [scores for reward, scores in tried.values() if reward.weight]
     if paying and not (doubted or is_paid_otherwise) and all(map(_is_constant, paying)):
         message = "every reply that was tried earns the same, even an empty one; see `tp score` if that is not meant"
@@ -47,6 +39,27 @@ def _is_constant(scores: RewardScores) -> bool:
     """A reward that checks a reply by itself, as by running tests, may rightly give all that were tried 0."""
     given = {score for row in scores.right + scores.wrong for score in row}
     return len(given) == 1 and (scores.reads_answer or given != {0})
+
+
+def _about_none(tried: Mapping[str, tuple[RewardConfig, RewardScores]], is_paid_otherwise: bool) -> Iterator[Finding]:
+    each = [scores for _, scores in tried.values()]
+    if not each:
+        return
+    nothing_pays = not is_paid_otherwise and all(scores.never_applies for scores in each)
+    for key, (reward, scores) in tried.items():
+        if scores.never_applies:
+            row = scores.inapplicable[0]
+            fix = f"code needs {COLUMNS}" if reward.name == "code" else "return a number where it applies"
+            message = f"{reward.name} returned None for every row that was tried, {_with_columns(row)}; {fix}"
+            yield Finding(key, message, warning=not nothing_pays)
+    unscored = [row for row in each[0].inapplicable if all(row in scores.inapplicable for scores in each)]
+    if unscored and not (is_paid_otherwise or nothing_pays):
+        message = f"every reward returned None for some rows, which would be left out, {_with_columns(unscored[0])}"
+        yield Finding(next(iter(tried)), message, warning=True)
+
+
+def _with_columns(row: Example) -> str:
+    return f"such as {row.origin}, whose other columns are {list(row.extra)}"
 
 
 def _ranking(key: str, reward: RewardConfig, scores: RewardScores) -> Iterator[Finding]:
