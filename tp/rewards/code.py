@@ -7,6 +7,7 @@ from typing import Any
 
 from tp.extend.reward import Completion
 from tp.rewards.code_tests import cases_of, checks_of
+from tp.rewards.text import after_thinking
 from tp.sandbox.config import SandboxOptions
 from tp.sandbox.session import Sandbox
 
@@ -35,8 +36,7 @@ def code(completion: Completion, **options: Any) -> float | None:
 
 def last_block(text: str) -> str | None:
     """Of Python, after any thinking. One that names no language counts where none says Python."""
-    answer = text.rpartition("</think>")[2].partition("<think>")[0]
-    fenced = _FENCED.findall(answer)
+    fenced = _FENCED.findall(after_thinking(text))
     blocks = [body for _, language, body in fenced if language.lower() in _PYTHON]
     blocks = blocks or [body for _, language, body in fenced if not language]
     return textwrap.dedent(blocks[-1]) if blocks else None

@@ -1,11 +1,12 @@
 """A row's tests for the reward ``code``, under tp's names for the columns or those of the usual data sets."""
 
 import ast
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from tp.data.rows import BadRow
+from tp.data.turns import nested
 from tp.errors import InputError
 
 COLUMNS = "the column tests, or inputs and outputs; see docs/code.md"
@@ -63,12 +64,10 @@ def _call(test: ast.FunctionDef | ast.AsyncFunctionDef, entry_point: str | None)
 
 
 def _unpacked(cell: Any) -> Any:
-    """A spreadsheet's cell holds a list or a mapping as JSON or, from pandas, as Python."""
+    """The list or mapping that a table's cell holds as text. Any other cell stays as it is."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        with suppress(ValueError):
-            return json.loads(cell)
-        with suppress(ValueError, SyntaxError, TypeError):
-            return ast.literal_eval(cell.strip())
+        with suppress(BadRow):
+            return nested(cell, "the cell")
     return cell
 
 
