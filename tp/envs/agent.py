@@ -167,7 +167,9 @@ class Agent:
 
 
 def _outcome(reward: Any) -> Outcome:
-    given = Outcome(reason=NO_REWARD) if reward is None else reward if isinstance(reward, Outcome) else Outcome(reward)
+    if reward is None:
+        reward = Outcome(reason=NO_REWARD)
+    given = reward if isinstance(reward, Outcome) else Outcome(reward)
     if isinstance(given.reward, str):
         raise InputError(f"the agent returned the text {given.reward!r:.60}; return its reward, or None")
     outcome = checked(given)

@@ -94,7 +94,7 @@ class RewardTrial:
         options = " ".join(map(str, self._config.options.values()))
         errors: list[tuple[Example, str]] = []
         ever_worked = False
-        gave_more = False
+        only_none = True
         unscorable = None
         deadline = time.monotonic() + _SCORING_SECONDS
         for row in rows:
@@ -108,13 +108,13 @@ class RewardTrial:
                 unscorable = unscorable or errors[-1]
             if results.count(None) == len(replies):
                 scores.inapplicable.append(row)
-            gave_more |= any(result is not None for result in results)
+            only_none &= all(result is None for result in results)
             if len(numbers) == len(replies):
                 scores.right.append(numbers[: len(right)])
                 scores.wrong.append(numbers[len(right) :])
             if time.monotonic() > deadline:
                 break
-        scores.never_applies = bool(scores.inapplicable) and not gave_more
+        scores.never_applies = bool(scores.inapplicable) and only_none
         if unscorable and ever_worked and unscorable[0].answer is None and scores.reads_answer:
             row, error = unscorable
             fix = "give such rows a source with a name and rewards of its own; see docs/tasks.md"

@@ -34,8 +34,8 @@ _TOKENIZER_FILES = (
 _RECORDS = (".yaml", ".yml", ".json", ".uuid")
 """Those of Energon, which list the shards and their samples."""
 _UNPINNED_KEYS = {"data_path", "dataset_name", "revision", "prompt_file", "system_prompt_file", "skip_bad_rows"}
-_PINNED_KEYS = SourceConfig.model_fields.keys() - _UNPINNED_KEYS
 """Settings that change no row, or that say where something lies. What lies there counts instead."""
+_PINNED_KEYS = SourceConfig.model_fields.keys() - _UNPINNED_KEYS
 
 
 @dataclass

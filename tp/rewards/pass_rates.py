@@ -30,11 +30,15 @@ def sizes_of_k(samples: int) -> list[int]:
     return sorted({2**power for power in range(samples.bit_length())} | {samples})
 
 
+def rate_name(k: int) -> str:
+    return "accuracy" if k == 1 else f"pass@{k}"
+
+
 def summary(correct: Sequence[int], samples: int) -> dict[str, float]:
     """From each prompt's number of correct samples."""
     metrics: dict[str, float] = {}
     for k in sizes_of_k(samples):
-        name = "accuracy" if k == 1 else f"pass@{k}"
+        name = rate_name(k)
         mean, low, high = wilson([pass_at(k, count, samples) for count in correct])
         metrics |= {name: mean, f"{name}_low": low, f"{name}_high": high}
     return metrics

@@ -17,7 +17,7 @@ from tp.loop.config import CheckpointingConfig, LoopConfig, SampledPolicyConfig
 from tp.loop.method import MethodConfig, ModelSpec, Requirements
 from tp.rewards.config import RewardConfig, ScoringConfig
 from tp.rewards.correctness import pass_marks
-from tp.rewards.pass_rates import summary
+from tp.rewards.pass_rates import rate_name, sizes_of_k
 from tp.rewards.scorer import by_part_name
 from tp.rl import loss_config
 from tp.rl.code import read_function
@@ -254,14 +254,19 @@ class RLConfig(MethodConfig):
             yield from self.checkpointing.check_metric(("val/accuracy",), "val/reward")
 
     def _check_task_metric(self, context: Context) -> Iterable[Finding]:
-        """Where a column names tasks that are not listed, any name may be right."""
+        """That an accuracy or pass@k which ranks checkpoints is one that validation logs."""
         name, tasks = self.checkpointing.metric_name or "", self._tasks()
-        samples = self._loop().val_num_generations_per_prompt
-        if re.fullmatch(r"val/([^/]+/)?(accuracy|pass@\d+)", name) and ("" not in tasks or name.count("/") == 1):
-            figures = [figure for figure in summary([0], samples) if "_" not in figure]
-            logged = [f"val/{task}/{figure}".replace("//", "/") for task in ("", *tasks) for figure in figures]
-            if name not in logged:
-                yield from self.checkpointing.check_metric((name,), get_close_matches(name, logged, 1, 0)[0])
+        match = re.fullmatch(r"val/(?P<task>[^/]+/)?(accuracy|pass@\d+)", name)
+        if match is None:
+            return
+        if match["task"] and "" in tasks:  # a column may name tasks that are not listed
+            return
+        prefixes = ["val/", *(f"val/{task}/" for task in tasks if task)]
+        sizes = sizes_of_k(self._loop().val_num_generations_per_prompt)
+        logged = [prefix + rate_name(k) for prefix in prefixes for k in sizes]
+        if name not in logged:
+            [nearest] = get_close_matches(name, logged, n=1, cutoff=0)
+            yield from self.checkpointing.check_metric((name,), nearest)
 
     def _judges_correctness(self) -> bool:
         return any(

@@ -9,7 +9,7 @@ import numpy as np
 from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.loop.failures import log_failures
-from tp.rewards.pass_rates import pass_at, sizes_of_k
+from tp.rewards.pass_rates import pass_at, rate_name, sizes_of_k
 from tp.rewards.scorer import reward_failures
 from tp.rl.config import RLConfig
 from tp.rl.rollouts import ScoredGroup
@@ -143,7 +143,7 @@ def _group_metrics(group: ScoredGroup, split: str) -> dict[str, float]:
     verdicts = [group.task.is_correct(group.episodes[i], group.scores[i]) for i in group.rewards]
     if verdicts and None not in verdicts:
         for k in sizes_of_k(len(group.episodes))[1:]:
-            numbers[f"pass@{k}"] = pass_at(min(k, len(verdicts)), verdicts.count(True), len(verdicts))
+            numbers[rate_name(k)] = pass_at(min(k, len(verdicts)), verdicts.count(True), len(verdicts))
     return numbers
 
 
