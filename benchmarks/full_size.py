@@ -12,15 +12,28 @@ from tempfile import TemporaryDirectory
 from tp.plan.summary import in_words
 
 PINNED = [f"policy.megatron_cfg.{key}" for key in ("tensor_model_parallel_size=8", "pipeline_model_parallel_size=4")]
+YARN = [
+    "policy.hf_config_overrides.max_position_embeddings=131072",
+    "policy.hf_config_overrides.rope_scaling={rope_type: yarn, factor: 4.0, original_max_position_embeddings: 32768}",
+]
 GRPO_JOBS = [
     *(("Qwen/Qwen3.5-9B", "h200:8", length, []) for length in (1024, 16384)),
     *(("Qwen/Qwen3-30B-A3B", "h200:32", length, []) for length in (1024, 16384, 65536)),
     *(("meta-llama/Llama-3.1-70B", "h200:64", length, PINNED) for length in (1024, 8192)),
+    ("Qwen/Qwen3-32B", "h200:32", 131072, YARN),
+    ("Qwen/Qwen3.5-35B-A3B", "h200:16", 16384, []),
+    ("openai/gpt-oss-20b", "h200:16", 16384, []),
+    ("mistralai/Mistral-7B-Instruct-v0.3", "h200:8", 16384, []),
+    ("allenai/Olmo-3-7B-Instruct", "h200:8", 16384, []),
+    ("zai-org/GLM-4.5-Air", "h200:32", 16384, []),
+    ("zai-org/GLM-4.7-Flash", "h200:16", 16384, []),
+    ("google/gemma-4-26B-A4B-it", "h200:16", 16384, []),
 ]
 JOBS = [
     *(("grpo", *job) for job in GRPO_JOBS),
     ("ppo", "Qwen/Qwen3-8B", "h200:8", 8192, []),
     ("distillation", "Qwen/Qwen3-8B", "h200:8", 8192, ["teacher.model_name=Qwen/Qwen3-32B"]),
+    ("sft", "deepseek-ai/DeepSeek-V3", "h200:256", 8192, []),
     ("rm", "Qwen/Qwen3-8B", "h200:8", 8192, []),
 ]
 

@@ -8,6 +8,11 @@ from pathlib import Path
 import pytest
 
 pytestmark = pytest.mark.slow
+# Each GPU test still runs, for a family or two. tests/trainer and tests/inference have every family on a CPU.
+REPEATS = (
+    "llama or qwen2 or mistral or olmo3 or glm4 or deepseek or gemma4 or qwen3_5_moe"
+    " or (test_runs.py and (qwen3_moe or qwen3_5)) or (bfloat16_matches and True and not gpt_oss)"
+)
 
 
 def check(tmp_path, *arguments):
@@ -26,11 +31,11 @@ def check(tmp_path, *arguments):
 
 
 def test_every_part_passes_and_is_reported(tmp_path):
-    code, report, results = check(tmp_path, "--seconds", "1800")
+    code, report, results = check(tmp_path, "--seconds", "1800", "-k", f"not ({REPEATS})")
     assert results == [(part, "passed") for part in ("steps", "tests", "ranks", "trl")], report
     assert code == 0
     assert re.findall(r"^\| (\d) \|", report, re.M) == ["1", "2", "3"]
-    assert "\n6 passed.\n" in report
+    assert "\n8 passed.\n" in report
     assert re.search(r"tp is \*\*[\d.]+ times\*\* as fast as TRL", report)
 
 

@@ -12,14 +12,20 @@ import pytest
 
 from tests.data.test_tokens import trained
 from tp.config.schema import Context
+from tp.data.chat_template import open_thinking
 from tp.data.config import TokenizerConfig
 from tp.data.example import Example
 from tp.data.source import Source
 from tp.data.source_config import SourceConfig
+from tp.data.thinking import after_thinking
 from tp.data.tokens import ChatTokenizer
 from tp.data.turns import read_tools, read_turns
+from tp.envs.tools import read_calls
 from tp.errors import InputError
+from tp.extend.environment import Observation
+from tp.inference.request import Response
 from tp.inspection.light_tokenizer import LightTokenizer
+from tp.rollout.conversation import TokenConversation
 
 pytestmark = pytest.mark.slow
 
@@ -196,3 +202,47 @@ def test_a_rows_arguments_and_prefill_reach_the_prompt(case):
 def test_a_reward_sees_the_thinking_that_the_template_opened(tp, folder, cases, reward):
     template = ("--model", folder, "--chat-template", cases / "opens_think.jinja")
     assert tp("score", cases / "open_think.jsonl", "--reward", reward, *template, "--json").json() == [1, 1, 0, 0]
+
+
+def real(folder, template):
+    config = TokenizerConfig(chat_template=str(TEMPLATES[0].with_stem(template)))
+    return ChatTokenizer(config, str(folder), Context(folder, folder))
+
+
+@pytest.mark.parametrize("template", ["gptoss", "gemma4", "glm4moe", "qwen3_6"])
+def test_rewards_see_only_what_follows_each_familys_thinking(folder, template):
+    tokenizer = real(folder, template)
+    example = Example([user("ask1")], chat_template_kwargs={"enable_thinking": True})
+    written = {
+        "gptoss": "<|channel|>analysis<|message|>WHY1<|end|><|start|>assistant<|channel|>final<|message|>SAY1",
+        "gemma4": "<|channel>thought\nWHY1\n<channel|>SAY1",
+        "glm4moe": "\n<think>WHY1</think>\nSAY1",
+        "qwen3_6": "WHY1\n</think>\n\nSAY1",
+    }[template]
+    text = tokenizer.opening(example) + written
+    assert after_thinking(text).strip() == "SAY1"
+    assert after_thinking(text[: text.index("WHY1") + 4]).strip() == ""
+
+
+@pytest.mark.parametrize("template", ["glm4moe", "glm4_7", "qwen3_6"])
+def test_a_call_is_read_as_the_template_writes_it(folder, template):
+    found = {name: replies for name, _, replies in outcomes(folder, TEMPLATES[0].with_stem(template))}
+    assert read_calls(found["a call"][0], TOOLS) == [{"name": "tide", "arguments": {"port": "PORT1"}}]
+
+
+@pytest.mark.parametrize("template", ["gptoss", "gemma4", "mistral_medium_3_5", "olmo3_instruct", "deepseekv3"])
+def test_where_tp_would_not_read_a_familys_calls_an_episode_asks_for_its_own_form(folder, template):
+    tokenizer = real(folder, template)
+    conversation = TokenConversation(tokenizer)
+    asked = tokenizer.decode(conversation.ask(Observation([user("ask1")], tools=read_tools(TOOLS, "tools"))))
+    assert "To use one, write <tool_call>" in asked
+    text = '<tool_call>{"name": "tide", "arguments": {"port": "PORT1"}}</tool_call>'
+    if template == "gptoss":
+        text = f"<|channel|>analysis<|message|>WHY1<|end|><|start|>assistant<|channel|>final<|message|>{text}"
+    elif open_thinking(asked):
+        text = f"WHY1</think>{text}"
+    ids = tokenizer.encode(text)
+    action = conversation.reply(Response(ids, [0.0] * len(ids), text, truncated=False))
+    assert action.tool_calls == [{"name": "tide", "arguments": {"port": "PORT1"}}]
+    asked = tokenizer.decode(conversation.ask(Observation([result("got1")])))
+    assert asked.index("PORT1") < asked.index("<tool_response>got1")

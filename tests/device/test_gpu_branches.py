@@ -45,7 +45,13 @@ def as_on_a_gpu(folder, steps, **settings):
 
 @pytest.mark.parametrize(
     ("family", "count", "settings", "functions"),
-    [("qwen3", 1, {}, 6), ("qwen3_moe", 2, {"ep": 2}, 9), ("qwen3_5", 1, {}, 11)],
+    [
+        ("qwen3", 1, {}, 6),
+        ("qwen3_moe", 2, {"ep": 2}, 9),
+        ("qwen3_5", 1, {}, 11),
+        ("gpt_oss", 2, {"cp": 2}, 9),
+        ("deepseek_v3", 1, {}, 9),
+    ],
 )
 def test_training_through_the_block_mask_and_the_compiled_functions(
     ranks, tiny_models, family, count, settings, functions
@@ -56,16 +62,21 @@ def test_training_through_the_block_mask_and_the_compiled_functions(
 
 
 def generated_and_plain():
-    from tp.trainer import convolution, experts, layers, logprobs, norms
+    from tp.trainer import context, convolution, experts, gating, logprobs, norms, router
 
     compile_with("inductor")
     row, wide = torch.rand(6), torch.randn(6, 16).bfloat16()
     taps, places = torch.randn(16, 4).bfloat16(), torch.randint(-1, 6, (4, 6))
     logits, shares, chosen = torch.randn(6, 8), torch.rand(6, 2), torch.rand(6, 8).topk(2).indices
     calls = [
-        (layers._gated, wide),
-        (layers._gated_gradient, wide, wide[..., :8]),
-        (layers._rotated, wide, wide[..., :4], wide[..., 4:8]),
+        (gating._gated, wide, "silu"),
+        (gating._gated_gradient, wide, wide[..., :8], "silu"),
+        (gating._gated_gradient, wide, wide[..., :8], "gelu_tanh"),
+        (gating._clamped, wide, row, 1.702, 1.0),
+        (gating._clamped_gradients, wide, row, wide[..., :8], 1.702, 1.0),
+        (norms._scaled, wide[:, None], row[:, None, None], wide[:1]),
+        (norms._scaled_gradients, wide[:, None], row[:, None, None], wide[:1], wide[:, None].flip(0)),
+        (context._rotated, wide, wide[..., :4], wide[..., 4:8]),
         (logprobs._moments, wide.float(), row, 0.7),
         (logprobs._gradient, wide.float(), row, row, 0.7, torch.bfloat16),
         (logprobs._with_entropy, wide.float(), row, row, row, 0.7, torch.bfloat16),
@@ -76,13 +87,13 @@ def generated_and_plain():
         (norms._normalised, wide, wide[0], wide.flip(0), False, 1e-6),
         (norms._normalised_gradients, wide, wide[0], None, True, 1e-6, wide.flip(1)),
         (norms._normalised_gradients, wide, wide[0], wide.flip(0), False, 1e-6, wide.flip(1)),
-        (experts._shares, logits, chosen, True),
-        (experts._shares, logits, chosen, False),
-        (experts._shares_gradient, shares, chosen, None, shares.flip(0), 8),
-        (experts._shares_gradient, shares, chosen, logits, shares.flip(0), 8),
+        (router._shares, logits, chosen, True),
+        (router._shares, logits, chosen, False),
+        (router._shares_gradient, shares, chosen, None, shares.flip(0), 8),
+        (router._shares_gradient, shares, chosen, logits, shares.flip(0), 8),
         (experts._added, wide, torch.randperm(6).view(3, 2)),
-        (experts._weighted_swiglu, wide, row),
-        (experts._weighted_swiglu_gradients, wide, row, wide[..., :8]),
+        (gating._weighted, wide, row, "silu"),
+        (gating._weighted_gradients, wide, row, wide[..., :8], "silu"),
     ]
     for function, *arguments in calls:
         # The generated kernel rounds to bfloat16 once, and the plain function after each operation.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fixtures.models import FAMILIES
+from tests.fixtures.models import FAMILIES, MORE_FAMILIES, save_model
 from tests.support.episodes import write_environments
 from tests.support.games import selfplay_config
 from tests.support.gpu import DEVICE, MARKS, NEEDS_VLLM, require_kernels, sharing_the_card
@@ -11,6 +11,13 @@ from tests.support.jobs import grpo_config, merged, run_method
 pytestmark = [*MARKS, NEEDS_VLLM]
 GAP = 0.02
 """On a CPU, bfloat16 gives under 0.01, and weights that are one update old give over 0.3."""
+WITH_GRAPHS = ("qwen3_moe", "qwen3_5", "gpt_oss", "deepseek_v3")
+REPLAYED = ("qwen3_5_moe", "gpt_oss", "glm4_moe", "gemma4_text")
+SIZES = {
+    "deepseek_v3": {"qk_nope_head_dim": 128, "v_head_dim": 128},
+    "glm4_moe_lite": {"qk_nope_head_dim": 192, "v_head_dim": 256},
+}
+"""vLLM's kernels for latent attention take only the published ones."""
 
 
 def assert_on_policy(logged):
@@ -27,12 +34,16 @@ def on_policy(ranks, method, folder, config, graphs=False):
     return logged
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "qwen3"])
+@pytest.mark.parametrize(
+    "family", [family for family in (*FAMILIES, *MORE_FAMILIES, "gemma4_text") if family != "qwen3"]
+)
 def test_the_sampler_follows_the_trainer(ranks, tiny_models, tmp_path, family):
     """With CUDA graphs where the layers are not a dense model's, which the check's whole steps cover."""
     require_kernels(family)
-    config = grpo_config(tmp_path, tiny_models(family))
-    on_policy(ranks, "grpo", tmp_path, config, graphs=family in ("qwen3_moe", "qwen3_5"))
+    folder = save_model(tmp_path / "model", family, **SIZES[family]) if family in SIZES else tiny_models(family)
+    config = grpo_config(tmp_path, folder, policy={"router_replay": {"enabled": family in REPLAYED}})
+    logged = on_policy(ranks, "grpo", tmp_path, config, graphs=family in WITH_GRAPHS)
+    assert logged[3].get("train/experts/not_replayed") == (0 if family in REPLAYED else None)
 
 
 def test_temperature_truncation_a_reference_and_offloading(ranks, tiny_model, tmp_path):
@@ -45,6 +56,12 @@ def test_temperature_truncation_a_reference_and_offloading(ranks, tiny_model, tm
 def test_lora(ranks, tiny_model, tmp_path):
     policy = {"lora_cfg": {"enabled": True}, "optimizer": {"kwargs": {"lr": 3e-3}}}
     on_policy(ranks, "grpo", tmp_path, grpo_config(tmp_path, tiny_model, policy=policy))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_lora_on_experts(ranks, tiny_models, tmp_path, family):
+    policy = {"lora_cfg": {"enabled": True, "target_modules": ["experts"]}, "optimizer": {"kwargs": {"lr": 3e-3}}}
+    on_policy(ranks, "grpo", tmp_path, grpo_config(tmp_path, tiny_models(family), policy=policy))
 
 
 def test_episodes(ranks, tiny_model, tmp_path):

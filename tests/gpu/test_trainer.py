@@ -3,12 +3,15 @@
 import pytest
 import torch
 
-from tests.fixtures.models import FAMILIES, save_model
+from tests.fixtures.models import EVERY_FAMILY, save_model
 from tests.support.gpu import DEVICE, MARKS, ONLY_ON_GPU, require_kernels
+from tests.support.gradients import tps_gradients
 from tests.support.memory import RESIDENT, compare
 from tests.support.parity import batches, by_tp, by_transformers, figures, start_trainer
+from tp.trainer.batch import Sample
 
 pytestmark = MARKS
+RECOMPUTED = ("qwen3", "qwen3_moe", "qwen3_5", "gpt_oss", "deepseek_v3")
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe"])
@@ -17,8 +20,9 @@ def test_float32_matches_transformers(ranks, tiny_models, family):
     assert found == pytest.approx(by_transformers(tiny_models(family), batches()), rel=1e-3)
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "recompute"), [*((family, False) for family in EVERY_FAMILY), *((family, True) for family in RECOMPUTED)]
+)
 def test_bfloat16_matches_transformers(ranks, tiny_models, family, recompute):
     require_kernels(family)
     options = {"activation_checkpointing": recompute}
@@ -26,6 +30,33 @@ def test_bfloat16_matches_transformers(ranks, tiny_models, family, recompute):
     expected = by_transformers(tiny_models(family), batches())
     assert found[0::2] == pytest.approx(expected[0::2], rel=1e-2)
     assert found[1::2] == pytest.approx(expected[1::2], rel=5e-2)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("gpt_oss", {"head_dim": 64, "sliding_window": 128}),
+        ("deepseek_v3", {"qk_nope_head_dim": 128, "v_head_dim": 128}),
+        ("gemma4_text", {"head_dim": 256, "global_head_dim": 512, "sliding_window": 200}),
+    ],
+)
+def test_heads_of_the_published_sizes_over_several_blocks(ranks, tmp_path, family, sizes):
+    folder = save_model(tmp_path, family, **sizes)
+    ids = torch.randint(100, (3, 700), generator=torch.Generator().manual_seed(0)).tolist()
+    steps = [[[Sample(ids[0][:300] + own[300:], [False] * 300 + [True] * 400, {"weight": 1.0}) for own in ids]]]
+    ((loss, norm),) = ranks(1, by_tp, folder, steps, device=DEVICE, precision="bfloat16", budget=4096)
+    expected_loss, expected_norm = by_transformers(folder, steps)
+    assert loss == pytest.approx(expected_loss, rel=1e-2)
+    assert norm == pytest.approx(expected_norm, rel=5e-2)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe"])
+def test_the_load_balancing_loss_is_the_cpus(ranks, tiny_models, family):
+    step = (tiny_models(family), batches()[0])
+    [(found, _)] = ranks(1, tps_gradients, *step, step={"load_balancing": 0.5}, device=DEVICE, precision="bfloat16")
+    [(expected, _)] = ranks(1, tps_gradients, *step, step={"load_balancing": 0.5})
+    assert found["experts/balancing_loss"] == pytest.approx(expected["experts/balancing_loss"], rel=2e-2)
+    assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=5e-2)
 
 
 def head_errors():

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.gpu.test_runs import assert_on_policy
-from tests.support.gpu import DEVICE, MARKS, NEEDS_VLLM, sharing_the_card
+from tests.support.gpu import DEVICE, MARKS, NEEDS_VLLM, require_kernels, sharing_the_card
 from tests.support.jobs import grpo_config, run_method
 from tests.support.parity import batches, by_tp, by_transformers, figures, start_trainer
 from tests.support.pool import run_with_pool
@@ -13,10 +13,17 @@ pytestmark = MARKS
 
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [("qwen3", {"tp": 2, "megatron": {"sequence_parallel": True}}), ("qwen3", {"pp": 2}), ("qwen3_moe", {"ep": 2})],
-    ids=["tp", "pp", "ep"],
+    [
+        ("qwen3", {"tp": 2, "megatron": {"sequence_parallel": True}}),
+        ("qwen3", {"pp": 2}),
+        ("qwen3_moe", {"ep": 2}),
+        ("gpt_oss", {"cp": 2}),
+        ("qwen3_5", {"cp": 2}),
+    ],
+    ids=["tp", "pp", "ep", "cp", "cp-linear"],
 )
 def test_a_layout_matches_transformers(ranks, tiny_models, family, layout):
+    require_kernels(family)
     options = {"device": DEVICE, "precision": "bfloat16", **layout}
     expected = by_transformers(tiny_models(family), batches())
     for found in ranks(2, sharing_the_card, by_tp, tiny_models(family), batches(), **options):

@@ -1,24 +1,31 @@
 """Parameter counts, against transformers' own."""
 
 import json
+import re
 from importlib.resources import files
 
 import pytest
 import yaml
 
-from tests.fixtures.models import FAMILIES, model_class
+from tests.fixtures.models import FAMILIES, MORE_FAMILIES, WITH_TOWER, model_class
 from tests.fixtures.shards import VISION
 from tp.extend.registry import components
+from tp.models.faults import config_faults, require_faithful
 from tp.models.shapes import read_shape, shipped_shape
 from tp.models.shards import weight_map
 from tp.plan.flops import Flops
 from tp.plan.parameters import ParameterCount
 
 REAL = {
+    "DeepSeek-V3": "deepseek-ai",
+    "Qwen3.5-35B-A3B": "Qwen",
+    "gemma-4-26B-A4B": "google",
+    "gpt-oss-20b": "openai",
     "Llama-3.1-70B": "meta-llama",
     "Llama-3.1-8B": "meta-llama",
     **dict.fromkeys(["Qwen2.5-1.5B-Instruct", "Qwen3-1.7B", "Qwen3-30B-A3B", "Qwen3-8B", "Qwen3.5-9B"], "Qwen"),
 }
+UNNAMED_SIZES = {"glm4.5-air.yaml": "-106b", "glm4.7-flash.yaml": "-30b"}
 
 
 def by_transformers(folder):
@@ -35,28 +42,31 @@ def by_transformers(folder):
 @pytest.mark.slow
 @pytest.mark.field
 def test_real_models(field_data):
-    folders = sorted((field_data / "model-configs").iterdir())
-    assert folders
+    folders = sorted(field_data.glob("*model-configs/*"))
+    assert {folder.name for folder in folders} >= REAL.keys()
     for folder in folders:
         assert ParameterCount(read_shape(folder)).parameters == by_transformers(folder), folder.name
+        assert [finding for finding in config_faults(folder) if "dequantises" not in finding.message] == []
 
 
 @pytest.mark.slow
 def test_a_tiny_model_of_every_family(tiny_models, vision_models, tmp_path):
     from transformers import AutoModelForCausalLM
 
-    AutoModelForCausalLM.from_pretrained(tiny_models("qwen3_5")).save_pretrained(tmp_path)
-    folders = [*map(tiny_models, FAMILIES), *map(vision_models, VISION), tmp_path]
+    for family in WITH_TOWER:
+        AutoModelForCausalLM.from_pretrained(tiny_models(family)).save_pretrained(tmp_path / family)
+    folders = [*map(tiny_models, FAMILIES | MORE_FAMILIES), *map(vision_models, VISION), *tmp_path.iterdir()]
     builtin = {name for name, one in components("model_families").items() if "tp.models" in one.shape.__module__}
     assert {read_shape(folder).family for folder in folders} >= builtin
     for folder in folders:
+        require_faithful(folder, read_shape(folder))
         assert ParameterCount(read_shape(folder)).parameters == by_transformers(folder), folder.name
 
 
 @pytest.mark.field
 @pytest.mark.parametrize("name", REAL)
 def test_shipped_shapes_are_the_real_ones(field_data, name):
-    real, shipped = read_shape(field_data / "model-configs" / name), shipped_shape(f"{REAL[name]}/{name}")
+    real, shipped = read_shape(next(field_data.glob(f"*model-configs/{name}"))), shipped_shape(f"{REAL[name]}/{name}")
     assert weight_map(real) == weight_map(shipped)
     assert Flops.of(real, None) == Flops.of(shipped, None)
     assert real.max_positions == shipped.max_positions
@@ -73,7 +83,7 @@ def test_every_fragment_has_a_shape_of_the_size_in_its_name():
         name = yaml.safe_load(fragment.read_text())["policy"]["model_name"]
         if "VL" in name:
             continue
-        size = fragment.name.removesuffix(".yaml").split("-")[1]
+        size = re.search(r"(?<=-)[\d.]+[bm]\b", UNNAMED_SIZES.get(fragment.name, fragment.name))[0]
         named = float(size[:-1]) * {"m": 1e6, "b": 1e9}[size[-1]]
         assert ParameterCount(shipped_shape(name)).parameters == pytest.approx(
             named, rel=0.25 if size == "1b" else 0.1

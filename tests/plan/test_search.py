@@ -125,3 +125,12 @@ def test_the_smallest_profile_fits_and_the_one_below_does_not(name):
     count = fewest_devices(work, cards(1), 8)
     assert plan(work, cards(count)).verdict == "fits"
     assert plan(work, cards(count - 8 if count > 8 else count // 2)).verdict != "fits"
+
+
+@pytest.mark.parametrize(("length", "takes_cp"), [(8192, False), (131072, True)])
+def test_context_parallelism_is_taken_where_it_beats_recomputation(length, takes_cp):
+    hardware = Hardware(device="cuda", devices=32, per_node=8, memory=140 * GIB)
+    work = Workload(shape=shipped_shape("Qwen/Qwen3-32B"), length=length)
+    best, without = (plan(replace(work, pins=pins), hardware).best for pins in ({}, {"cp": 1}))
+    assert (best.choice.cp > 1, best.choice.recompute) == (takes_cp, False)
+    assert (without.choice.recompute, best.seconds < without.seconds) == (takes_cp, takes_cp)

@@ -14,18 +14,24 @@ from tp.rehearse.full_size.spec import VerifySpec
 from tp.trainer.config import PolicyConfig
 
 SIZES = {"tp": "tensor_model_parallel_size", "pp": "pipeline_model_parallel_size", "ep": "expert_model_parallel_size"}
+SIZES["cp"] = "context_parallel_size"
 JOBS = {
     "Qwen3.5-9B": ("Qwen/Qwen3.5-9B", 4, 8, 16384, {"tp": 2, "pp": 1}),
     "Qwen3-30B-A3B": ("Qwen/Qwen3-30B-A3B", 4, 32, 16384, {"tp": 2, "pp": 1, "ep": 8}),
     "Qwen3-30B-A3B, recomputed": ("Qwen/Qwen3-30B-A3B", 4, 32, 65536, {"tp": 1, "pp": 1, "ep": 4, "recompute": True}),
     "Llama-3.1-70B": ("meta-llama/Llama-3.1-70B", 8, 64, 8192, {"tp": 8, "pp": 4}),
     "tied, two stages, an odd length": ("Qwen/Qwen3-1.7B", 4, 2, 5000, {"tp": 1, "pp": 2}),
+    "Qwen3.5-35B-A3B at CP 4": ("Qwen/Qwen3.5-35B-A3B", 4, 16, 131072, {"tp": 2, "pp": 1, "ep": 8, "cp": 4}),
+    "gpt-oss-20b": ("openai/gpt-oss-20b", 2, 8, 16384, {"tp": 1, "pp": 1, "ep": 4}),
+    "Qwen3-32B at CP 4": ("Qwen/Qwen3-32B", 4, 32, 131072, {"tp": 8, "pp": 1, "cp": 4}),
+    "GLM-4.7-Flash at CP 2": ("zai-org/GLM-4.7-Flash", 3, 2, 32768, {"tp": 1, "pp": 1, "ep": 2, "cp": 2}),
     "experts in float32": ("Qwen/Qwen3-30B-A3B", 2, 2, 4096, {"tp": 1, "pp": 1, "ep": 2, "precision": "float32"}),
 }
 
 
 def planned(model, layers, devices, length, settings, **more):
     shape = shipped_shape(model, num_hidden_layers=layers, **settings.get("shape", {}))
+    settings = {"cp": 1} | settings
     megatron = {key: settings[name] for name, key in SIZES.items() if name in settings}
     megatron["activation_checkpointing"] = settings.get("recompute", False)
     given = {"model_name": model, "max_total_sequence_length": length, "megatron_cfg": megatron, **more}
@@ -64,6 +70,13 @@ def test_an_adapter_with_dropout_stays_under_the_plan(ranks):
     findings = verified(
         ranks, planned("Qwen/Qwen3-8B", 2, 2, 8192, {"tp": 2}, lora_cfg={"enabled": True, "dropout": 0.1})
     )
+    assert findings.failures() == findings.warnings() == []
+
+
+@pytest.mark.slow
+def test_so_does_one_on_experts(ranks):
+    lora = {"enabled": True, "dropout": 0.1, "target_modules": ["q_proj", "experts"]}
+    findings = verified(ranks, planned("Qwen/Qwen3-30B-A3B", 2, 2, 16384, {"tp": 1, "pp": 1, "ep": 2}, lora_cfg=lora))
     assert findings.failures() == findings.warnings() == []
 
 

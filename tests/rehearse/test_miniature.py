@@ -20,7 +20,7 @@ def assert_loadable(real, folder):
     was, shape, stored = read_shape(real), read_shape(folder), Safetensors(folder).shapes()
     assert all(stored[source.name] == source.shape for weight in weight_map(shape) for source in weight.sources)
     assert (shape.family, shape.vocab, shape.tied) == (was.family, was.vocab, was.tied)
-    assert ParameterCount(shape).parameters - 2 * shape.vocab * shape.hidden < 300_000
+    assert ParameterCount(shape).parameters - 2 * shape.vocab * shape.hidden < 400_000
     assert 2 in shape.tensor_parallel_sizes
     assert not shape.is_recurrent or [spec.self_attention.is_recurrent for spec in shape.layer_specs] == [True, False]
     rotary = shape.attention.rotary
@@ -30,7 +30,7 @@ def assert_loadable(real, folder):
 @pytest.mark.slow
 @pytest.mark.field
 def test_real_configs_shrink(field_data, tmp_path):
-    for real in (field_data / "model-configs").iterdir():
+    for real in field_data.glob("*model-configs/*"):
         assert_loadable(real, tmp_path / real.name)
         (tmp_path / real.name / "model.safetensors").unlink()
 

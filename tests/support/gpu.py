@@ -18,7 +18,7 @@ ONLY_ON_GPU = pytest.mark.skipif(not ON_GPU, reason="reads a GPU's memory")
 
 
 def require_kernels(family):
-    if family != "qwen3_5" or not ON_GPU:
+    if not family.startswith("qwen3_5") or not ON_GPU:
         return
     if not any(metadata.distributions(name="fla-core")):
         pytest.skip("needs fla-core")

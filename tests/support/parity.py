@@ -64,8 +64,9 @@ def by_transformers(model, steps, loss=weighted_loss):
     return figures
 
 
-def policy(folder, tp=1, pp=1, ep=1, budget=96, megatron=(), **more):
+def policy(folder, tp=1, pp=1, ep=1, cp=1, budget=96, megatron=(), **more):
     layout = {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp, "expert_model_parallel_size": ep}
+    layout["context_parallel_size"] = cp
     return {
         "model_name": str(folder),
         "optimizer": {"kwargs": {"lr": RATE}},
@@ -85,9 +86,8 @@ def start_trainer(folder, device="cpu", setup=(), **settings):
 
     config = PolicyConfig.model_validate(policy(folder, **settings))
     device = world.start(device)
-    return Trainer(
-        Setup(policy=config, shape=read_shape(folder), weights=Safetensors(folder), device=device, **dict(setup))
-    )
+    shape = read_shape(folder, config.hf_config_overrides)
+    return Trainer(Setup(policy=config, shape=shape, weights=Safetensors(folder), device=device, **dict(setup)))
 
 
 def mine(groups):
@@ -103,3 +103,22 @@ def figures(trainer, steps, loss=WEIGHTED):
 
 def by_tp(folder, steps, **settings):
     return figures(start_trainer(folder, **settings), steps)
+
+
+def in_one_world(cases):
+    """What each of the named functions returns. They share a world, since starting one takes long."""
+    import torch.distributed as dist
+
+    from tp.device import world
+
+    world.start("cpu")
+    world.writers()
+    groups = dist.distributed_c10d._world.pg_map
+    lasting, results = set(groups), {}
+    for name, case in cases.items():
+        print(f"running the case {name}", flush=True)  # shown where one fails
+        results[name] = case()
+        world.barrier()
+        for group in [group for group in groups if group not in lasting]:
+            dist.destroy_process_group(group)  # or the threads of each case's groups would slow the later cases
+    return results

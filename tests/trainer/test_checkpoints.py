@@ -2,13 +2,13 @@
 
 import json
 import shutil
-from itertools import cycle
+from itertools import cycle, product
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
-from tests.fixtures.models import FAMILIES, load_model
+from tests.fixtures.models import FAMILIES, MORE_FAMILIES, WITH_EXPERTS, load_model, tensors
 from tests.support.parity import batches, figures, start_trainer, token_logprobs
 from tp.config.schema import Context
 from tp.data.config import TokenizerConfig
@@ -45,6 +45,9 @@ def change_layout(folder, run, before, after, **both):
         ("llama", {}, {"tp": 2}, {}),
         ("qwen3_moe", {"ep": 2}, {"tp": 2}, {}),
         ("qwen3_5", {"tp": 2}, {}, {}),
+        ("gpt_oss", {"ep": 2}, {"cp": 2}, {}),
+        ("deepseek_v3", {"cp": 2}, {"tp": 2, "ep": 2}, {"setup": {"resuming": True}}),
+        ("qwen3_5_moe", {"ep": 2}, {"pp": 2}, {"lora_cfg": {"enabled": True, "target_modules": ["experts"]}}),
         ("qwen2", {"tp": 2}, {}, {"lora_cfg": {"enabled": True, "target_modules": ["k_proj", "down_proj"]}}),
     ],
 )
@@ -58,18 +61,14 @@ def test_bfloat16_resumes_exactly_from_the_master_weights(ranks, tiny_model, tmp
     assert resumed == unbroken
 
 
-def tensors(folder):
-    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
-
-
-def exported(folder, run, step, to, **options):
+def exported(folder, run, step, to, overrides=(), **options):
     from tp.results.export import write_model
     from tp.results.weights import Weights
 
     to.mkdir()
-    write_model(
-        Weights(str(folder), TokenizerConfig(), Context(to, to), Checkpoints(run).find(str(step))), to, **options
-    )
+    checkpoint = Checkpoints(run).find(str(step))
+    weights = Weights(str(folder), TokenizerConfig(), Context(to, to), checkpoint, overrides=dict(overrides))
+    write_model(weights, to, **options)
     return to
 
 
@@ -93,6 +92,19 @@ def test_load_then_export_is_bit_for_bit_from_every_layout(ranks, tiny_models, t
         assert streamed.keys() == {name for name in original if "visual" not in name}
         assert all(torch.equal(tensor, original[name].to(tensor.dtype)) for name, tensor in streamed.items())
     assert len(set(json.loads((to / "model.safetensors.index.json").read_text())["weight_map"].values())) > 1
+
+
+def save_each(folders, run):
+    for family, folder in folders.items():
+        save_at(folder, run / family, [{"tp": 2, "ep": 2 if family in WITH_EXPERTS else 1}, {"pp": 2}])
+
+
+def test_the_other_families_export_bit_for_bit_too(ranks, tiny_models, tmp_path):
+    folders = {family: tiny_models(family) for family in (*MORE_FAMILIES, "gemma4_text")}
+    ranks(2, save_each, folders, tmp_path)
+    for (family, folder), step in product(folders.items(), (0, 1)):
+        to = exported(folder, tmp_path / family, step, tmp_path / f"{family}-{step}")
+        torch.testing.assert_close(tensors(to), tensors(folder), atol=0, rtol=0)
 
 
 def trained(folder, run, **settings):
@@ -133,6 +145,20 @@ def test_an_exported_adapter_gives_the_trainers_logprobs_in_peft_in_vllm_and_mer
         token_logprobs(load_model(exported(tiny_model, tmp_path, 1, tmp_path / "merged")), sample).tolist() == expected
     )
     assert ranks(1, by_vllm, tiny_model, adapter, sample)[0] == expected
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "gpt_oss", "gemma4_text"])
+def test_an_adapter_on_experts_gives_the_trainers_logprobs_in_peft_and_merged(ranks, tiny_models, tmp_path, family):
+    import peft
+
+    folder = tiny_models(family)
+    lora = {"enabled": True, "target_modules": ["experts"] + ["q_proj"] * (family != "gpt_oss")}
+    expected = pytest.approx(ranks(2, trained, folder, tmp_path, tp=2, ep=2, lora_cfg=lora)[0], abs=1e-4)
+    adapter, sample = exported(folder, tmp_path, 1, tmp_path / "adapter", merge=False), batches(1)[0][0][1]
+    assert token_logprobs(load_model(folder), sample).tolist() != expected
+    assert token_logprobs(peft.PeftModel.from_pretrained(load_model(folder), adapter), sample).tolist() == expected
+    assert token_logprobs(peft.AutoPeftModelForCausalLM.from_pretrained(adapter), sample).tolist() == expected
+    assert token_logprobs(load_model(exported(folder, tmp_path, 1, tmp_path / "merged")), sample).tolist() == expected
 
 
 def test_export_loses_nothing_by_its_types_and_writes_both_copies_of_a_tied_embedding(ranks, tiny_model, tmp_path):

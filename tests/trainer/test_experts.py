@@ -20,12 +20,12 @@ def test_shares_that_are_not_renormalised_give_transformers_gradient(ranks, tmp_
 def order_of_work(folder):
     import torch.distributed as dist
 
-    from tp.trainer import experts
+    from tp.trainer import local_experts
 
     trainer = start_trainer(folder, ep=2, budget=4096)
     events = []
     all_to_all = dist.all_to_all_single
-    weight_gradient = experts.grouped_weight_gradient
+    weight_gradient = local_experts.grouped_weight_gradient
 
     def watched(*arguments, **options):
         work = all_to_all(*arguments, **options)
@@ -35,7 +35,7 @@ def order_of_work(folder):
         return SimpleNamespace(wait=lambda: events.append("wait") or work.wait())
 
     dist.all_to_all_single = watched
-    experts.grouped_weight_gradient = lambda *factors: events.append("weight gradient") or weight_gradient(*factors)
+    local_experts.grouped_weight_gradient = lambda *given: events.append("weight gradient") or weight_gradient(*given)
     trainer.step(mine(batches(1)[0]), WEIGHTED)
     return events
 
@@ -47,11 +47,11 @@ def test_copies_and_shares_travel_together_and_their_gradients_beside_that_of_th
 
 
 def choices_with_noisy_logits(folder):
-    from tp.trainer import experts
+    from tp.trainer import router as routing
 
     trainer = start_trainer(folder, ep=2, budget=4096, megatron={"activation_checkpointing": True})
-    exact = experts.float32_linear
-    experts.float32_linear = lambda tokens, weight: exact(tokens, weight) + torch.randn(len(tokens), len(weight))
+    exact = routing.float32_linear
+    routing.float32_linear = lambda tokens, weight: exact(tokens, weight) + torch.randn(len(tokens), len(weight))
     choices = []
     router = trainer._policy.module.decoder.layers[0].mlp.router
     router.register_forward_hook(lambda _module, _inputs, output: choices.append(output[1].tolist()))
@@ -65,10 +65,10 @@ def test_a_recomputed_layer_keeps_its_choice_of_experts(ranks, tiny_models):
 
 
 def with_the_first_two_experts_only(folder, ep):
-    from tp.trainer import experts
+    from tp.trainer import router as routing
 
-    exact = experts.float32_linear
-    experts.float32_linear = lambda tokens, weight: exact(tokens, weight) - torch.tensor([0, 0, 100, 100])
+    exact = routing.float32_linear
+    routing.float32_linear = lambda tokens, weight: exact(tokens, weight) - torch.tensor([0, 0, 100, 100])
     return by_tp(folder, batches(), ep=ep)
 
 

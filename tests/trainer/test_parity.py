@@ -1,11 +1,11 @@
 """Loss and gradient norm over three steps, against transformers."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
-from tests.fixtures.models import FAMILIES, save_model
-from tests.support.parity import batches, by_tp, by_transformers
+from tests.fixtures.models import FAMILIES, MORE_FAMILIES, WITH_EXPERTS, save_model
+from tests.support.parity import batches, by_tp, by_transformers, in_one_world
 
 pytestmark = pytest.mark.slow
 LAYOUTS = {
@@ -14,6 +14,7 @@ LAYOUTS = {
     "dp2": (2, {}),
     "tp2-pp2": (4, {"tp": 2, "pp": 2}),
 }
+RECOMPUTED = {"activation_checkpointing": True}
 OPTIONS = {
     "one micro-batch": ("qwen3", 1, {"budget": 4096}),
     "each sample alone": ("qwen3", 1, {"budget": 1}),
@@ -30,34 +31,31 @@ OPTIONS = {
     "ep2": ("qwen3_moe", 2, {"ep": 2}),
     "ep2 tp2 dp2": ("qwen3_moe", 4, {"ep": 2, "tp": 2}),
     "an expert a rank": ("qwen3_moe", 4, {"ep": 4}),
+    "more ranks than kv heads, one norm over all": ("olmo3", 4, {"tp": 4}),
+    "more ranks than kv heads, sinks": ("gpt_oss", 4, {"tp": 4, "ep": 2}),
+    "recomputed latent attention": ("glm4_moe_lite", 4, {"tp": 2, "pp": 2, "ep": 2, "megatron": RECOMPUTED}),
+    "recomputed gemma 4": ("gemma4_text", 4, {"tp": 2, "ep": 4, "megatron": RECOMPUTED}),
 }
-CASES = {
-    f"{family}-{layout}": (family, count, settings)
-    for family in FAMILIES
-    for layout, (count, settings) in LAYOUTS.items()
-} | OPTIONS
+OF_MORE_FAMILIES = {
+    f"{family}-{size}2": (family, 2, {size: 2})
+    for family in (*MORE_FAMILIES, "gemma4_text")
+    for size in ("tp", "pp", "ep")
+    if size != "ep" or family in WITH_EXPERTS
+}
+CASES = (
+    {
+        f"{family}-{layout}": (family, count, settings)
+        for family in FAMILIES
+        for layout, (count, settings) in LAYOUTS.items()
+    }
+    | OPTIONS
+    | OF_MORE_FAMILIES
+)
 
 
 @cache
 def expected(folder):
     return by_transformers(folder, batches())
-
-
-def train_each(cases):
-    import torch.distributed as dist
-
-    from tp.device import world
-
-    world.start("cpu")
-    groups = dist.distributed_c10d._world.pg_map
-    lasting, figures = set(groups), {}
-    for name, (folder, settings) in cases.items():
-        print(f"training the case {name}", flush=True)  # shown where one fails
-        figures[name] = by_tp(folder, batches(), **settings)
-        world.barrier()
-        for group in [group for group in groups if group not in lasting]:
-            dist.destroy_process_group(group)  # or the threads of each case's groups would slow the later cases
-    return figures
 
 
 @pytest.fixture(scope="module")
@@ -66,8 +64,9 @@ def world_of(ranks, tiny_models):
 
     @cache
     def train(count):
-        cases = {name: (tiny_models(family), how) for name, (family, size, how) in CASES.items() if size == count}
-        return ranks(count, train_each, cases)
+        own = {name: (family, how) for name, (family, size, how) in CASES.items() if size == count}
+        cases = {name: partial(by_tp, tiny_models(family), batches(), **how) for name, (family, how) in own.items()}
+        return ranks(count, in_one_world, cases)
 
     return train
 
@@ -85,7 +84,17 @@ def test_a_dense_first_layer_may_stand_before_the_experts(ranks, tmp_path):
     assert figures == pytest.approx(expected(folder), rel=1e-4)
 
 
-@pytest.mark.parametrize(("family", "settings"), [("qwen3", {}), ("qwen3_moe", {"ep": 2})])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("glm4_moe_lite", {"mlp_layer_types": ["dense"] * 4}), ("gemma4_text", {"enable_moe_block": False})],
+)
+def test_a_family_with_experts_may_have_none_and_then_no_sequence_parallelism(ranks, tmp_path, family, changes):
+    folder = save_model(tmp_path, family, **changes)
+    figures, _ = ranks(2, by_tp, folder, batches(), tp=2)
+    assert figures == pytest.approx(expected(folder), rel=1e-4)
+
+
+@pytest.mark.parametrize(("family", "settings"), [("qwen3", {}), ("qwen3_moe", {"ep": 2}), ("gpt_oss", {"ep": 2})])
 def test_a_rank_may_have_no_work(ranks, tiny_models, family, settings):
     steps = [[groups[0][1:]] for groups in batches()]
     figures, _ = ranks(2, by_tp, tiny_models(family), steps, **settings)

@@ -16,6 +16,7 @@ _REFUSED = {
         "vLLM takes the trainer's model; set policy.model_name"
     ),
     r"tokenizer\w* | skip_tokenizer_init | chat_template": "tp makes the tokens itself; set policy.tokenizer",
+    "hf_overrides": "vLLM computes the model that is trained; set policy.hf_config_overrides",
     "dtype": "vLLM computes in the trainer's precision; set policy.precision",
     "max_model_len": "vLLM takes the trainer's length; set policy.max_total_sequence_length",
     "seed": "tp seeds each request; set the method's seed, such as grpo.seed",
@@ -24,6 +25,7 @@ _REFUSED = {
     "temperature | top_p | top_k | max_(new_)?tokens | stop | stop_strings | stop_token_ids": (
         "that belongs to a request; set it under policy.generation"
     ),
+    "enable_return_routed_experts | aux_output_config": "tp has a key for it; set policy.router_replay.enabled",
     "enforce_eager": f"tp has a key for it; set {_CFG}.enforce_eager",
     r"\w*lora\w*": "vLLM takes the trainer's adapter; set policy.lora_cfg",
     r"(override_)?generation_config | logits_processors | watermark_config | diffusion_config": (
@@ -35,7 +37,7 @@ _REFUSED = {
     r"| attention_config\.use_prefill_query_quantization": (
         "with other rounding vLLM would not sample from the model that is trained; remove it"
     ),
-    r"hf_overrides | model_class_overrides | model_impl | trust_remote_code | runner | convert | pooler_config"
+    r"model_class_overrides | model_impl | trust_remote_code | runner | convert | pooler_config"
     r"| disable_sliding_window | kv_sharing_fast_prefill | swa_bounded_replay | \w*replayssm\w* | engram_config"
     r"| attention_config\.use_non_causal": ("vLLM would not compute the model that is trained; remove it"),
     r"speculative_config | spec_\w+": "tp neither updates a draft model nor tempers its logits; remove it",
@@ -66,7 +68,7 @@ _REFUSED = {
     r"(\w+_)?mm_\w+ | \w*media\w* | video_\w+ | language_model_only | enable_prompt_embeds | io_processor_plugin"
     r"| renderer_num_workers": "tp sends vLLM only the token ids of text, so it would do nothing; remove it",
     r"served_model_name | tokens_only | reasoning_\w+ | structured_outputs_config | enable_trace_replay"
-    r"| enable_return_routed_experts | return_sampling_mask | aux_output_config | profiler_config | \w*metrics\w*"
+    r"| return_sampling_mask | profiler_config | \w*metrics\w*"
     r"| custom_histogram_buckets | otlp_\w+ | collect_detailed_traces | aggregate_engine_logging": (
         "tp never asks vLLM for what this adjusts, so it would do nothing; remove it"
     ),

@@ -8,6 +8,7 @@ from typing import Any
 
 from tp.data.dialects import REASONING, REASONING_KEYS
 from tp.data.example import Example, Message
+from tp.data.thinking import after_thinking, analysis, has_channels
 from tp.data.turns import as_parts
 from tp.errors import InputError
 
@@ -70,6 +71,8 @@ class ChatTemplate:
         if turn["role"] == "tool" and isinstance(content, str) and "<tool_response>" in self.source:
             wrapped = _WRAPPED_RESULT.fullmatch(content)
             return turn | {"content": wrapped[1]} if wrapped else turn
+        if turn["role"] == "assistant" and isinstance(content, str) and self._refuses_channels(content):
+            turn = turn | {"content": after_thinking(content), REASONING: analysis(content)}
         if REASONING not in turn:
             return turn
         rest = {key: value for key, value in turn.items() if key != REASONING}
@@ -77,6 +80,10 @@ class ChatTemplate:
             return rest | {self._reasoning_key: turn[REASONING]}
         thinking = f"<think>\n{turn[REASONING].strip()}\n</think>\n\n"
         return rest | {"content": thinking + content if isinstance(content, str) else as_parts(thinking) + content}
+
+    def _refuses_channels(self, content: str) -> bool:
+        """gpt-oss's template does not take a reply as the model wrote it, but only its parts."""
+        return has_channels(content) and "<|channel|>analysis" in self.source
 
     @cached_property
     def _reasoning_key(self) -> str | None:

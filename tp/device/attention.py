@@ -2,7 +2,8 @@
 
 The row may begin with a root, which all trees see. Queries are [tokens, heads, dim]; keys and values are
 [tokens, kv_heads, dim]. Neither kernel builds a mask over all pairs of tokens. With a window, a token sees only that
-many of its own sample's tokens, itself included.
+many of its own sample's tokens, itself included. Sinks [heads] are scores that take part
+in the softmax, and have no value.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.utils.rnn import pad_sequence
 
 from tp.device import stand_ins
@@ -26,7 +27,9 @@ _BLOCK = ROW_MULTIPLE
 
 
 class Attend(Protocol):
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor: ...
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, sinks: Tensor | None = None
+    ) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -98,10 +101,16 @@ def block_sparse(
     sees = in_its_window if window else in_its_sample
     mask = BlockMask.from_kv_blocks(*_listed(touched & ~full), *_listed(full), _BLOCK, mask_mod=sees)
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
+    def attend(
+        query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, sinks: Tensor | None = None
+    ) -> Any:
         heads_first = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-        output: Tensor = kernel(*heads_first, block_mask=mask, scale=scale, enable_gqa=True)
-        return output[0].transpose(0, 1)
+        call = partial(kernel, *heads_first, block_mask=mask, scale=scale, enable_gqa=True)
+        if sinks is None:
+            return call()[0].transpose(0, 1)
+        output, auxiliary = call(return_aux=AuxRequest(lse=True))
+        left_to_tokens = (auxiliary.lse[0].T - sinks).sigmoid()  # the share of the softmax that the sink leaves
+        return output[0].transpose(0, 1) * left_to_tokens[..., None].to(output.dtype)
 
     return attend
 
@@ -111,16 +120,41 @@ def tree_by_tree(trees: Sequence[Tree], root: int = 0, window: int | None = None
     lengths = [root, *(length for tree in trees for length in (tree.trunk, *tree.branches))]
     masks = cache(partial(_mask, window))  # every layer asks for the same ones
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
-        after = partial(_after, masks=masks, scale=scale)
-        parts = zip(*(tensor.split(lengths) for tensor in (query, key, value)), strict=True)
-        outputs, seen = after(None, [next(parts)]) if root else ([next(parts)[0]], None)
+    def attend(
+        query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
+        value_dim = value.shape[-1]
+        scale = scale or query.shape[-1] ** -0.5
+        inputs, seen = _for_one_kernel(query, key, value, None if sinks is None else sinks / scale)
+        after = partial(_after, masks=partial(masks, sinks is not None), scale=scale)
+        parts = zip(*(tensor.split(lengths) for tensor in inputs), strict=True)
+        outputs, seen = after(seen, [next(parts)]) if root else ([next(parts)[0]], seen)
         for tree in trees:
             trunk, known = after(seen, [next(parts)])
             outputs += trunk + (after(known, [next(parts) for _ in tree.branches])[0] if tree.branches else [])
-        return torch.cat(outputs)
+        return torch.cat(outputs)[..., :value_dim]
 
     return attend
+
+
+def _for_one_kernel(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+) -> tuple[list[Tensor], _Keys | None]:
+    """torch's kernel has no sinks, and builds all scores where values have another size than keys.
+
+    So all get one size. A query carries its sink as one more number, which only a key before all others reads.
+    """
+    dim = query.shape[-1]
+    if sinks is not None:
+        query = torch.cat([query, sinks.to(query.dtype).expand(len(query), -1)[..., None]], -1)
+    size = max(query.shape[-1], value.shape[-1])
+    inputs = [F.pad(one, (0, size - one.shape[-1])) if one.shape[-1] < size else one for one in (query, key, value)]
+    if sinks is None:
+        return inputs, None
+    no_value = key.new_zeros(1, key.shape[1], 1, size)
+    sink_key = no_value.clone()
+    sink_key[..., dim] = 1
+    return inputs, (sink_key, no_value)
 
 
 def _after(
@@ -141,7 +175,7 @@ def _after(
     return [row[: len(run[0])] for row, run in zip(rows.transpose(1, 2).unbind(), runs, strict=True)], (key, value)
 
 
-def _mask(window: int | None, queries: int, keys: int, dtype: torch.dtype) -> Tensor | None:
+def _mask(window: int | None, has_sink: bool, queries: int, keys: int, dtype: torch.dtype) -> Tensor | None:
     """What is added to the scores, or None for the plain causal mask. torch would convert booleans in each call."""
     before = keys - queries
     if not (before or window):
@@ -149,6 +183,8 @@ def _mask(window: int | None, queries: int, keys: int, dtype: torch.dtype) -> Te
     seen = torch.ones(queries, keys, dtype=torch.bool).tril(before)
     if window:
         seen = seen.triu(before - window + 1)
+    if has_sink:
+        seen[:, 0] = True
     return torch.zeros(queries, keys, dtype=dtype).masked_fill_(~seen, -torch.inf)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,15 +15,19 @@ inside_kernel = ContextVar("inside_kernel", default=False)
 
 
 class _Kernel(torch.autograd.Function):
-    """Gives a tensor like its last input, and keeps all inputs for the backward pass.
+    """Gives a tensor like its last input, with ``width`` in its last axis, and keeps all inputs for the backward pass.
 
     It keeps ``kept`` bytes more. Each pass takes its ``scratch`` bytes for as long as it runs.
     """
 
     @staticmethod
-    def forward(ctx: Any, kept: int, scratch: tuple[int, int], keeps_output: bool, *inputs: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, width: int, kept: int, scratch: tuple[int, int], keeps_output: bool, *inputs: Tensor
+    ) -> Tensor:
         workspace = _bytes(scratch[0])
-        output = torch.empty_like(inputs[-1])
+        last = inputs[-1]
+        order = sorted(range(last.dim()), key=last.stride, reverse=True)
+        output = torch.empty_permuted((*last.shape[:-1], width), order, dtype=last.dtype, device=last.device)
         ctx.save_for_backward(_bytes(kept), output if keeps_output else None, *inputs)
         ctx.scratch = scratch[1]
         del workspace
@@ -33,15 +38,17 @@ class _Kernel(torch.autograd.Function):
         workspace = _bytes(ctx.scratch)
         gradients = [torch.empty_like(tensor) for tensor in ctx.saved_tensors[2:]]
         del workspace
-        return None, None, None, *gradients
+        return None, None, None, None, *gradients
 
 
 def _bytes(count: int) -> Tensor:
     return torch.empty(count, dtype=torch.uint8, device="meta")
 
 
-def _run(*inputs: Tensor, kept: int, scratch: tuple[int, int] = (0, 0), keeps_output: bool = False) -> Tensor:
-    output: Tensor = _Kernel.apply(kept, scratch, keeps_output, *inputs)
+def _run(
+    *inputs: Tensor, kept: int, scratch: tuple[int, int] = (0, 0), keeps_output: bool = False, width: int = 0
+) -> Tensor:
+    output: Tensor = _Kernel.apply(width or inputs[-1].shape[-1], kept, scratch, keeps_output, *inputs)
     return output
 
 
@@ -50,10 +57,14 @@ def rms_norm(inputs: Tensor, weight: Tensor) -> Tensor:
     return _run(weight, inputs.contiguous(), kept=4 * inputs[..., 0].numel())
 
 
-def flex_attention(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
+def flex_attention(query: Tensor, key: Tensor, value: Tensor, return_aux: Any = None, **_: Any) -> Any:
     """It keeps its output, and a float32 normaliser for each query. The backward pass makes one more of those."""
     normalisers = 4 * query[..., 0].numel()
-    return _run(key, value, query, kept=normalisers, scratch=(0, normalisers), keeps_output=True)
+    options: dict[str, Any] = {"kept": normalisers, "scratch": (0, normalisers), "keeps_output": True}
+    output = _run(key, value, query, width=value.shape[-1], **options)
+    if return_aux:
+        return output, SimpleNamespace(lse=query.new_empty(query.shape[:-1], dtype=torch.float32))
+    return output
 
 
 def delta_rule(inputs: Sequence[Tensor], first_states: Tensor | None, chunks: int) -> Tensor:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import tempfile
 import warnings
 from importlib import import_module
 from importlib.util import find_spec
@@ -16,7 +17,7 @@ import torch
 from tp.cluster.gpus import visible_gpus
 from tp.device import imports
 from tp.extend.family import ModelShape
-from tp.models.shapes import check_sampling
+from tp.models.shapes import check_sampling, read_config, trained_config
 from tp.plan.memory import cpu_cache_bytes, most_sequences
 from tp.plan.workload import GIB
 
@@ -31,6 +32,8 @@ _VISION_MODULES = [
     "transformers.models.qwen2_vl.video_processing_qwen2_vl",
     "transformers.models.qwen3_vl.video_processing_qwen3_vl",
 ]
+_config_folders: list[tempfile.TemporaryDirectory[str]] = []
+"""They are removed when the process ends."""
 
 
 def prepare_environment(kind: str) -> None:
@@ -59,13 +62,18 @@ def engine_options(
     """
     check_sampling(shape)
     prepare_environment(kind)
-    names = json.loads((folder / "config.json").read_bytes()).get("architectures") or []
+    config = trained_config(folder, shape._overrides)
+    names = config.get("architectures") or []
     names = [shape.language_model] if shape.language_model else names
     _preload(names)
     if shape.experts:
         import_module("tp.device.vllm_router")
-    overrides = {"head_dtype": "float32"} | ({"architectures": names} if names else {})
+    overrides = {"head_dtype": "float32", **shape.sampling_config} | ({"architectures": names} if names else {})
     options: dict[str, Any] = {"max_model_len": length, "tensor_parallel_size": ranks, "hf_overrides": overrides}
+    # Mistral's folders also hold the model in their own format, which vLLM would prefer.
+    options |= {"config_format": "hf", "tokenizer_mode": "hf", "load_format": "safetensors"}
+    if config != read_config(folder):
+        options["hf_config_path"] = _folder_with(config)
     if kind == "cuda":
         return options | _gpu_options(shape, ranks, share)
     if shape.is_recurrent:
@@ -78,6 +86,14 @@ def engine_options(
         # Without a size the CPU worker reserves most of the machine's memory.
         "kv_cache_memory_bytes": cpu_cache_bytes(shape, length),
     }
+
+
+def _folder_with(config: dict[str, Any]) -> str:
+    """vLLM reads the very config.json that an export would have. Its own overrides would meet a parsed one."""
+    folder = tempfile.TemporaryDirectory(prefix="tp-config-")
+    _config_folders.append(folder)
+    Path(folder.name, "config.json").write_text(json.dumps(config))
+    return folder.name
 
 
 def _gpu_options(shape: ModelShape, ranks: int, share: float) -> dict[str, Any]:
@@ -107,6 +123,9 @@ def _preload(architectures: list[str]) -> None:
 
         for name in set(architectures).intersection(ModelRegistry.models):
             ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    if "GptOssForCausalLM" in architectures:
+        # 0.32.0 asserts that the experts' width divides among all the job's ranks, and not just the engine's.
+        vars(import_module("vllm.model_executor.models.gpt_oss"))["dist"] = SimpleNamespace(is_initialized=bool)
 
 
 def _not_about_triton(record: logging.LogRecord) -> bool:

@@ -3,6 +3,9 @@
 The scheduler, prefix cache, models and weight loaders stay vLLM's own. vLLM imports this module for `Worker`.
 """
 
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,7 +14,18 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from tp.device.products import PackedWeights
-from tp.device.vllm_cpu_attention import cpu_attention_with_kv_cache, cpu_attn_reshape_and_cache, get_scheduler_metadata
+from tp.device.vllm_cpu_attention import (
+    cpu_attention_with_kv_cache,
+    cpu_attn_reshape_and_cache,
+    get_scheduler_metadata,
+    mla_decode_kvcache,
+)
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
 
 
 def compute_slot_mapping_kernel_impl(
@@ -56,14 +70,25 @@ def cpu_fused_moe(
     activation: str,
     _isa: str,
 ) -> None:
-    if activation != "silu" or unweighted or gate_up_bias is not None or down_bias is not None:
-        raise NotImplementedError("on a CPU, tp gives vLLM only SiLU experts with no bias")
+    if unweighted:
+        raise NotImplementedError("on a CPU, tp gives vLLM only experts whose outputs are weighted")
     total = torch.zeros_like(tokens)
     for expert in chosen.unique().tolist():
         rows, choice = (chosen == expert).nonzero(as_tuple=True)
-        gate, up = F.linear(tokens[rows], gate_up[expert]).chunk(2, -1)
-        total.index_add_(0, rows, F.linear(F.silu(gate) * up, down[expert]) * shares[rows, choice, None].to(up.dtype))
+        both = F.linear(tokens[rows], gate_up[expert], None if gate_up_bias is None else gate_up_bias[expert])
+        own = F.linear(_gated(both, activation), down[expert], None if down_bias is None else down_bias[expert])
+        total.index_add_(0, rows, own * shares[rows, choice, None].to(own.dtype))
     output.copy_(total)
+
+
+def _gated(both: Tensor, activation: str) -> Tensor:
+    if activation == "swigluoai":  # vLLM's own layer, with gpt-oss's constants
+        from vllm.model_executor.layers.activation import SwigluOAIAndMul
+
+        clamped: Tensor = SwigluOAIAndMul.forward_native(SimpleNamespace(alpha=1.702, limit=7.0), both)
+        return clamped
+    gate, up = both.chunk(2, -1)
+    return _ACTIVATIONS[activation](gate) * up
 
 
 def init_cpu_memory_env(*_: Any) -> None:
@@ -79,6 +104,7 @@ for _op in (
     compute_slot_mapping_kernel_impl,
     cpu_attn_reshape_and_cache,
     cpu_attention_with_kv_cache,
+    mla_decode_kvcache,
     fused_gumbel_argmax,
     greedy_argmax,
     prepack_moe_weight,
@@ -91,6 +117,7 @@ for _op in (
 
 # vLLM looks for the ops while it is imported.
 from vllm.model_executor.layers import utils as layer_utils  # noqa: E402
+from vllm.model_executor.layers.fused_moe.experts import cpu_moe  # noqa: E402
 from vllm.triton_utils.dispatcher import register_kernels  # noqa: E402
 from vllm.v1.attention.backend import MultipleOf  # noqa: E402
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend  # noqa: E402
@@ -106,6 +133,9 @@ class Worker(CPUWorker):
         layer_utils.cpu_unquantized_gemm = lambda _layer, *operands: self._products.linear(*operands)
         # Its own kernels need 32. Each sample of a group computes the prompt's last, partial block again.
         setattr(CPUAttentionBackend, "get_supported_kernel_block_sizes", staticmethod(lambda *_: [MultipleOf(8)]))  # noqa: B010
+        # For its own kernels it pads each expert, and a reload then fails on the other size.
+        for experts in (cpu_moe.CPUUnquantizedExperts, *cpu_moe.CPUUnquantizedExperts.__subclasses__()):
+            experts.output_alignment = experts.reduction_alignment = 1
         vllm_cpu_lora.keep_cpu_experts()
         super().load_model(*args, **kwargs)
         self._asleep: dict[str, list[tuple[Any, int]]] = {}

@@ -78,8 +78,8 @@ def cpu_attention_with_kv_cache(
     sinks: Tensor | None,
     *_: Any,
 ) -> None:
-    if alibi is not None or softcap or sinks is not None or not causal:
-        raise NotImplementedError("on a CPU, tp gives vLLM only causal attention, with no bias, cap or sink")
+    if alibi is not None or softcap or not causal:
+        raise NotImplementedError("on a CPU, tp gives vLLM only causal attention, with no bias or cap")
     heads = keys.shape[1]
     dim = keys.shape[3]
     if window not in batches:
@@ -90,8 +90,22 @@ def cpu_attention_with_kv_cache(
         key, value = (_pages(cache).index_select(0, pages).view(count, heads, -1, dim) for cache in (keys, values))
         # The heads that share a key stand as more queries of one head, so the keys are read once.
         asked = query.index_select(0, batch.tokens).view(count, -1, heads, query.shape[1] // heads, dim).transpose(1, 2)
-        found = F.scaled_dot_product_attention(asked.flatten(2, 3), key, value, batch.mask, scale=scale)
+        mask = batch.mask
+        if sinks is not None:  # one more key and value of zeros, whose score comes from the mask
+            key, value = (F.pad(part, (0, 0, 0, 1)) for part in (key, value))
+            scores = sinks.view(heads, 1, -1).expand(asked.shape[:4]).reshape(count, heads, -1, 1)
+            mask = torch.cat([mask.expand(-1, heads, -1, -1), scores.to(mask.dtype)], -1)
+        found = F.scaled_dot_product_attention(asked.flatten(2, 3), key, value, mask, scale=scale)
         output.index_copy_(0, batch.tokens, found.reshape(asked.shape).transpose(1, 2).reshape(-1, *output.shape[1:]))
+
+
+def mla_decode_kvcache(
+    output: Tensor, query: Tensor, cache: Tensor, scale: float, block_table: Tensor, lengths: Tensor
+) -> None:
+    """Latent attention for one token of each request. The cache is [blocks, block_size, dim], values first."""
+    for request, length in enumerate(lengths.tolist()):
+        latent = cache[block_table[request, : -(-length // cache.shape[1])]].flatten(0, 1)[:length]
+        output[request] = (query[request] @ latent.T * scale).softmax(-1) @ latent[:, : output.shape[-1]]
 
 
 def _plan(

@@ -11,5 +11,8 @@ from tp.device.kernels import float32_linear
 
 @GateLinear.register_oot
 class Float32Router(GateLinear):
-    def forward(self, tokens: Tensor) -> tuple[Tensor, None]:
-        return float32_linear(tokens, self.weight), None
+    def forward(self, tokens: Tensor) -> Tensor | tuple[Tensor, None]:
+        logits = float32_linear(tokens, self.weight)
+        if self.bias is not None:
+            logits = logits + self.bias
+        return (logits, None) if self.return_bias else logits

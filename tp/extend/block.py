@@ -14,6 +14,7 @@ class StepSettings:
 
     tp: int
     ep: int
+    cp: int = 1
     token_sharers: int
     """The TP ranks that divide the tokens between layers: ``tp`` under sequence parallelism, and otherwise 1."""
     width: int
@@ -23,6 +24,7 @@ class StepSettings:
     """Whether only a LoRA adapter is trained."""
     dropout: bool
     """Whether that adapter drops some of its inputs."""
+    adapts_experts: bool = False
 
     def dropout_bytes(self, inputs: float) -> float:
         """For so many inputs of adapted linear layers: a mask, and a thinned copy."""
@@ -31,10 +33,13 @@ class StepSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Block(ABC):
-    """A subclass is a frozen dataclass too. Bytes and numbers are for one token, on one rank."""
+    """A subclass is a frozen dataclass too. Bytes and numbers are for one token, on one rank.
+
+    Under context parallelism a rank has only its own stretch of the tokens, and those are the ones that count.
+    """
 
     name: str
-    """Its module's name in a layer of transformers, such as ``self_attn``."""
+    """Its module's name in a layer of transformers, such as ``self_attn``. Empty is the layer itself."""
     hidden: int
 
     module: ClassVar[str]
@@ -65,6 +70,10 @@ class Block(ABC):
     def allows_tp(self, size: int) -> bool:
         return True
 
+    def allows_cp(self, tp: int, cp: int) -> bool:
+        """Whether it can work on a row that is cut into ``cp`` stretches. It is asked only where those are several."""
+        return False
+
     @property
     def branch_tokens(self) -> int | None:
         """What it keeps for a sample that branches off a shared prompt, in tokens. None where no sample can."""
@@ -90,7 +99,7 @@ class Block(ABC):
 
     def tensor(self, name: str, *shape: int) -> HFTensor:
         """One of its tensors, by the name that it has inside this block in transformers."""
-        return HFTensor(f"{self.name}.{name}", shape)
+        return HFTensor(f"{self.name}.{name}" if self.name else name, shape)
 
 
 def require_size(name: str, value: object) -> None:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from math import gcd
+from typing import Any, Literal
 
 from tp.errors import InputError
 from tp.extend.block import Block, StepSettings, require_size
 from tp.extend.weights import Weight
 
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+Activation = Literal["silu", "gelu_tanh"]
 DELTA_CHUNK = 64
 """Tokens that the delta rule takes at a time."""
 
@@ -34,6 +36,9 @@ class Norm(Block):
         if step.gpu or self.zero_centred:
             return numbers * step.width
         return numbers * (4 if step.frozen else 8)
+
+    def allows_cp(self, tp: int, cp: int) -> bool:
+        return not self.is_recurrent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,10 +73,19 @@ class Attention(Block):
     qkv_bias: bool = False
     qk_norm: Norm | None = None
     """A norm over each head, of which queries and keys have one each: ``q_norm`` and ``k_norm``."""
+    qk_norm_spans_heads: bool = False
+    """Whether each of those two norms is over all of a token's heads together."""
     gated: bool = False
     """Each head's query is followed by a gate for that head's output."""
+    output_bias: bool = False
+    sinks: bool = False
+    """Whether each head has a learned score that takes part in its softmax, and has no value."""
+    value_norm_eps: float | None = None
+    """Where it is set, each head's values go through an RMSNorm with no weight."""
+    values_from_keys: bool = False
+    """Whether the keys' projection gives the values too."""
 
-    module = "tp.trainer.layers:AttentionModule"
+    module = "tp.trainer.attention:AttentionModule"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,33 +96,52 @@ class Attention(Block):
     def query_width(self) -> int:
         return self.heads * self.head_dim
 
+    @property
+    def output_width(self) -> int:
+        return self.query_width
+
     def weights(self) -> Iterator[Weight]:
         key_width = self.kv_heads * self.head_dim
-        rows = {"q": self.query_width * (1 + self.gated), "k": key_width, "v": key_width}
+        rows = {"q": self.query_width * (1 + self.gated), "k": key_width}
+        if not self.values_from_keys:
+            rows["v"] = key_width
         matrices = tuple(self.tensor(f"{part}_proj.weight", count, self.hidden) for part, count in rows.items())
         yield Weight("linear_qkv.weight", matrices, "qkv", kv_heads=self.kv_heads)
         if self.qkv_bias:
             biases = tuple(self.tensor(f"{part}_proj.bias", count) for part, count in rows.items())
             yield Weight("linear_qkv.bias", biases, "qkv", kv_heads=self.kv_heads)
         if self.qk_norm:
-            for name in ("q_norm.weight", "k_norm.weight"):
-                yield Weight(name, (self.tensor(name, self.head_dim),))
+            for name, width in (("q_norm.weight", self.query_width), ("k_norm.weight", key_width)):
+                yield Weight(name, (self.tensor(name, width if self.qk_norm_spans_heads else self.head_dim),))
         yield Weight("linear_proj.weight", (self.tensor("o_proj.weight", self.hidden, self.query_width),), "columns")
+        if self.output_bias:
+            yield Weight("output_bias", (self.tensor("o_proj.bias", self.hidden),))
+        if self.sinks:
+            yield Weight("sinks", (self.tensor("sinks", self.heads),), "rows")
 
     def kept_bytes(self, step: StepSettings) -> float:
         query = self.query_width / step.tp
         key = max(1, self.kv_heads / step.tp) * self.head_dim
         # The values are a view, which keeps the whole projection. Ranks that share a head have gathered all of it.
-        projected_heads = self.heads * (1 + self.gated) + 2 * self.kv_heads
+        projected_heads = self.heads * (1 + self.gated) + (2 - self.values_from_keys) * self.kv_heads
         projected = projected_heads * self.head_dim / (step.tp if step.tp <= self.kv_heads else 1)
-        outputs = query * (1 + (not step.gpu) + 2 * self.gated)
+        outputs = query * (1 + (not step.gpu or self.sinks or step.cp > 1) + 2 * self.gated)
         normalised = self.qk_norm.bytes_for(query + key, step) if self.qk_norm else 0
+        if self.value_norm_eps is not None:
+            normalised += 2 * key * step.width
+        if self.value_norm_eps is not None or step.cp > 1:  # the values are then a copy
+            projected = 0
+        if step.cp > 1:  # keys and values, each head of which goes to every rank that has one of its queries
+            key *= 2 * step.cp // gcd(max(1, self.kv_heads // step.tp), step.cp)
         dropped = step.dropout_bytes(self.hidden / step.token_sharers + query)
         return (projected + query + key + outputs) * step.width + normalised + dropped
 
     def allows_tp(self, size: int) -> bool:
         ranks_share_a_head = size % self.kv_heads == 0 and self.head_dim % size == 0
         return self.heads % size == 0 and (self.kv_heads % size == 0 or ranks_share_a_head)
+
+    def allows_cp(self, tp: int, cp: int) -> bool:
+        return self.heads % (tp * cp) == 0 and not self.is_recurrent
 
     def cache_per_token(self, tp: int) -> float:
         return 2 * max(1, self.kv_heads / tp) * self.head_dim
@@ -157,6 +190,8 @@ class LinearAttention(Block):
         repeated_keys = self.value_heads * self.key_dim / step.tp
         mixed = 2 * self.key_heads * self.key_dim / step.tp + values
         projected = (mixed + values) * step.width
+        if step.cp > 1:  # the convolution keeps the copy that has travelled
+            projected += mixed * step.width
         chunks = DELTA_CHUNK * self.value_heads / step.tp
         if step.gpu:
             rule = (values + 2 * repeated_keys + chunks) * step.width
@@ -177,15 +212,19 @@ class LinearAttention(Block):
     def allows_tp(self, size: int) -> bool:
         return self.key_heads % size == 0 and self.value_heads % size == 0
 
+    def allows_cp(self, tp: int, cp: int) -> bool:
+        return self.module == LinearAttention.module and self.allows_tp(tp * cp)
+
     def state_per_sequence(self, tp: int) -> float:
         return self.value_heads * self.key_dim * self.value_dim / tp
 
 
 @dataclass(frozen=True, kw_only=True)
 class MLP(Block):
-    """SwiGLU."""
+    """A gated linear unit: SwiGLU, unless it has another ``activation``."""
 
     ffn: int
+    activation: Activation = "silu"
 
     module = "tp.trainer.layers:MLPModule"
 
@@ -206,53 +245,9 @@ class MLP(Block):
     def allows_tp(self, size: int) -> bool:
         return self.ffn % size == 0
 
+    def allows_cp(self, tp: int, cp: int) -> bool:
+        return not self.is_recurrent
+
     @property
     def inner_width(self) -> int:
         return 3 * self.ffn
-
-
-@dataclass(frozen=True, kw_only=True)
-class Experts(Block):
-    """SwiGLU experts, of which each token uses `active` out of `count`."""
-
-    count: int
-    active: int
-    ffn: int
-    renormalize: bool
-
-    module = "tp.trainer.experts:MixtureOfExperts"
-
-    def weights(self) -> Iterator[Weight]:
-        numbers = range(self.count)
-        inner = [f"experts.{number}.{part}_proj.weight" for number in numbers for part in ("gate", "up")]
-        outer = [f"experts.{number}.down_proj.weight" for number in numbers]
-        yield Weight("router.weight", (self.tensor("gate.weight", self.count, self.hidden),))
-        yield Weight("experts.fc1", tuple(self.tensor(name, self.ffn, self.hidden) for name in inner), "experts")
-        yield Weight("experts.fc2", tuple(self.tensor(name, self.hidden, self.ffn) for name in outer), "experts")
-
-    def kept_bytes(self, step: StepSettings) -> float:
-        """The router's choices and orders, and for each copy of a token its input, gate, up and their product."""
-        logits = 0 if self.renormalize else 4 * self.count
-        routing = (logits + 32 * self.active) / step.token_sharers
-        return routing + self._copies(step) * ((self.hidden + 3 * self.ffn) * step.width + 20)
-
-    def backward_bytes(self, step: StepSettings) -> float:
-        """Copies that travel have their gradient twice. By then their gate, up and product are gone."""
-        travelling = 2 * self.hidden - self.ffn if step.ep > 1 else 0
-        return self._copies(step) * max(self.hidden + 2 * self.ffn, travelling) * step.width
-
-    def crowding(self, ep: int) -> float:
-        """An allowance for the busiest rank's tokens over the mean, which grows as each rank has fewer experts."""
-        return float(1 + 0.5 * ((ep - 1) / self.count) ** 0.5)
-
-    @property
-    def active_parameters(self) -> float:
-        return self.hidden * (self.count + 3 * self.active * self.ffn)
-
-    @property
-    def inner_width(self) -> int:
-        return self.active * (3 * self.ffn + self.hidden)
-
-    def _copies(self, step: StepSettings) -> float:
-        """How many copies the busiest rank's experts take, for each token of the micro-batch."""
-        return self.active * self.crowding(step.ep) / step.token_sharers

@@ -7,7 +7,8 @@ from math import gcd
 from typing import Any, ClassVar, Literal, TypeVar
 
 from tp.extend.block import Block, require_size
-from tp.extend.blocks import Attention, Experts, Norm
+from tp.extend.blocks import Attention, Norm
+from tp.extend.experts import Experts
 from tp.extend.weights import Weight
 
 _B = TypeVar("_B", bound=Block)
@@ -17,14 +18,16 @@ _LARGEST_TP = 128
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """Two residual branches, under Megatron's names. Each is a norm, a block, and in some families another norm."""
+    """Two residual branches, under Megatron's names. Each is a block, with a norm before it, after it, or both."""
 
-    input_layernorm: Block
+    input_layernorm: Block | None = None
     self_attention: Block
     post_self_attn_layernorm: Block | None = None
-    pre_mlp_layernorm: Block
+    pre_mlp_layernorm: Block | None = None
     mlp: Block
     post_mlp_layernorm: Block | None = None
+    output: Block | None = None
+    """It takes the sum that the second branch leaves, and gives the layer's result."""
 
     BRANCHES: ClassVar = (
         ("input_layernorm", "self_attention", "post_self_attn_layernorm"),
@@ -53,6 +56,8 @@ class ModelShape:
     """Whether the head is the embedding's own weight."""
     max_positions: int
     embedding_scale: float = 1.0
+    logit_cap: float | None = None
+    """The logits become cap · tanh(logits / cap)."""
     head: Head = "vocabulary"
     prefix: str = "model."
     """What the names of the decoder's tensors start with."""
@@ -60,6 +65,8 @@ class ModelShape:
     """vLLM's architecture for the decoder alone, where the model has other parts too."""
     sampling_fault: str | None = None
     """Why vLLM would compute another model than the trainer does. A job that samples is then refused."""
+    sampling_config: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """Keys of config.json that vLLM needs, and that transformers neither reads nor always saves."""
     vision: str | None = None
     """For a model with a vision tower, its ``data.energon.model_family``."""
     other_prefixes: tuple[str, ...] = ()
@@ -68,6 +75,8 @@ class ModelShape:
     """Patterns, as for a shell, of tensors that its files may hold and that change nothing in the decoder."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
     """What its config.json asks for that the user may not expect, or that is not followed and does little harm."""
+    _overrides: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """What ``hf_config_overrides`` has changed in its config.json. tp sets it, and no family does."""
 
     def __post_init__(self) -> None:
         for name, size in (("layers", self.layers), ("hidden", self.hidden), ("vocab", self.vocab)):
@@ -143,6 +152,9 @@ class ModelShape:
     def tensor_parallel_sizes(self) -> list[int]:
         sizes = range(1, _LARGEST_TP + 1)
         return [size for size in sizes if all(block.allows_tp(size) for block in self.block_counts)]
+
+    def allows_cp(self, tp: int, cp: int) -> bool:
+        return cp == 1 or all(block.allows_cp(tp, cp) for block in self.block_counts)
 
     def with_head(self, head: Head) -> "ModelShape":
         return self if head == self.head else replace(self, head=head, tied=False)

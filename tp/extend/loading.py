@@ -30,6 +30,7 @@ def load(path: str) -> Any:
     sys.modules[package.__name__] = package
     sys.path.append(str(file.parent))
     sys.path += [str(folder.parent) for folder in file.parents[:2] if folder.name == "common"]  # from common import x
+    sys.path += [str(folder.parent) for folder in file.parents[1:2] if folder.name == "experiments"]  # there too
     sys.dont_write_bytecode = True
     return getattr(import_module(f"{package.__name__}.{file.stem}"), name)
 

@@ -96,10 +96,9 @@ def suggest_component(name: str, registered: list[str], folder: str, context: Co
 
 
 def _file_in_lab(path: str, folder: str, context: Context) -> Path:
-    file = context.locate(path)
-    if not file.is_file():
-        file = context.lab / folder / path
-    if not file.is_file():
+    places = (context.locate(path), context.folder / folder / path, context.lab / folder / path)
+    file = next((place for place in places if place.is_file()), None)
+    if file is None:
         others = [f"{folder}/{other.name}" for other in (context.lab / folder).glob("*.py")]
         raise InputError(f"there is no file {path}; {suggest(path, others) if others else f'put it in {folder}/'}")
     if "." in file.stem:

@@ -215,10 +215,27 @@ def pin(folder: Path) -> None:
         return
     _pinned.append(folder)
     sys.path.insert(0, str(folder))
+    _unload(folder)
+
+
+def _unload(folder: Path) -> None:
     packages = {path.name.partition(".")[0] for path in folder.iterdir()}
     for module in [module for module in sys.modules if module.partition(".")[0] in packages]:
         del sys.modules[module]
     forget()
+
+
+@contextmanager
+def pins_undone() -> Iterator[None]:
+    """After it, the installed distributions count again in place of those that `pin` brought in within it."""
+    before = len(_pinned)
+    try:
+        yield
+    finally:
+        while len(_pinned) > before:
+            folder = _pinned.pop()
+            sys.path.remove(str(folder))
+            _unload(folder)
 
 
 def forget() -> None:

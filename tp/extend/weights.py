@@ -35,8 +35,14 @@ class Weight:
     layer: int | None = None
     kv_heads: int = 1
     """For the split ``qkv``."""
+    is_buffer: bool = False
+    """Whether it is never trained. Its module holds it as a float32 parameter that requires no gradient."""
+    transposed: bool = False
+    """For a stack of experts: whether each one's matrix has a row for each input, and not for each output."""
 
     @property
     def size(self) -> int:
         """Its parameters. A source with no name is padding."""
+        if self.is_buffer:
+            return 0
         return sum(prod(source.shape) for source in self.sources if source.name)

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from tp.data.tokens import ChatTokenizer
 from tp.device import vllm_seeds
+from tp.errors import JobError
 from tp.inference.config import GenerationConfig
 from tp.inference.engine import Engine, WeightSource
-from tp.inference.request import Request, Response, floats, integers
+from tp.inference.request import Request, Response, Routes, floats, integers
 
 NOTHING_YET = Response(integers(), floats(), "", truncated=False, paused=True)
 
@@ -84,7 +87,8 @@ class ContinuousBatch:
         """vLLM gives the tokens of a running request only as a stream, which costs Python time at every step."""
         submission, name = self._running[key]
         state = self._core.output_processor.request_states[name]
-        return self._joined(submission.begun, state.detokenizer.output_token_ids, state.logprobs_processor.logprobs)
+        ids = state.detokenizer.output_token_ids
+        return self._joined(submission, ids, state.logprobs_processor.logprobs, state.routed_experts_chunks)
 
     def length(self, key: int) -> int:
         """Of the response so far."""
@@ -119,10 +123,12 @@ class ContinuousBatch:
             logprobs=0,
             flat_logprobs=True,
             output_kind=RequestOutputKind.FINAL_ONLY,
+            routed_experts_prompt_start=self._first_route(submission),
             **self._seeds.options(request.seed, begun),
         )
 
-    def _joined(self, begun: Response, ids: Sequence[int], logprobs: Any) -> Response:
+    def _joined(self, submission: Submission, ids: Sequence[int], logprobs: Any, routes: list[Any]) -> Response:
+        begun = submission.begun
         return Response(
             integers(begun.ids) + integers(ids),
             floats(begun.logprobs) + floats(logprobs.logprobs[: len(ids)]),
@@ -130,10 +136,34 @@ class ContinuousBatch:
             truncated=False,
             versions=integers(begun.versions) + integers([self._version]) * len(ids),
             paused=True,
+            routes=self._routes(submission, len(ids), routes),
         )
 
+    def _routes(self, submission: Submission, sampled: int, parts: list[Any]) -> Routes | None:
+        begun = submission.begun
+        if not self.engine.returns_routes or submission.validation:
+            return None
+        if not sampled:
+            return begun.routes
+        found = sum(len(part) for part in parts if part is not None)
+        first = self._first_route(submission)
+        wanted = len(submission.request.ids) + len(begun.ids) + sampled - 1 - first
+        if found != wanted:
+            raise JobError(f"vLLM gave the routes of {found} tokens for {wanted}; turn policy.router_replay off")
+        if first and begun.routes is not None:
+            parts = [begun.routes, *parts]
+        return np.concatenate(parts).astype(np.int16)
+
+    def _first_route(self, submission: Submission) -> int:
+        """The first token whose routes are wanted. Under new weights that is all, since the new tokens rest on them."""
+        request, begun = submission.request, submission.begun
+        if submission.validation or (begun.ids and begun.versions[-1] == self._version):
+            return len(request.ids) + len(begun.ids) - 1
+        count, version = request.known_routes
+        return min(count, len(request.ids) - 1) if version == self._version and not begun.ids else 0
+
     def _whole(self, submission: Submission, output: Any) -> Response:
-        response = self._joined(submission.begun, output.token_ids, output.logprobs)
+        response = self._joined(submission, output.token_ids, output.logprobs, [output.routed_experts])
         text = self._tokenizer.decode(response.ids)
         stop = output.stop_reason if isinstance(output.stop_reason, str) else None
         stops = self._stops(submission.request)
@@ -153,8 +183,13 @@ class ContinuousBatch:
             return _first_stop(self._tokenizer.decode(response.ids[:length]), stops) is not None
 
         end = bisect_left(range(len(response.ids)), True, key=has_stopped)
+        routes = response.routes
         return replace(
-            response, ids=response.ids[:end], logprobs=response.logprobs[:end], versions=response.versions[:end]
+            response,
+            ids=response.ids[:end],
+            logprobs=response.logprobs[:end],
+            versions=response.versions[:end],
+            routes=None if routes is None else routes[: max(0, len(routes) - len(response.ids) + end)],
         )
 
     def _stops(self, request: Request) -> list[str]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tp.config.vllm_kwargs import merged
 from tp.device import vllm as platform
-from tp.device import world
+from tp.device import vllm_routes, world
 from tp.device.colocation import Colocation
 from tp.errors import JobError
 from tp.extend.family import ModelShape
@@ -49,6 +49,8 @@ class EngineSetup:
     adapter: Adapter | None = None
     adapters_are_files: bool = False
     """Whether every request names a folder or the base, so that the policy has no adapter to give."""
+    returns_routes: bool = False
+    """Whether each response comes with the experts that its tokens took."""
 
 
 class Engine:
@@ -56,6 +58,7 @@ class Engine:
 
     def __init__(self, setup: EngineSetup, colocation: Colocation) -> None:
         self._setup = setup
+        self.returns_routes = setup.returns_routes
         self._colocation = colocation
         settings = resolve_auto(setup.generation.vllm_cfg)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -66,10 +69,13 @@ class Engine:
         options.setdefault("enforce_eager", settings.enforce_eager)
         for name, value in settings.engine_options().items():
             options[name] = min(value, options.get(name, value)) if name == "max_num_seqs" else value
+        options["load_format"] = "dummy"  # all weights come from the trainer, so a resumed run has no stale ones
+        if setup.returns_routes:
+            options |= vllm_routes.engine_options(setup.device.type)
         if setup.adapter:
             rank = max(setup.adapter.rank, options.get("max_lora_rank", 0))
             options |= {"enable_lora": True, "max_lora_rank": min(n for n in _LORA_RANKS if n >= rank)}
-            if setup.shape.experts:  # vLLM would also wrap the experts and the router, which no adapter of tp's has
+            if setup.shape.experts:  # vLLM would also wrap the experts and the router
                 options["lora_target_modules"] = list(adaptable(setup.shape))
         from vllm import LLM
 
@@ -79,7 +85,6 @@ class Engine:
             tokenizer=str(setup.tokenizer or setup.model),
             skip_tokenizer_init=setup.tokenizer is None,
             dtype=setup.dtype,
-            load_format="dummy",  # all weights come from the trainer, so a resumed run cannot sample from stale ones
             distributed_executor_backend="external_launcher",
             enable_sleep_mode=setup.device.type == "cuda",
             generation_config="vllm",  # the model's own would add its top_k and penalties
@@ -89,6 +94,8 @@ class Engine:
         )
         self._llm.apply_model(self._temper)
         self.core = self._llm.llm_engine
+        if setup.returns_routes:
+            vllm_routes.start(setup.device.type, self.core)
         self._loras: dict[Weights, Any] = {"policy": None, "base": None}
         self._lora_ids = count(1)
         self._version: int | None = None

@@ -4,7 +4,13 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tp.inference.engine import Weights
+
+Routes = NDArray[np.int16]
+"""[tokens, layers, active]: the experts that each token took."""
 
 
 def integers(values: Iterable[int] = ()) -> "array[int]":
@@ -30,6 +36,8 @@ class Request:
     """It replaces the config's."""
     stop: tuple[str, ...] = ()
     """Stop strings besides the config's."""
+    known_routes: tuple[int, int] = (0, 0)
+    """Under router replay, how many of the first ids the caller has the routes of, and from which weights' version."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,8 @@ class Response:
     """It has not ended, and has no text yet."""
     rank: int | None = None
     """The first rank of the engine in which it ended, where that was in this attempt."""
+    routes: Routes | None = field(default=None, compare=False)
+    """Under router replay, those of the request's ids and its own, up to the last but one. The first may be missing."""
 
 
 Progress = dict[int, Response]

@@ -1,9 +1,10 @@
 """The models against their own files, and the settings against the policy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tp.config.node import printable
 from tp.config.schema import Context, Finding, NotKnownYet
@@ -35,6 +36,7 @@ class NamedModel:
     is_trained: bool
     key: str
     """That of the config which names it, where there is one."""
+    overrides: Mapping[str, Any]
 
 
 def models_of(resolved: Resolved) -> dict[str, NamedModel]:
@@ -42,12 +44,14 @@ def models_of(resolved: Resolved) -> dict[str, NamedModel]:
     models: dict[str, NamedModel] = {}
     if method := as_method(resolved.config):
         with suppress(NotKnownYet):
-            models["policy"] = NamedModel(method.policy.model_name, "vocabulary", True, MODEL_KEY)
+            policy = method.policy
+            models["policy"] = NamedModel(policy.model_name, "vocabulary", True, MODEL_KEY, policy.hf_config_overrides)
             requirements = method.requirements()
             models["policy"] = replace(models["policy"], head=requirements.head)
             for role, model in requirements.models.items():
                 key = _key_of(model.name, resolved)
-                models[role] = NamedModel(model.name, model.head, model.learning_rate is not None, key)
+                is_trained = model.learning_rate is not None
+                models[role] = NamedModel(model.name, model.head, is_trained, key, policy.overrides_for(model.name))
     return models
 
 
@@ -74,17 +78,19 @@ def unchecked_models(resolved: Resolved) -> list[str]:
 
 def config_findings(resolved: Resolved) -> Iterator[Finding]:
     """These take only each model's config.json, and the tokenizers that are at hand."""
-    for name, key in dict.fromkeys((model.name, model.key) for model in models_of(resolved).values()):
+    if _has_wrong_overrides(resolved):  # the policy's own check has said so, and nothing here would be meaningful
+        return
+    for (name, key), model in {(model.name, model.key): model for model in models_of(resolved).values()}.items():
         try:
             folder = hub.cached_folder(name, resolved.context)
-            faults = list(config_faults(folder)) if folder else []
+            faults = list(config_faults(folder, model.overrides)) if folder else []
         except InputError as error:
             yield Finding(key, str(error))
             return
         yield from (Finding(key, finding.message, finding.warning) for finding in faults)
     if method := as_method(resolved.config):
         with suppress(NotKnownYet):
-            if shape := known_shape(method.policy.model_name, resolved.context):
+            if shape := method.policy.known_shape(resolved.context):
                 yield from _against_shape(method.policy, shape, resolved)
         with suppress(NotKnownYet):
             yield from _vocabulary_findings(method, resolved)
@@ -92,6 +98,13 @@ def config_findings(resolved: Resolved) -> Iterator[Finding]:
         with suppress(NotKnownYet):
             if isinstance(section, RewardConfig) and section.is_model and not isinstance(resolved.config, RLConfig):
                 yield Finding(f"{key}.name", f"{ONLY_IN_TRAINING}; choose another reward")
+
+
+def _has_wrong_overrides(resolved: Resolved) -> bool:
+    method = as_method(resolved.config)
+    with suppress(NotKnownYet, InputError):
+        return bool(method and method.policy.override_findings(resolved.context))
+    return False
 
 
 def _vocabulary_findings(method: MethodConfig, resolved: Resolved) -> Iterator[Finding]:
@@ -110,7 +123,7 @@ def _against_shape(policy: PolicyConfig, shape: ModelShape, resolved: Resolved) 
         is_certain = bool(hub.cached_folder(name, resolved.context)) or is_shipped_exactly(name)
         # vLLM would refuse to start. The trainer goes on, and its rows may all be shorter.
         refused = samples and is_certain and "VLLM_ALLOW_LONG_MAX_MODEL_LEN" not in resolved.env
-        fix = "lower it, or set YaRN's rope parameters and max_position_embeddings in a copy of config.json"
+        fix = "lower it, or set YaRN's rope_parameters and max_position_embeddings in policy.hf_config_overrides"
         message = f"is {length}, and {name} has {longest} positions; {fix}"
         yield Finding("policy.max_total_sequence_length", message, warning=not refused)
     if isinstance(policy, SampledPolicyConfig):
@@ -126,7 +139,7 @@ def weight_findings(model: NamedModel, context: Context) -> list[Finding] | None
     if folder is None or not (_has_weights(folder) if hub.local_folder(name, context) else _is_downloaded(folder)):
         return None
     try:
-        require_weights(folder, read_shape(folder).with_head(model.head))
+        require_weights(folder, read_shape(folder, model.overrides).with_head(model.head))
     except InputError as error:
         return [Finding(model.key, str(error))]
     if model.head == "scalar" and not model.is_trained and SCALAR_HEAD not in tensor_names(folder):

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -48,6 +49,8 @@ class TokenReport:
     """In RL, the length of each row's own reply."""
     thinking: Literal["on", "off"] | None = None
     """None where the template does not say."""
+    common_prefix: int = 0
+    """The tokens with which all rows begin, such as a system prompt."""
 
 
 def encoded(tokenizer: ChatTokenizer, row: Example, need: str | None, last_only: bool) -> Sequence[Tokens]:
@@ -79,7 +82,10 @@ def try_tokens(trial: TokenTrial) -> TokenReport:
     except InputError as error:
         return TokenReport([*findings, Finding("data", str(error))])
     replies = [len(tokenizer.encode(own_reply(row) or "")) for row in trial.train if trial.need == "prompts"]
-    return TokenReport(findings, train, validation, replies, thinking)
+    starts = [encoded(tokenizer, row, trial.need, trial.last_only)[0].ids for row in trial.train[:20]]
+    columns = zip(*starts, strict=False) if len(starts) > 1 else ()
+    common_prefix = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
+    return TokenReport(findings, train, validation, replies, thinking, common_prefix)
 
 
 def _against_the_model(tokenizer: ChatTokenizer, trial: TokenTrial) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from tp.config.schema import NotKnownYet
+from tp.data.config import DataConfig
 from tp.inspection.model import models_of
 from tp.lab.resolve import Resolved
 from tp.loop.models import require_one_vocabulary
@@ -20,6 +21,12 @@ def fetch_model_configs(resolved: Resolved, *, exact: bool = True) -> bool:
     for name in absent:
         hub.fetch_config(name, resolved.context)
     return bool(absent)
+
+
+def fetch_data(resolved: Resolved) -> None:
+    for section in resolved.sections.values():
+        if isinstance(section, DataConfig):
+            section.fetch(resolved.context)
 
 
 def fetch_all_but_weights(variants: Sequence[Resolved]) -> None:

@@ -1,5 +1,6 @@
 """Whether an experiment fits a profile: its plan, and the refusals and warnings that follow from that."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from tp.plan.search import Plan, fewest_devices, plan
 from tp.plan.summary import checkpoint_bytes, in_words, kept
 from tp.plan.workload import GIB, Hardware, Workload
 
+_ASSUMED_SAVES = 10
+"""Of a run that keeps every checkpoint."""
 _plans: dict[str, Plan | None] = {}  # the variants of a sweep mostly share theirs
 
 
@@ -61,16 +64,26 @@ class Fit:
         return [printable(f"--profile {self.profile.spec}: warning: {line}") for line in lines]
 
     def disk_bytes(self) -> int:
-        """Of the checkpoints that exist at one time: the best, the latest, and the one being written."""
+        """The most that its checkpoints may take, where the data's length is not known."""
         if self.plan is None or (method := as_method(self.resolved.config)) is None:
             return 0
         with suppress(NotKnownYet):
-            saving = method.checkpointing
-            if saving.enabled:
-                saves = -(-method.requirements().loop.max_num_steps // saving.save_period)
-                most = 10 if saving.keep_top_k is None else saving.keep_top_k + 2
-                return checkpoint_bytes(self.plan) * min(saves, most)
+            steps = method.requirements().loop.max_num_steps
+            if method.checkpointing.keep_top_k is None:
+                steps = min(steps, _ASSUMED_SAVES * method.checkpointing.save_period)
+            return self.kept_bytes(steps)
         return 0
+
+    def kept_bytes(self, steps: float, besides_best: int = 2) -> int:
+        """Of the checkpoints that exist at one time: the best, and besides them the latest and one being written."""
+        method = as_method(self.resolved.config)
+        if self.plan is None or method is None or not method.checkpointing.enabled:
+            return 0
+        saving = method.checkpointing
+        kept = math.ceil(steps / saving.save_period)
+        if saving.keep_top_k is not None:
+            kept = min(kept, max(1, saving.keep_top_k + besides_best))
+        return kept * checkpoint_bytes(self.plan)
 
     def _shortfall(self, found: Plan) -> str:
         hardware = found.memory_model.hardware
@@ -98,7 +111,11 @@ class Fit:
             fixes.append(f"it fits here with {loosened} at auto")
         elif not count and work.pins and (count := fewest_devices(_unpinned(work), hardware, node)):
             fixes.append(f"with {_keys(work.pins)} at auto it fits {name}:{count}{each}")
-        return ", or ".join(fixes) or "no number of GPUs is enough; lower policy.max_total_sequence_length"
+        if fixes:
+            return ", or ".join(fixes)
+        if work.new_tokens and fewest_devices(replace(work, new_tokens=None), replace(hardware, samplers=0), node):
+            return "it can be trained, but not sampled: an engine of vLLM stays within one node; take a smaller model"
+        return "no number of GPUs is enough; lower policy.max_total_sequence_length"
 
     def _waste(self, found: Plan) -> Iterator[str]:
         work = found.memory_model.work
@@ -125,7 +142,7 @@ def fit(resolved: Resolved, profile: Profile) -> Fit:
         requirements = method.requirements()
         shapes = {}
         for role, name in requirements.model_names(method.policy).items():
-            shape = known_shape(name, resolved.context)
+            shape = known_shape(name, resolved.context, method.policy.overrides_for(name))
             if shape is None:
                 return unplanned(f"the model {name} is not on this machine")
             shapes[role] = shape

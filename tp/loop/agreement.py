@@ -194,9 +194,9 @@ def _gaps(batch: Batch, gaps: Tensor) -> Iterator[Gap]:
 
 
 def _as_sampled(batch: Batch) -> list[Sample]:
-    """The batch's samples, with its log-probs in place of the sampler's."""
+    """The batch's samples, with its log-probs in place of the sampler's. Learning also changes routes, so they go."""
     parts = batch.logprobs.split([sample.targets for sample in batch._samples])
     return [
-        replace(sample, extras={"sampled": part.tolist()}, candidates=None)
+        replace(sample, extras={"sampled": part.tolist()}, candidates=None, routes=None)
         for sample, part in zip(batch._samples, parts, strict=True)
     ]

@@ -10,7 +10,7 @@ from tp.config.schema import Context, Finding, Section, setting
 from tp.errors import InputError
 from tp.extend.family import ModelShape
 from tp.inference.config import GenerationConfig
-from tp.models.shapes import check_sampling, known_shape
+from tp.models.shapes import check_sampling
 from tp.plan.choice import resolve_auto
 from tp.plan.workload import Workload
 from tp.trainer.config import PolicyConfig
@@ -83,6 +83,9 @@ class SampledPolicyConfig(PolicyConfig):
 
     generation: GenerationConfig = GenerationConfig()
 
+    def _replays_routes(self) -> bool:
+        return False
+
     def workload(self, shape: ModelShape) -> Workload:
         longest = min(self.generation.max_new_tokens or self.max_total_sequence_length, self.max_total_sequence_length)
         return replace(super().workload(shape), new_tokens=longest)
@@ -101,7 +104,7 @@ class SampledPolicyConfig(PolicyConfig):
         if context.samplers and self.generation.offload_optimizer is True:
             yield Finding("generation.offload_optimizer", "does nothing with a rollout pool; set it to auto", True)
         try:
-            shape = known_shape(self.model_name, context)
+            shape = self.known_shape(context)
         except InputError:
             return  # reported above
         try:

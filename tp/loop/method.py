@@ -99,5 +99,8 @@ class MethodConfig(PoolUser):
         """None where only the method's loop knows."""
         return self.policy.train_global_batch_size if isinstance(self.policy, BatchedPolicyConfig) else None
 
+    def _epochs_in_a_step(self) -> int:
+        return 1
+
     def takes_pool(self) -> bool:
         return isinstance(self.policy, SampledPolicyConfig)

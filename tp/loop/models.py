@@ -7,8 +7,10 @@ from pathlib import Path
 
 from tp.config.schema import Context
 from tp.errors import InputError
+from tp.extend.family import ModelShape
 from tp.loop.method import Requirements
 from tp.models import hub
+from tp.models.shapes import read_shape
 from tp.runs.job import Job
 from tp.trainer.config import PolicyConfig
 
@@ -21,6 +23,12 @@ def model_folders(job: Job, policy: PolicyConfig, requirements: Requirements) ->
     folders = {role: job.stand_ins.get(role) or hub.fetch_model(name, job.context) for role, name in names.items()}
     require_one_vocabulary(policy, requirements, job.context)
     return folders
+
+
+def model_shapes(folders: dict[str, Path], policy: PolicyConfig, requirements: Requirements) -> dict[str, ModelShape]:
+    """By role."""
+    names = requirements.model_names(policy)
+    return {role: read_shape(folders[role], policy.overrides_for(name)) for role, name in names.items()}
 
 
 def require_one_vocabulary(policy: PolicyConfig, requirements: Requirements, context: Context) -> None:

@@ -23,6 +23,7 @@ def start_with_sampler(
     policy = setup.policy
     assert isinstance(policy, SampledPolicyConfig)
     generation = policy.generation
+    adapter = policy.lora_cfg.adapter(setup.shape)
     engine_setup = EngineSetup(
         model=model,
         tokenizer=tokenizer.folder,
@@ -31,7 +32,8 @@ def start_with_sampler(
         length=policy.max_total_sequence_length,
         device=setup.device,
         dtype=world.precision(policy.precision, setup.device),
-        adapter=policy.lora_cfg.adapter(setup.shape),
+        adapter=None if adapter and adapter.has_experts else adapter,
+        returns_routes=policy._replays_routes(),
     )
     setup = replace(setup, temperature=generation.temperature, offload=generation.offload_optimizer)
     limits = Limits(tokenizer, generation, engine_setup.length, job.beat)

@@ -1,7 +1,8 @@
 """The groups that a checkpoint holds: their prompts' places in the run, and all that has been sampled for them.
 
 Each rank writes one safetensors file. Its tensors ``ids``, ``logprobs`` and ``versions`` hold all responses, one after
-the other, and ``index`` is JSON that says whose they are.
+the other, and ``index`` is JSON that says whose they are. Under router replay each response also has a tensor of
+routes, which the index names.
 """
 
 import json
@@ -63,9 +64,10 @@ def read_share(checkpoint: Path, files: Sequence[str]) -> list[SavedGroup]:
 
 def write(file: Path, groups: Sequence[SavedGroup]) -> None:
     ids, logprobs, versions = integers(), floats(), integers()
+    routes: dict[str, Any] = {}
     index = []
     for group in groups:
-        responses = []
+        responses: list[dict[str, Any]] = []
         for episode, progress in group.progress.items():
             for digest, response in progress.items():
                 ids.extend(response.ids)
@@ -73,11 +75,14 @@ def write(file: Path, groups: Sequence[SavedGroup]) -> None:
                 versions.extend(response.versions)
                 ending = {"text": response.text, "truncated": response.truncated, "paused": response.paused}
                 responses.append({"episode": episode, "request": digest, "tokens": len(response.ids), **ending})
+                if response.routes is not None:
+                    name = responses[-1]["routes"] = f"routes.{len(routes)}"
+                    routes[name] = response.routes
         index.append({"number": group.number, "batch": group.batch, "responses": responses})
     text = json.dumps({"format": FORMAT, "groups": index}).encode()
     tensors: dict[str, Any] = {"ids": ids, "logprobs": logprobs, "versions": versions, "index": bytearray(text)}
     with naming(file), file.open("wb") as out:
-        out.write(save({name: np.asarray(values) for name, values in tensors.items()}))
+        out.write(save({name: np.asarray(values) for name, values in (tensors | routes).items()}))
         out.flush()
         os.fsync(out.fileno())
 
@@ -101,6 +106,7 @@ def read(file: Path) -> list[SavedGroup]:
                 saved["truncated"],
                 integers(tensors["versions"][own].tolist()),
                 saved["paused"],
+                routes=tensors[saved["routes"]] if "routes" in saved else None,
             )
         groups.append(SavedGroup(group["number"], group["batch"], progress))
     return groups

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from tp.errors import InputError
@@ -50,7 +51,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Raises `InputError` for a file that is missing, or not whole."""
-    return {name: tensor for file in weight_files(folder) for name, tensor in _read_header(file).items()}
+    return {name: tensor for file in weight_files(folder) for name, tensor in _header(file).items()}
 
 
 def tensor_names(folder: Path) -> set[str]:
@@ -60,9 +61,18 @@ def tensor_names(folder: Path) -> set[str]:
     return set()
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def _header(path: Path) -> dict[str, StoredTensor]:
+    """A check asks many times, and a large model has tens of thousands of tensors."""
     try:
-        size = path.stat().st_size
+        status = path.stat()
+    except OSError as error:
+        raise InputError(f"cannot read {path} ({error.strerror}); {_AGAIN}") from None
+    return _read_header(path, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=1024)
+def _read_header(path: Path, size: int, _changed: int) -> dict[str, StoredTensor]:
+    try:
         with path.open("rb") as file:
             if file.peek(24).startswith(b"version https://git-lfs"):
                 raise InputError(f"{path} is a Git LFS pointer, not the weights; run git lfs pull")

@@ -14,25 +14,31 @@ class Layout:
     """Ranks of one pipeline stage that divide the experts among them. It takes no devices of its own."""
     first_stage_layers: int | None = None
     last_stage_layers: int | None = None
+    cp: int = 1
+    """Ranks of a replica that each take a stretch of every micro-batch's tokens."""
+
+    @property
+    def stage_size(self) -> int:
+        """The ranks of one pipeline stage."""
+        return self.tp * self.cp * self.dp
 
     def rank(self, *, stage: int, replica: int, shard: int) -> int:
-        """Megatron counts through TP first, then DP, then PP."""
-        return (stage * self.dp + replica) * self.tp + shard
+        """Megatron counts through TP first, then CP, DP and PP. ``shard`` counts through the first two."""
+        return (stage * self.dp + replica) * self.tp * self.cp + shard
 
     def replica_ranks(self, replica: int) -> list[int]:
         stages = range(self.pp)
-        shards = range(self.tp)
+        shards = range(self.tp * self.cp)
         return [self.rank(stage=stage, replica=replica, shard=shard) for stage in stages for shard in shards]
 
     def for_other_model(self, shape: ModelShape) -> "Layout":
         """The same ranks for a model beside the policy, whose layers are cut evenly."""
-        return Layout(self.tp, self.pp, self.dp, self.ep if shape.experts else 1)
+        return Layout(self.tp, self.pp, self.dp, self.ep if shape.experts else 1, cp=self.cp)
 
     def suits_other_model(self, shape: ModelShape) -> bool:
         own = self.for_other_model(shape)
-        return (
-            own.tp in shape.tensor_parallel_sizes and shape.divisible_experts % own.ep == 0 and own.cuts(shape.layers)
-        )
+        splits_heads = own.tp in shape.tensor_parallel_sizes and shape.allows_cp(own.tp, own.cp)
+        return splits_heads and shape.divisible_experts % own.ep == 0 and own.cuts(shape.layers)
 
     def cuts(self, layers: int) -> bool:
         """Whether every layer has a stage, and every stage a layer."""

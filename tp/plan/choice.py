@@ -25,6 +25,7 @@ KEYS = {
     "tp": "megatron_cfg.tensor_model_parallel_size",
     "pp": "megatron_cfg.pipeline_model_parallel_size",
     "ep": "megatron_cfg.expert_model_parallel_size",
+    "cp": "megatron_cfg.context_parallel_size",
     "sequence_parallel": "megatron_cfg.sequence_parallel",
     "recompute": "megatron_cfg.activation_checkpointing",
     "tokens": "sequence_packing.train_mb_tokens",
@@ -43,6 +44,7 @@ class Choice:
     tp: int = 1
     pp: int = 1
     ep: int = 1
+    cp: int = 1
     sequence_parallel: bool = False
     recompute: bool = False
     tokens: int = 1024

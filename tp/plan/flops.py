@@ -29,7 +29,8 @@ class Flops:
             token += 6 * ParameterCount(shape, adapter).trained
         pair: dict[int | None, float] = {}
         for block in shape.blocks(Attention):
-            pair[block.window] = pair.get(block.window, 0) + 12 * block.query_width * shape.block_counts[block]
+            flops = 6 * (block.query_width + block.output_width)
+            pair[block.window] = pair.get(block.window, 0) + flops * shape.block_counts[block]
         return cls(token, each * shape.head_outputs * shape.hidden, pair)
 
     def total(self, tokens: float, targets: float, pairs: Callable[[int | None], float]) -> float:

@@ -104,7 +104,7 @@ class MemoryModel:
         work = self.work
         trained = stage.trained
         weights = stage.model.total * self.width
-        owned = trained.dense / layout.dp + trained.experts * layout.ep / (layout.dp * layout.tp)
+        owned = trained.dense / (layout.dp * layout.cp) + trained.experts * layout.ep / layout.stage_size
         parts = {
             "weights": weights + (trained.total * self.width if work.adapter else 0),
             "gradients": 4.0 * trained.total,
@@ -112,7 +112,7 @@ class MemoryModel:
             "reference": weights if work.reference and not work.adapter else 0,
             "runtime": self.runtime,
         }
-        if self._colocated and work.adapter and not self.hardware.gpu:  # on a GPU they wait on the host
+        if self._colocated and work.sampler_has_adapter and not self.hardware.gpu:  # on a GPU they wait on the host
             parts["vllm_weights"] = self.vllm_weights(choice)
         return parts
 
@@ -154,6 +154,7 @@ class MemoryModel:
         work = self.work
         tokens = self.tokens(choice, layout)
         tokens += -tokens % ROW_MULTIPLE if self.hardware.gpu else 0
+        tokens = ceil(tokens / layout.cp)
         each = Activations(work.shape, self._step_settings(choice))
         by_kind = [each.layer(spec) if count else 0 for spec, count in zip(work.shape.kinds, stage.kinds, strict=True)]
         whole = sum(size * count for size, count in zip(by_kind, stage.kinds, strict=True))
@@ -191,11 +192,13 @@ class MemoryModel:
         return StepSettings(
             tp=choice.tp,
             ep=choice.ep,
+            cp=choice.cp,
             token_sharers=choice.tp if splits_tokens else 1,
             width=self.width,
             gpu=self.hardware.gpu,
             frozen=work.adapter is not None,
             dropout=work.adapter is not None and work.adapter_dropout > 0,
+            adapts_experts=work.adapter is not None and work.adapter.has_experts,
         )
 
     def tokens(self, choice: Choice, layout: Layout) -> int:
@@ -210,9 +213,9 @@ class MemoryModel:
     def vllm_weights(self, choice: Choice) -> float:
         """Each engine holds every expert."""
         model, size = self.work.shape, choice.vllm_tp
-        # Ranks that share a key-value head each have its projections.
+        # Ranks that share a key-value head each have its projections. So it is with a latent vector.
         repeated = model.hidden * (_cache_per_token(model, size) * size - _cache_per_token(model, 1))
-        adapter = self.counts.trained if self.work.adapter else 0
+        adapter = self.counts.trained if self.work.sampler_has_adapter else 0
         return (self.counts.parameters + repeated + adapter) * self.width / size
 
     def vllm_workspace(self, choice: Choice) -> float:

@@ -7,7 +7,7 @@ from itertools import product
 from math import ceil, floor, gcd, inf
 from typing import Any, Literal
 
-from tp.extend.blocks import Experts
+from tp.extend.experts import Experts
 from tp.models.layout import Layout
 from tp.plan import cost
 from tp.plan.choice import Choice
@@ -21,6 +21,8 @@ Verdict = Literal["fits", "close", "too large"]
 
 _BUDGETS = (16384, 8192, 4096, 2048, 1024)
 _MOST_STAGES = 32
+_SHORTEST_STRETCH = 8192
+"""Tokens of one sequence for each CP rank. With fewer, the planner does not try CP."""
 _LEAST_CACHE = 0.15  # of the device, where there is room: validation and vLLM's own estimates may need more than a step
 _NODES = (*range(2, 9), 10, 12, 16, 24, 32, 48, 64, 128)
 
@@ -57,7 +59,8 @@ class Plan:
         """The pipeline stage that needs the most memory, and its phases."""
         choice, layout = self.best.choice, self.best.layout
         stages = [
-            (one.number, self.memory_model.phases(choice, layout, one)) for one in _stages(self.memory_model, layout)
+            (one.number, self.memory_model.phases(choice, layout, one))
+            for one in fullest_stages(self.memory_model, layout)
         ]
         return max(stages, key=lambda stage: max(map(_total, stage[1].values())))
 
@@ -93,15 +96,18 @@ def _layouts(work: Workload, hardware: Hardware) -> Iterator[Choice]:
     """TP stays inside a node. On a CPU nothing is cut unless it is pinned."""
     model, devices = work.shape, hardware.devices
     sizes, experts = model.tensor_parallel_sizes, model.divisible_experts
+    longest = work.together * work.length
     free = {
         "tp": [size for size in sizes if min(hardware.per_node, devices) % size == 0],
         "pp": [size for size in range(1, _MOST_STAGES + 1) if devices % size == 0],
         "ep": [size for size in range(1, experts + 1) if experts % size == 0],
+        "cp": [1, *(size for size in range(2, longest // _SHORTEST_STRETCH + 1) if devices % size == 0)],
     }
-    for tp, pp, ep in product(*(_values(work, hardware, name, values) for name, values in free.items())):
-        if tp in sizes and not (experts % ep or devices % (tp * pp) or devices % (ep * pp)):
+    for tp, pp, ep, cp in product(*(_values(work, hardware, name, values) for name, values in free.items())):
+        fills_devices = devices % (tp * pp * cp) == 0 and devices % (ep * pp) == 0
+        if fills_devices and tp in sizes and experts % ep == 0 and model.allows_cp(tp, cp):
             split = tp > 1 and (hardware.gpu or model.experts is not None)
-            choice = Choice(**{"tp": tp, "pp": pp, "ep": ep, "sequence_parallel": split, **work.pins})
+            choice = Choice(**{"tp": tp, "pp": pp, "ep": ep, "cp": cp, "sequence_parallel": split, **work.pins})
             layout = work.layout(choice, devices)
             if layout.cuts(model.layers) and all(layout.suits_other_model(one.shape) for one in work.others.values()):
                 yield choice
@@ -111,7 +117,7 @@ def _values(work: Workload, hardware: Hardware, name: str, free: Iterable[Any]) 
     return [work.pins[name]] if name in work.pins else list(free) if hardware.gpu else [getattr(Choice, name)]
 
 
-def _stages(memory_model: MemoryModel, layout: Layout) -> list[Stage]:
+def fullest_stages(memory_model: MemoryModel, layout: Layout) -> list[Stage]:
     """Those that can be the fullest. Of middle ones with the same layers, the first has the most micro-batches."""
     counts = memory_model.counts
     if memory_model.work.others:
@@ -143,7 +149,7 @@ class _Fitting:
         self._work = memory_model.work
         self._hardware = memory_model.hardware
         self._layout = memory_model.work.layout(choice, memory_model.hardware.devices)
-        self._stages = _stages(memory_model, self._layout)
+        self._stages = fullest_stages(memory_model, self._layout)
         self._held = [memory_model.held(choice, self._layout, stage) for stage in self._stages]
 
     def may_fit(self) -> bool:
@@ -167,7 +173,7 @@ class _Fitting:
     def _training(self) -> Iterator[Option]:
         memory_model, layout = self._memory_model, self._layout
         least = self._work.together * self._work.length
-        budgets = [budget for budget in _BUDGETS if budget > least]
+        budgets = [budget * layout.cp for budget in _BUDGETS if budget * layout.cp > least]
         if least >= _BUDGETS[-1]:
             budgets.append(least)
         for recompute, tokens in product(self._values("recompute", (False, True)), self._values("tokens", budgets)):
@@ -214,7 +220,7 @@ class _Fitting:
         if "vllm_share" in self._work.pins and memory_model.vllm_room(choice) < memory_model.sequence_cache(choice):
             return f"a share of {choice.vllm_share:g} leaves vLLM no room for its weights and one sequence"
         parked = offloaded + (
-            memory_model.vllm_weights(choice) if self._work.adapter and not self._hardware.samplers else 0
+            memory_model.vllm_weights(choice) if self._work.sampler_has_adapter and not self._hardware.samplers else 0
         )
         if parked > COMFORTABLE * (self._hardware.host_memory or inf):
             return "what would wait on the host is more than the profile's memory_per_device"

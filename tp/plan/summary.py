@@ -49,7 +49,8 @@ def checkpoint_bytes(plan: Plan) -> int:
 
 
 def in_words(layout: Mapping[str, int]) -> str:
-    grid = " × ".join(f"{name.upper()} {layout[name]}" for name in ("tp", "pp", "dp"))
+    sizes = _shown(layout)
+    grid = " × ".join(f"{name.upper()} {layout[name]}" for name in ("tp", "cp", "pp", "dp") if name in sizes)
     return f"{grid}, EP {layout['ep']}" if layout["ep"] > 1 else grid
 
 
@@ -73,6 +74,7 @@ def _why_not(other: Option, plan: Plan) -> str:
         "smaller micro-batches": theirs.tokens < ours.tokens and theirs.pp <= ours.pp,
         "more traffic inside layers": theirs.tp > ours.tp,
         "a longer pipeline": theirs.pp > ours.pp,
+        "more traffic around attention": theirs.cp > ours.cp,
         "more traffic between experts": theirs.ep > ours.ep,
         "more gradients to add up and exchange": theirs.tp * theirs.pp < ours.tp * ours.pp or theirs.ep < ours.ep,
         "it must offload the optimizer": theirs.offload > ours.offload,
@@ -83,7 +85,13 @@ def _why_not(other: Option, plan: Plan) -> str:
 
 
 def _sizes(layout: Layout) -> dict[str, int]:
-    return {name: getattr(layout, name) for name in ("tp", "pp", "dp", "ep")}
+    return _shown(vars(layout))
+
+
+def _shown(layout: Mapping[str, int]) -> dict[str, int]:
+    """CP only where it is used."""
+    names = ("tp", "pp", "dp", "ep", "cp") if layout.get("cp", 1) > 1 else ("tp", "pp", "dp", "ep")
+    return {name: layout[name] for name in names}
 
 
 def _in_gib(parts: Parts) -> dict[str, float]:

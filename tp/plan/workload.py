@@ -53,7 +53,13 @@ class Workload:
     """Layers on the first and on the last stage, where given."""
 
     def layout(self, choice: Choice, devices: int) -> Layout:
-        return Layout(choice.tp, choice.pp, devices // (choice.tp * choice.pp), choice.ep, *self.stage_layers)
+        replicas = devices // (choice.tp * choice.pp * choice.cp)
+        return Layout(choice.tp, choice.pp, replicas, choice.ep, *self.stage_layers, cp=choice.cp)
+
+    @property
+    def sampler_has_adapter(self) -> bool:
+        """Otherwise vLLM gets whole weights at each update."""
+        return self.adapter is not None and not self.adapter.has_experts
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from typing import Any
 from tp.config.incomplete import known_values
 from tp.config.schema import Section
 from tp.extend.family import Head
-from tp.models.shapes import read_shape
+from tp.models.shapes import Overrides, read_shape, trained_config
 from tp.plan.choice import KEYS, Choice
 
 _TEXT = {
@@ -23,7 +23,19 @@ _TEXT = {
     "num_experts": 4,
     "num_local_experts": 4,
     "num_experts_per_tok": 2,
+    "top_k_experts": 2,
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "mlp_layer_types": ["dense", "sparse"],
     "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+    "q_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+    "global_head_dim": 64,
+    "num_global_key_value_heads": 2,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 32,
@@ -45,8 +57,8 @@ _COMPANIONS = ("*.json", "*.jinja", "*.txt", "*.model")
 
 def small_choice(planned: Choice, ranks: int) -> Choice:
     """Two ranks can be split in one way only, so the kind that is likeliest to go wrong is kept."""
-    kind = next((name for name in ("ep", "tp", "pp") if getattr(planned, name) > 1), None)
-    sizes: dict[str, Any] = {name: ranks if name == kind else 1 for name in ("ep", "tp", "pp")}
+    kind = next((name for name in ("cp", "ep", "tp", "pp") if getattr(planned, name) > 1), None)
+    sizes: dict[str, Any] = {name: ranks if name == kind else 1 for name in ("cp", "ep", "tp", "pp")}
     return replace(planned, **sizes, vllm_tp=min(ranks, planned.vllm_tp), tokens=min(planned.tokens, Choice.tokens))
 
 
@@ -72,16 +84,20 @@ def _shrunk(section: Section, forced: Mapping[str, Any], prefix: str) -> Section
 
 def small_dimensions(config: Mapping[str, Any]) -> dict[str, Any]:
     """A config.json with smaller numbers under transformers' usual keys. It goes for nested text configs too."""
-    small = {key: _TEXT.get(key, value) for key, value in config.items()}
+    small = {key: value and _TEXT.get(key, value) for key, value in config.items()}
     if "hidden_size" in config:
         small |= {key: _TEXT[key] for key in ("num_hidden_layers", "num_attention_heads", "num_key_value_heads")}
     if kinds := config.get("layer_types"):
         small["layer_types"] = [kinds[0], next((kind for kind in kinds if kind != kinds[0]), kinds[0])]
+    if by_layer := config.get("per_layer_config"):  # as transformers saves Gemma 4, whose last layer is global
+        sizes = {"head_dim": _TEXT["global_head_dim"], "num_key_value_heads": _TEXT["num_key_value_heads"]}
+        small["per_layer_config"] = {"1": {key: sizes[key] for key in next(iter(by_layer.values())) if key in sizes}}
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = config.get(key) or {}
-    rotated = rope.get("partial_rotary_factor", 1)
+    rotated = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1))
     head = 32 if rotated == 1 else 64
-    if config.get("head_dim"):
+    # Latent attention keeps the sizes of its cache, since vLLM on a CPU takes no others.
+    if config.get("head_dim") and "kv_lora_rank" not in config:
         small["head_dim"] = head
     if "mrope_section" in rope:
         pairs = int(head * rotated) // 2
@@ -94,7 +110,9 @@ def small_dimensions(config: Mapping[str, Any]) -> dict[str, Any]:
     return small
 
 
-def save_small_model(real: Path, folder: Path, head: Head = "vocabulary", seed: int = 0) -> int:
+def save_small_model(
+    real: Path, folder: Path, head: Head = "vocabulary", seed: int = 0, overrides: Overrides = None
+) -> int:
     """Returns the number of its parameters."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -103,7 +121,7 @@ def save_small_model(real: Path, folder: Path, head: Head = "vocabulary", seed: 
     for file in (file for pattern in _COMPANIONS for file in real.glob(pattern)):
         if not file.name.endswith(".index.json"):
             shutil.copyfile(file, folder / file.name)
-    dimensions = json.dumps(small_dimensions(json.loads((real / "config.json").read_bytes())))
+    dimensions = json.dumps(small_dimensions(trained_config(real, overrides)))
     (folder / "config.json").write_text(dimensions)
     torch.manual_seed(seed)
     kind = AutoModelForImageTextToText if read_shape(folder).vision else AutoModelForCausalLM

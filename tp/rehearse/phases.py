@@ -37,11 +37,12 @@ def prepare(scratch: Scratch) -> Iterator[ReportLine]:
     method = as_method(resolved.config)
     assert method is not None
     require_one_vocabulary(method.policy, method.requirements(), context)
-    parameters = save_small_model(real, scratch.model)
+    parameters = save_small_model(real, scratch.model, overrides=method.policy.hf_config_overrides)
     yield ReportLine(check="model", detail=f"a random {family} of {parameters / 1e6:.1f}M parameters stands in")
     scratch.other_models.mkdir()
     for seed, (role, model) in enumerate(method.requirements().models.items(), 1):
-        save_small_model(hub.fetch_config(model.name, context), scratch.other_models / role, model.head, seed)
+        own = hub.fetch_config(model.name, context)
+        save_small_model(own, scratch.other_models / role, model.head, seed, method.policy.overrides_for(model.name))
         yield ReportLine(check="model", detail=f"another stands in for the {role}")
 
 

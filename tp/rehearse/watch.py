@@ -40,7 +40,7 @@ def rehearse(resolved: Resolved, planned: Choice) -> Generator[ReportLine, None,
         choice = small_choice(planned, ranks)
         taken = snapshot.take(resolved.experiment, scratch.snapshot)
         yield ReportLine(check="snapshot", detail="; ".join([f"{taken.size / 1e3:,.0f} kB", *taken.notices]))
-        split = [name.upper() for name in ("tp", "pp", "ep") if getattr(choice, name) > 1] or ["DP"]
+        split = [name.upper() for name in ("tp", "pp", "ep", "cp") if getattr(choice, name) > 1] or ["DP"]
         yield ReportLine(check="layout", detail=f"{split[0]} 2, on two CPU ranks" if ranks > 1 else "one CPU rank")
         RehearsalSpec(inputs=resolved.inputs, ranks=ranks, choice=choice).write(scratch.dir / "spec.json")
         with (scratch.dir / "log").open("wb") as log:

@@ -59,8 +59,8 @@ def run(job: Job) -> None:
     manager = fetch_tasks(task.tasks, task.run_code)
     names = list(task.tasks)
     weights = Weights.of(task.subject)
-    folder = job.dir / "model" if weights.checkpoint else weights.folder
-    if weights.checkpoint and job.rank == 0:
+    folder = job.dir / "model" if weights.needs_writing else weights.folder
+    if weights.needs_writing and job.rank == 0:
         folder.mkdir(exist_ok=True)
         write_model(weights, folder)
     world.barrier()

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -46,6 +46,7 @@ def run(job: Job) -> None:
     config, context = settings(task, job.world_size, on_node=True)
     policy, options = config.policy, config.eval
     checkpoints = [Weights.of(subject) for subject in world.from_first(task.subjects(), job.world_size)]
+    checkpoints = [replace(weights, overrides=policy.hf_config_overrides) for weights in checkpoints]
     for weights in checkpoints:
         weights.require_sound(job.rank, job.world_size)
     first = checkpoints[0]

@@ -6,20 +6,21 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
-import yaml
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tp import __version__
 from tp.data.tokens import ChatTokenizer
 from tp.errors import InputError, JobError
 from tp.models.hub import WEIGHT_INDEX, local_folder
+from tp.models.shapes import read_config, trained_config
 from tp.models.shards import SCALAR_HEAD
-from tp.results.export_classifier import USAGE, name_classifier
+from tp.results.export_classifier import name_classifier
 from tp.results.export_tokenizer import name_end_tokens, write_tokenizer
+from tp.results.model_card import model_card
 from tp.results.tasks import Export
 from tp.results.weights import Weights
 from tp.runs.disks import is_full_disk
@@ -54,7 +55,7 @@ def _write_folder(task: Export, source: Run) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}-") as scratch:
         (draft := Path(scratch, "model")).mkdir()
         adapter = write_model(weights, draft, merge=task.merge, dtype=task.dtype)
-        (draft / "README.md").write_text(_card(source, weights, adapter))
+        (draft / "README.md").write_text(model_card(source, weights, adapter))
         for file in draft.glob("*.safetensors"):  # safetensors makes its files private
             shutil.copymode(draft / "README.md", file)
         draft.rename(target)
@@ -75,6 +76,8 @@ def write_model(weights: Weights, folder: Path, *, merge: bool = True, dtype: st
         tensors = {name: stored.own(name).to(chosen or torch.float32) for name in stored.names}
         base = local_folder(weights.model_name, weights.context)
         write_adapter(folder, stored.adapter, tensors, os.path.abspath(base) if base else weights.model_name)
+        if "vision_config" in (base_config := read_config(weights.folder)):
+            _aim_at_whole_model(folder / "adapter_config.json", base_config)
         return True
     # Some tied models store their embedding twice.
     embedding = f"{weights.shape.prefix}embed_tokens.weight"
@@ -89,7 +92,7 @@ def write_model(weights: Weights, folder: Path, *, merge: bool = True, dtype: st
         was = original.dtype(embedding if name == SCALAR_HEAD else name)
         return stored.read(copies.get(name, name)).to(chosen if chosen and was.is_floating_point else was, copy=True)
 
-    config = json.loads((weights.folder / "config.json").read_bytes())
+    config = trained_config(weights.folder, weights.overrides) | dict(weights.shape.sampling_config)
     name_end_tokens(config, tokenizer)
     if is_classifier:
         name_classifier(config, tokenizer)
@@ -100,6 +103,16 @@ def write_model(weights: Weights, folder: Path, *, merge: bool = True, dtype: st
             section["dtype"] = dtype
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return False
+
+
+def _aim_at_whole_model(file: Path, base: dict[str, Any]) -> None:
+    """The tensors' names are those of the model with its towers. As a causal LM, peft would find none of them."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as CLASSES
+
+    config = json.loads(file.read_text()) | {"exclude_modules": ".*(vision|visual|audio).*"}
+    if name := CLASSES.get(base["model_type"]):
+        config |= {"task_type": None, "auto_mapping": {"base_model_class": name, "parent_library": "transformers"}}
+    file.write_text(json.dumps(config, indent=2))
 
 
 def _needed_dtype(weights: Weights, stored: Stored, original: Safetensors) -> str | None:
@@ -138,31 +151,3 @@ def _write_shards(folder: Path, names: list[str], read: Callable[[str], Tensor])
         file = (folder / str(number)).rename(folder / f"model-{number + 1:05}-of-{len(contents):05}.safetensors")
         files |= dict.fromkeys(held, file.name)
     (folder / WEIGHT_INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))
-
-
-def _card(run: Run, weights: Weights, adapter: bool) -> str:
-    assert weights.checkpoint is not None
-    base = Path(weights.model_name).name if Path(weights.model_name).is_absolute() else weights.model_name
-    header = {"library_name": "peft" if adapter else "transformers", "tags": ["tp", run.record.method.split("/")[-1]]}
-    header |= {"base_model": base} if "/" in base else {}
-    rows = [f"| `{name}` | {value:.4g} |\n" for name, value in weights.checkpoint.metrics.items() if "val/" in name]
-    return (
-        f"---\n{yaml.safe_dump(header)}---\n\n# {run.record.experiment}\n\n"
-        f"{'A LoRA adapter for ' if adapter else ''}`{base}`, trained for {weights.checkpoint.step} steps by "
-        f"`{run.record.method}` with tp {__version__}, in the run `{run.id}`.\n"
-        + (USAGE if weights.shape.head == "scalar" else "")
-        + _template_arguments(weights)
-        + ("\n| Metric | Value |\n|---|---|\n" + "".join(rows) if rows else "")
-    )
-
-
-def _template_arguments(weights: Weights) -> str:
-    arguments = weights.tokenizer.chat_template_kwargs
-    if not arguments:
-        return ""
-    keywords = "".join(f", {name}={value!r}" for name, value in arguments.items())
-    return (
-        "\nIt was trained with these arguments of the chat template. Give them whenever you prompt it:\n\n"
-        f"```python\ntokenizer.apply_chat_template(messages, add_generation_prompt=True{keywords})\n```\n\n"
-        f'In a request to vLLM\'s server, that is `"chat_template_kwargs": {json.dumps(arguments)}`.\n'
-    )

@@ -36,8 +36,8 @@ def _serve(job: Job, own: Run) -> None:
     weights = Weights.of(task.subject)
     host = "127.0.0.1" if own.launch.local else os.environ["TP_FIRST_ADDR"]
     with ExitStack() as stack:
-        folder = job.dir / "model" if weights.checkpoint else weights.folder
-        if weights.checkpoint:
+        folder = job.dir / "model" if weights.needs_writing else weights.folder
+        if weights.needs_writing:
             folder.mkdir(exist_ok=True)
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             write_model(weights, folder)

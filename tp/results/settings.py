@@ -25,9 +25,10 @@ from tp.inference.config import GenerationConfig
 from tp.inspection.code import COMPARING
 from tp.lab.snapshot import Snapshot
 from tp.models import hub
+from tp.models.config import OverridesModel
 from tp.models.faults import require_faithful
-from tp.models.revisions import NamesModel, with_revisions
-from tp.models.shapes import check_sampling, known_shape, read_shape
+from tp.models.revisions import with_revisions
+from tp.models.shapes import check_sampling, read_shape
 from tp.results.tasks import Evaluation
 from tp.rewards.config import RewardConfig, ScoringConfig
 from tp.rewards.model import ONLY_IN_TRAINING
@@ -58,14 +59,16 @@ class EvalOptions(Section):
             yield Finding("temperature", f"at 0 all {self.samples} samples are the same; raise it, or take one sample")
 
 
-class EvalPolicy(NamesModel):
+class EvalPolicy(OverridesModel):
     tokenizer: TokenizerConfig = TokenizerConfig()
     precision: Literal["auto", "bfloat16", "float32"] = setting("auto", "auto is bfloat16 on a GPU, else float32.")
     max_total_sequence_length: int = setting(1024, "Most tokens in a prompt and its response.", ge=2)
     generation: GenerationConfig = GenerationConfig()
 
     def check(self, context: Context) -> Iterable[Finding]:
-        check_sampling(known_shape(self.model_name, context))
+        wrong_overrides = self.override_findings(context)
+        yield from wrong_overrides
+        check_sampling(None if wrong_overrides else self.known_shape(context))
         yield from self.tokenizer.check_model(self.model_name, context)
         size = self.generation.vllm_cfg.tensor_parallel_size
         if isinstance(size, int) and (context.devices or size) % size:
@@ -74,7 +77,7 @@ class EvalPolicy(NamesModel):
 
     def fetch(self, context: Context) -> None:
         folder = hub.fetch_model(self.model_name, context)
-        shape = read_shape(folder)
+        shape = read_shape(folder, self.hf_config_overrides)
         check_sampling(shape)
         if context._reader > 1:
             require_faithful(folder, shape)

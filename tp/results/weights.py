@@ -1,8 +1,9 @@
 """Opens the weights of a run's checkpoint or of a model, with no trainer."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from tp.data.config import TokenizerConfig
 from tp.extend.family import ModelShape
 from tp.extend.weights import Weight
 from tp.models import hub
-from tp.models.shapes import read_shape
+from tp.models.shapes import is_quantized, read_shape
 from tp.models.shards import weight_map
 from tp.models.stacks import stack_of
 from tp.results.tasks import Subject
@@ -29,6 +30,8 @@ class Weights:
     checkpoint: Checkpoint | None = None
     began_with: Path | None = None
     """The checkpoint of another run that this one's training started from."""
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """``policy.hf_config_overrides``."""
 
     @classmethod
     def of(cls, subject: Subject) -> "Weights":
@@ -39,7 +42,9 @@ class Weights:
         checkpoint = Checkpoints(run.dir).find(subject.step)
         checkpoint.require_sizes()
         subject.require_pinned()
-        return cls(config.policy.model_name, config.policy.tokenizer, context, checkpoint, initial_weights(run))
+        overrides = checkpoint.state.get("trainer", {}).get("hf_config_overrides", {})
+        policy = config.policy
+        return cls(policy.model_name, policy.tokenizer, context, checkpoint, initial_weights(run), overrides)
 
     def require_sound(self, rank: int = 0, ranks: int = 1) -> None:
         """It reads this rank's share of the checkpoints' files."""
@@ -56,8 +61,13 @@ class Weights:
         return hub.fetch_model(self.model_name, self.context)
 
     @property
+    def needs_writing(self) -> bool:
+        """Whether a server of vLLM's needs them written out, and cannot read `folder`."""
+        return self.checkpoint is not None or is_quantized(self.folder)
+
+    @property
     def shape(self) -> ModelShape:
-        shape = read_shape(self.folder)
+        shape = read_shape(self.folder, self.overrides)
         return shape.with_head("scalar") if self.checkpoint and has_scalar_head(self.checkpoint) else shape
 
     def base(self) -> Stored:
@@ -78,7 +88,7 @@ class FrozenPolicy:
     def weights(self, base: bool = False) -> Iterator[tuple[str, Tensor]]:
         """As `Trainer.weights`: with ``base``, each layer's experts are stacked."""
         for weight in weight_map(self.shape):
-            if base and (stack := stack_of(weight)):
+            if base and len(weight.sources) > 1 and (stack := stack_of(weight)):
                 yield stack.name, self._joined(weight).view(stack.shape)
             else:
                 for source in weight.sources:

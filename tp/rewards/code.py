@@ -5,9 +5,9 @@ import textwrap
 from contextlib import closing
 from typing import Any
 
+from tp.data.thinking import after_thinking
 from tp.extend.reward import Completion
 from tp.rewards.code_tests import cases_of, checks_of
-from tp.rewards.text import after_thinking
 from tp.sandbox.config import SandboxOptions
 from tp.sandbox.session import Sandbox
 

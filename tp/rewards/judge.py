@@ -7,9 +7,9 @@ from functools import cache
 from typing import Any
 
 from tp.config.endpoint import api_key, masked
+from tp.data.thinking import after_thinking
 from tp.errors import InputError
 from tp.extend.reward import Completion
-from tp.rewards.text import after_thinking
 
 try:
     import openai

@@ -3,14 +3,10 @@
 import re
 import unicodedata
 
+from tp.data.thinking import after_thinking
 from tp.errors import InputError
 from tp.extend.reward import Completion
 from tp.rewards.references import accepted_answers
-
-
-def after_thinking(text: str) -> str:
-    """What the model says once it has thought. While it is still thinking, it has said nothing."""
-    return text.rpartition("</think>")[2].partition("<think>")[0]
 
 
 def exact_match(completion: Completion, *, pattern: str | None, ignore_case: bool, ignore_punctuation: bool) -> bool:

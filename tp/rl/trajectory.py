@@ -58,7 +58,7 @@ class Trajectory:
         return list(self._samples())
 
     def _bare_samples(self) -> list[Sample]:
-        return [Sample(trace.ids, trace.sampled) for trace in self._traces]
+        return [Sample(trace.ids, trace.sampled, routes=trace.routes) for trace in self._traces]
 
     def _samples(self) -> Iterator[Sample]:
         start = 0
@@ -69,7 +69,7 @@ class Trajectory:
             rank = UNKNOWN_RANK if trace.rank is None else trace.rank
             extras |= {"rank": rank, "_number": self._number, "_group": self._group, "_weight": self._weight}
             candidates = None if self.candidates is None else self.candidates[own]
-            yield Sample(trace.ids, trace.sampled, extras, candidates=candidates)
+            yield Sample(trace.ids, trace.sampled, extras, candidates=candidates, routes=trace.routes)
 
 
 @dataclass(frozen=True, kw_only=True)

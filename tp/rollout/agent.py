@@ -91,6 +91,8 @@ class AgentState(EpisodeState):
         seed = draw(self._seed, asked_for, self._times_asked[asked_for])
         request = self._request(ids, seed, min(filter(None, (left, call.max_tokens)), default=None))
         request = replace(request, temperature=call.temperature, stop=(*request.stop, *call.stop))
+        if known and self._is_whole(known):
+            request = replace(request, known_routes=self._traces[known.sequence].known_routes)
         return _Asked(call, key, call.messages[new:], text, request, known)
 
     def _is_whole(self, known: _Known) -> bool:

@@ -2,15 +2,17 @@
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
+
+import numpy as np
 
 from tp.data.chat_template import open_thinking
 from tp.data.example import Example, Message
 from tp.data.tokens import ChatTokenizer
-from tp.envs.tools import read_calls, spelled_out
+from tp.envs.tools import UNREAD_FORMS, read_calls, spelled_out
 from tp.extend.environment import Action, Observation
-from tp.inference.request import Response, floats, integers
+from tp.inference.request import Response, Routes, floats, integers
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Trace:
     """Of the weights that sampled each of those."""
     rank: int | None = None
     """Of the engine that sampled the last reply."""
+    routes: Routes | None = field(default=None, compare=False)
+    """Under router replay, those of all ids but the last. Where they were not recorded, they are -1."""
 
     def then(self, given: Sequence[int], response: Response) -> Self:
         return type(self)(
@@ -34,7 +38,25 @@ class Trace:
             self.logprobs + floats(response.logprobs),
             self.versions + integers(response.versions),
             response.rank,
+            self._routes_with(response.routes, len(self.ids) + len(given) + len(response.ids) - 1),
         )
+
+    def _routes_with(self, latest: Routes | None, length: int) -> Routes | None:
+        """``latest`` end where the longer trace's do. They replace earlier ones where vLLM had other weights."""
+        known = latest if latest is not None else self.routes
+        if known is None:
+            return None
+        routes = np.full((length, *known.shape[1:]), -1, np.int16)
+        if self.routes is not None:
+            routes[: len(self.routes)] = self.routes
+        if latest is not None:
+            routes[length - len(latest) :] = latest
+        return routes
+
+    @property
+    def known_routes(self) -> tuple[int, int]:
+        """For a `Request` that goes on from it."""
+        return (0, 0) if self.routes is None or not self.versions else (len(self.routes), self.versions[-1])
 
 
 EMPTY = Trace(integers(), array("B"), floats(), integers())
@@ -78,12 +100,22 @@ class TokenConversation:
         self._text = text
         return self._before.ids + integers(self._given)
 
+    @property
+    def known_routes(self) -> tuple[int, int]:
+        """For the request that `ask` has just given the ids of."""
+        return self._before.known_routes
+
     def text_of(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
         """Up to where a reply begins."""
         if tools != self._tools:
             self._tools = tools
-            self._knows_tools = not tools or self._render(messages, tools) != self._render(messages)
+            self._knows_tools = not tools or self._template_suits(messages, tools)
         return self._render(messages, tools) if self._knows_tools else self._render(spelled_out(messages, tools))
+
+    def _template_suits(self, messages: list[Message], tools: list[dict[str, Any]]) -> bool:
+        """Whether it shows the tools, and has the model write its calls in a form that tp reads."""
+        shows_them = self._render(messages, tools) != self._render(messages)
+        return shows_them and not any(mark in self._tokenizer.chat.source for mark in UNREAD_FORMS)
 
     def reply(self, response: Response) -> Action:
         if self._before is not EMPTY:

@@ -180,7 +180,7 @@ class EpisodeState:
             ids = self._seats[observation.seat].ask(observation)
         except InputError as error:
             return self._finish("error", str(error))
-        request = self._request(ids, seed, left)
+        request = replace(self._request(ids, seed, left), known_routes=self._seats[observation.seat].known_routes)
         self._room = self._limits.room(request)
         return self._without_room(len(ids)) or [request]
 

@@ -42,6 +42,8 @@ class Sample:
     media: Media | None = None
     candidates: NDArray[np.int32] | None = None
     """[trained tokens, k]: other ids whose log-probs the loss needs at each of those places."""
+    routes: NDArray[np.int16] | None = None
+    """[tokens, layers, active]: the experts that the policy is to use at its first tokens. At -1 it chooses itself."""
 
     @property
     def targets(self) -> int:

@@ -11,16 +11,17 @@ from tp.data.config import TokenizerConfig
 from tp.errors import InputError
 from tp.extend.family import ModelShape
 from tp.models import hub
-from tp.models.adapters import Adapter, adaptable
+from tp.models.adapters import EXPERTS, Adapter, adaptable
+from tp.models.config import OverridesModel
 from tp.models.layout import Layout
-from tp.models.revisions import NamesModel
-from tp.models.shapes import known_shape
 from tp.plan.choice import AUTO, AutoCount, AutoFlag, pins, resolve_auto
 from tp.plan.workload import Workload
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
-Module = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+Module = Literal["q_proj", "q_b_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "experts"]
 _MEGATRON, _PEFT = "policy.megatron_cfg.optimizer", "policy.megatron_cfg.peft"
+_EXPERT_RANK_MULTIPLE = 8
+"""A grouped product takes rows of a multiple of 16 bytes."""
 _LARGE_HIDDEN = 512
 """Narrower models are toys, which take higher learning rates."""
 
@@ -67,6 +68,7 @@ class MegatronConfig(Section):
     tensor_model_parallel_size: AutoCount = setting(AUTO, "Ranks that share each layer (TP).")
     pipeline_model_parallel_size: AutoCount = setting(AUTO, "Stages that the layers are cut into (PP).")
     expert_model_parallel_size: AutoCount = setting(AUTO, "Ranks of a stage that divide the experts among them (EP).")
+    context_parallel_size: AutoCount = setting(AUTO, "Ranks that divide each micro-batch's tokens among them (CP).")
     num_layers_in_first_pipeline_stage: int | None = setting(None, "Layers on the first stage; null is even.", ge=1)
     num_layers_in_last_pipeline_stage: int | None = setting(None, "Layers on the last stage; null is even.", ge=1)
     sequence_parallel: AutoFlag = setting(
@@ -78,7 +80,8 @@ class MegatronConfig(Section):
     def layout(self, devices: int) -> Layout:
         tp, pp = self.tensor_model_parallel_size, self.pipeline_model_parallel_size
         stages = self.num_layers_in_first_pipeline_stage, self.num_layers_in_last_pipeline_stage
-        return Layout(tp, pp, devices // (tp * pp), self.expert_model_parallel_size, *stages)
+        cp = self.context_parallel_size
+        return Layout(tp, pp, devices // (tp * pp * cp), self.expert_model_parallel_size, *stages, cp=cp)
 
     def faults(self, model: ModelShape | None, devices: int | None) -> Iterator[tuple[str, str]]:
         """Why the sizes that are set are impossible, as (key, message), as far as model and devices are known."""
@@ -87,15 +90,20 @@ class MegatronConfig(Section):
         pp = layout.pp
         ep = layout.ep
         tp_key, pp_key, ep_key = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
-        for key, name, size in ((tp_key if tp > 1 else pp_key, "TP", tp), (ep_key, "EP", ep)):
+        cp_key = "context_parallel_size"
+        products = [(tp_key if tp > 1 else pp_key, f"TP {tp}", tp), (ep_key, f"EP {ep}", ep)]
+        for key, name, size in [*products, (cp_key, f"TP {tp} × CP {layout.cp}", tp * layout.cp)]:
             if devices is not None and devices % (size * pp):
-                need = f"{name} {size} × PP {pp} needs a multiple of {size * pp} devices"
+                need = f"{name} × PP {pp} needs a multiple of {size * pp} devices"
                 yield key, f"{need}, and the profile has {devices}; lower them or choose a larger profile"
                 break
         if model is None:
             return
         if tp not in (sizes := model.tensor_parallel_sizes):
             yield tp_key, f"TP {tp} does not divide this model's heads; choose from {sizes}"
+        elif not model.allows_cp(tp, layout.cp):
+            allowed = [size for size in range(1, 129) if model.allows_cp(tp, size)]
+            yield cp_key, f"TP {tp} × CP {layout.cp} does not divide this model's heads; choose CP from {allowed}"
         if (experts := model.divisible_experts) % ep:
             has = f"{experts} experts" if model.experts else "no experts"
             yield ep_key, f"EP {ep} does not suit a model with {has}; choose a divisor of {experts}"
@@ -119,7 +127,7 @@ class LoraConfig(Section):
     alpha: float = setting(32.0, "The adapter's output is scaled by alpha / dim.", gt=0, also=[f"{_PEFT}.alpha"])
     dropout: float = setting(0.0, "Dropout on the adapter's inputs.", ge=0, lt=1, also=[f"{_PEFT}.dropout"])
     target_modules: list[Module] = setting(
-        [], "The modules that get an adapter; empty is all of them.", also=[f"{_PEFT}.target_modules"]
+        [], "The modules that get an adapter; empty is all but experts.", also=[f"{_PEFT}.target_modules"]
     )
 
     def check(self, context: Context) -> Iterable[Finding]:
@@ -128,6 +136,8 @@ class LoraConfig(Section):
             yield Finding(
                 "alpha", f"scales the adapter by {self.alpha / self.dim:.2g}, so it hardly learns; raise it", True
             )
+        if self.enabled and EXPERTS in self.target_modules and self.dim % _EXPERT_RANK_MULTIPLE:
+            yield Finding("dim", f"an adapter on experts needs a multiple of {_EXPERT_RANK_MULTIPLE}; choose one")
 
     def adapter(self, model: ModelShape) -> Adapter | None:
         if not self.enabled:
@@ -135,7 +145,7 @@ class LoraConfig(Section):
         return Adapter(self.dim, self.alpha, tuple(dict.fromkeys(self.target_modules)) or adaptable(model))
 
 
-class PolicyConfig(NamesModel):
+class PolicyConfig(OverridesModel):
     tokenizer: TokenizerConfig = TokenizerConfig()
     precision: Literal["auto", "bfloat16", "float32"] = setting(
         "auto", "bfloat16 keeps float32 master weights. auto is bfloat16 on a GPU and float32 on a CPU."
@@ -156,7 +166,9 @@ class PolicyConfig(NamesModel):
             if getattr(schedule, key) > peak:
                 yield Finding(f"megatron_cfg.scheduler.{key}", f"is above the learning rate {peak:g}; lower it")
         try:
-            model = known_shape(self.model_name, context)
+            wrong_overrides = self.override_findings(context)
+            yield from wrong_overrides
+            model = None if wrong_overrides else self.known_shape(context)
             if self.model_revision and hub.local_folder(self.model_name, context):
                 yield Finding("model_revision", "is for a model on Hugging Face, and this one is a folder; remove it")
         except InputError as error:
@@ -169,11 +181,11 @@ class PolicyConfig(NamesModel):
         yield from self.tokenizer.check_model(self.model_name, context)
         for key, message in self.megatron_cfg.faults(model, context.devices and context.devices - context.samplers):
             yield Finding(f"megatron_cfg.{key}", message)
-        if model and self.lora_cfg.enabled and (absent := set(self.lora_cfg.target_modules) - set(adaptable(model))):
-            yield Finding(
-                "lora_cfg.target_modules",
-                f"{', '.join(sorted(absent))} cannot take an adapter here; choose from {', '.join(adaptable(model))}",
-            )
+        if model and self.lora_cfg.enabled:
+            modules = [*adaptable(model), *([EXPERTS] if model.experts else [])]
+            if absent := ", ".join(sorted(set(self.lora_cfg.target_modules) - set(modules))):
+                message = f"{absent} cannot take an adapter here; choose from {', '.join(modules)}"
+                yield Finding("lora_cfg.target_modules", message)
 
     def for_other_model(self, learning_rate: float) -> "PolicyConfig":
         """A model beside the policy has its settings, but no adapter, and a peak learning rate of its own."""
@@ -204,7 +216,7 @@ class PolicyConfig(NamesModel):
         )
 
     def miniature(self) -> dict[str, Any]:
-        return {"precision": "auto", "logprob_chunk_size": 128}
+        return {"precision": "auto", "logprob_chunk_size": 128, "hf_config_overrides": {}}
 
     def fetch(self, context: Context) -> None:
         hub.fetch_model(self.model_name, context)

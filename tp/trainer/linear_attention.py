@@ -2,14 +2,17 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tp.device.delta_rule import delta_rule
 from tp.device.levels import levels_of
 from tp.extend.blocks import LinearAttention
-from tp.trainer.convolution import convolve, taps_of
-from tp.trainer.layers import LayerContext, NormModule, by_inputs, by_outputs, empty
+from tp.trainer import context_parallel
+from tp.trainer.context import LayerContext
+from tp.trainer.convolution import Taps, convolve, taps_of
+from tp.trainer.layers import NormModule, by_inputs, by_outputs, empty
 from tp.trainer.norms import fused_norm
 
 
@@ -37,12 +40,21 @@ class LinearAttentionModule(nn.Module):
         levels = context.once(levels_of, lambda: levels_of(context.pack.trees, context.pack.root, hidden.device))
         taps = context.once((taps_of, net.kernel), lambda: taps_of(levels, net.kernel, hidden.device))
         mixed, gate, beta, decay = self.in_proj(hidden)[0].squeeze(1).split(self.outputs, -1)
-        query, key, value = convolve(mixed, self.conv, taps).split(self.qkv, -1)
+        query, key, value = self._convolved(mixed, taps)
         repeats = net.value_heads // net.key_heads
         query, key = (part.unflatten(-1, (-1, net.key_dim)).repeat_interleave(repeats, 1) for part in (query, key))
         value, gate = (part.unflatten(-1, (-1, net.value_dim)) for part in (value, gate))
-        decay = -self.A_log.float().exp() * F.softplus(levels.from_row(decay).float() + self.dt_bias)
-        beta = levels.from_row(beta).sigmoid()
-        output = levels.to_row(delta_rule(levels.levels, query, key, value, decay, beta))
-        output = fused_norm(output, self.out_norm.weight, net.output_norm, gate)
+        decay = -self.A_log.float().exp() * F.softplus(decay.float() + self.dt_bias)
+        decay, beta = (levels.from_row(context_parallel.by_heads(part)) for part in (decay, beta))
+        output = levels.to_row(delta_rule(levels.levels, query, key, value, decay, beta.sigmoid()))
+        output = fused_norm(context_parallel.by_tokens(output), self.out_norm.weight, net.output_norm, gate)
         return self.out_proj(output.reshape(len(output), 1, -1))[0]
+
+    def _convolved(self, mixed: Tensor, taps: Taps) -> tuple[Tensor, ...]:
+        """The queries, keys and values of this CP rank's heads, for the whole row."""
+        ranks = context_parallel.ranks().size()
+        weight: Tensor = self.conv
+        if ranks > 1:
+            mixed = torch.cat([context_parallel.by_heads(part) for part in mixed.split(self.qkv, -1)], -1)
+            weight = torch.cat([context_parallel.own_heads(part) for part in weight.split(self.qkv)])
+        return convolve(mixed, weight, taps).split([width // ranks for width in self.qkv], -1)

@@ -21,6 +21,7 @@ from tp.plan.flops import Flops
 from tp.trainer.balancing import BatchBalancer, ReplicaBatch
 from tp.trainer.batch import Batch, ValueBatch
 from tp.trainer.config import PolicyConfig
+from tp.trainer.expert_load import ExpertLoad
 from tp.trainer.logprobs import TopK
 from tp.trainer.lora import dropping
 from tp.trainer.model import Model
@@ -47,7 +48,7 @@ class LoadedModel:
 
     def __init__(self, setup: ModelSetup, layout: Layout, device: torch.device, clock: Clock, seed: int) -> None:
         self.setup = setup
-        self._device = device
+        self.device = device
         self._clock = clock
         config, shape = setup.config, setup.shape
         with megatron.placed(device):
@@ -73,26 +74,32 @@ class LoadedModel:
         )
         self._flops = Flops.of(shape, self.adapter)
         token_sharers = layout.tp if self.module.config.sequence_parallel else 1
-        self._row_multiple = math.lcm(attention.granularity(device), token_sharers)
+        self._row_multiple = math.lcm(attention.granularity(device), token_sharers * layout.cp)
+        self._stretch = parallel_state.get_context_parallel_rank(), layout.cp
 
     def run(
-        self, replica_batch: ReplicaBatch, reduce: Callable[[Any], Tensor], train: bool, top_k: TopK | None = None
+        self,
+        replica_batch: ReplicaBatch,
+        reduce: Callable[[Any], Tensor],
+        train: bool,
+        top_k: TopK | None = None,
+        load: ExpertLoad | None = None,
     ) -> None:
         """``reduce`` turns each `Batch` or `ValueBatch` into the number that is differentiated.
 
-        With ``top_k`` it gets the ids and their log-probs instead.
+        With ``top_k`` it gets the ids and their log-probs instead. The routers note their choices in ``load``.
         """
         setup = self.setup
 
         def forward(micro_batches: Iterator[Any], module: Any) -> tuple[Any, Callable[[Any], Any]]:
             self._clock.beat()
-            row = pack(next(micro_batches), self._row_multiple, self._device)
+            row = pack(next(micro_batches), self._row_multiple, self.device, *self._stretch)
             if setup.has_fewer_ids:
                 last = setup.shape.vocab - 1
                 row = replace(row, ids=row.ids.clamp(max=last), targets=row.targets.clamp(max=last))
             if train and is_reporting_rank():
                 self._clock.count("flops", self._flops.total(len(row.ids) - row.filler, len(row.targets), row.pairs))
-            output = module(row, setup.temperature, setup.config.logprob_chunk_size, top_k)
+            output = module(row, setup.temperature, setup.config.logprob_chunk_size, top_k, load)
 
             def finish(output: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, None]:
                 if row.samples:
@@ -121,7 +128,7 @@ class LoadedModel:
         megatron.forget_micro_batch(model)
 
     def _batch(self, output: tuple[Tensor, ...], row: Pack) -> Batch | ValueBatch:
-        lengths = to_device([sample.targets for sample in row.samples], self._device)
+        lengths = to_device([sample.targets for sample in row.samples], self.device)
         if self.setup.shape.head == "scalar":
             return ValueBatch(output[0], lengths, row.samples)
         logprobs, entropy = output
@@ -129,7 +136,7 @@ class LoadedModel:
         return Batch(logprobs[:, 0], entropy, lengths, row.samples, candidates)
 
     def _start_optimizer(self) -> Optimizer:
-        optimizer = Optimizer(self.module, self.trained, self.setup.config, self._device, self._clock.beat)
+        optimizer = Optimizer(self.module, self.trained, self.setup.config, self.device, self._clock.beat)
         if self.module.config.bf16 and not self.adapter:
             optimizer.refine_masters(self.setup.weights)
         return optimizer
@@ -137,4 +144,4 @@ class LoadedModel:
 
 def is_reporting_rank() -> bool:
     """Whether this is the one rank of its replica whose losses and log-probs count."""
-    return bool(parallel_state.is_pipeline_last_stage() and parallel_state.get_tensor_model_parallel_rank() == 0)
+    return bool(parallel_state.is_pipeline_last_stage() and parallel_state.get_tensor_and_context_parallel_rank() == 0)

@@ -27,6 +27,8 @@ class Vocabulary:
     group: Any
     temperature: float
     chunk: int
+    cap: float | None = None
+    """See `ModelShape.logit_cap`."""
 
     def logprobs(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """From [tokens, hidden] to the log-probs of the [tokens, ids] in ``targets``, and the [tokens] entropies."""
@@ -49,7 +51,8 @@ class Vocabulary:
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         """In float32, and before temperature. In bfloat16 a logit near 20 would be off by up to 0.06."""
-        return float32_linear(hidden, weight[: len(self.ids)])
+        logits = float32_linear(hidden, weight[: len(self.ids)])
+        return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
     def locate(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Each target's column on this rank, or the nearest, and whether it is on this rank at all."""
@@ -126,9 +129,11 @@ class _Logprobs(torch.autograd.Function):
                 own += logprobs.exp() * (logprobs + entropy[rows, None]) * entropy_scale[:, None]
                 offset = scale[rows] + entropy_scale * entropy[rows]
                 gradient = _with_entropy(logits, normalizers[rows], offset, entropy_scale, temperature, weight.dtype)
-            del logits
             own = torch.where(same_id.any(2), own.to(gradient.dtype), gradient.gather(1, columns))
             gradient.scatter_(1, columns, own)
+            if share.cap:  # the derivative of tanh is 1 − tanh²
+                gradient.mul_(logits.div_(share.cap).square_().neg_().add_(1))
+            del logits
             for_hidden[rows] = gradient @ weight[:real]
             if for_weight is not None:
                 for_weight[:real].addmm_(gradient.T, hidden[rows])

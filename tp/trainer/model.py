@@ -13,9 +13,11 @@ from tp.device.kernels import to_device
 from tp.extend.blocks import Attention, Rotary
 from tp.extend.family import ModelShape
 from tp.models.layout import Layout
-from tp.trainer.batch import Media
 from tp.trainer.config import MegatronConfig
-from tp.trainer.layers import DecoderLayer, LayerContext, NormModule, empty
+from tp.trainer.context import LayerContext
+from tp.trainer.context_parallel import at_all_targets
+from tp.trainer.expert_load import ExpertLoad
+from tp.trainer.layers import DecoderLayer, NormModule, empty
 from tp.trainer.logprobs import TopK, Vocabulary
 from tp.trainer.packing import Pack
 
@@ -83,6 +85,7 @@ class Model(GPTModel):
         )
         self.token_ids = range(shape.vocab)[parallel_state.get_tensor_model_parallel_rank() * share :][:share]
         self.embedding_scale = shape.embedding_scale
+        self.logit_cap = shape.logit_cap
         self.frequencies = {block.rotary: _frequencies(block.rotary) for block in shape.blocks(Attention)}
         self.scalar_head: torch.nn.Parameter | None = None
         if shape.head == "scalar" and self.post_process:
@@ -92,20 +95,27 @@ class Model(GPTModel):
             for layer in self.decoder.layers:
                 layer.register_forward_hook(self._after_layer, with_kwargs=True)
 
-    def forward(self, pack: Pack, temperature: float, chunk: int, top_k: TopK | None = None) -> Any:
+    def forward(
+        self, pack: Pack, temperature: float, chunk: int, top_k: TopK | None = None, load: ExpertLoad | None = None
+    ) -> Any:
         """Activations for the next stage or, on the last, the head's outputs at the pack's targets.
 
         Those are log-probs and entropies, or the likeliest ids and their log-probs, or the values of a scalar head.
         """
         angles = {rotary: self._angles(rotary, pack) for rotary in self.frequencies}
-        hidden = self.embedding(pack.ids[None], None) if self.pre_process else None
+        hidden = self.embedding(pack.ids[None, pack.stretch], None) if self.pre_process else None
         if hidden is not None and self.embedding_scale != 1:
             hidden = hidden * torch.tensor(self.embedding_scale, dtype=hidden.dtype)  # rounded first, as vLLM does
         if hidden is not None and pack.media:
-            hidden = self._with_images(hidden, pack.media, 0)
-        hidden = self.decoder(hidden, attention_mask=LayerContext(pack, angles))
+            hidden = self._with_images(hidden, pack, 0)
+        hidden = self.decoder(hidden, attention_mask=LayerContext(pack, angles, load))
         if not self.post_process:
             return hidden
+        outputs = self._head(hidden, pack, temperature, chunk, top_k)
+        return tuple(at_all_targets(output, pack) for output in outputs)
+
+    def _head(self, hidden: Tensor, pack: Pack, temperature: float, chunk: int, top_k: TopK | None) -> Any:
+        """At this CP rank's own targets."""
         if self.scalar_head is not None:
             return (self._values(hidden, pack, self.scalar_head),)
         if self.config.sequence_parallel:
@@ -114,13 +124,16 @@ class Model(GPTModel):
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden[pack.predictors, 0])
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        vocabulary = Vocabulary(self.token_ids, self.pg_collection.tp, temperature, chunk)
-        return vocabulary.top_k(hidden, weight, top_k) if top_k else vocabulary.logprobs(hidden, weight, pack.targets)
+        vocabulary = Vocabulary(self.token_ids, self.pg_collection.tp, temperature, chunk, self.logit_cap)
+        if top_k:
+            return vocabulary.top_k(hidden, weight, top_k)
+        targets = pack.targets if pack.own_targets is None else pack.targets[pack.own_targets]
+        return vocabulary.logprobs(hidden, weight, targets)
 
     def _angles(self, rotary: Rotary, pack: Pack) -> tuple[Tensor, Tensor]:
-        positions = pack.positions[:, None]
+        positions = pack.positions[pack.stretch, None]
         if rotary.axes and pack.media and pack.media.coordinates is not None:
-            positions = pack.media.coordinates[:, list(rotary.axes)]
+            positions = pack.media.coordinates[pack.stretch, list(rotary.axes)]
         frequencies, magnitude = self.frequencies[rotary]
         angles = positions[:, None] * to_device(frequencies, pack.ids.device)
         dtype = self.config.params_dtype
@@ -133,16 +146,19 @@ class Model(GPTModel):
         return hidden[pack.predictors, 0].float() @ head[0].float()
 
     def _after_layer(self, layer: Any, _: Any, inputs: dict[str, Any], output: tuple[Tensor, Any]) -> Any:
-        media = inputs["attention_mask"].pack.media
-        if media and layer.layer_number < len(media.features):
-            return self._with_images(output[0], media, layer.layer_number), output[1]
+        pack = inputs["attention_mask"].pack
+        if pack.media and layer.layer_number < len(pack.media.features):
+            return self._with_images(output[0], pack, layer.layer_number), output[1]
         return output
 
-    def _with_images(self, hidden: Tensor, media: Media, level: int) -> Tensor:
-        places = media.places
-        features = media.features[level, :, None].to(hidden.dtype)
-        if self.config.sequence_parallel:  # this rank has one stretch of the row
-            places = places - self.pg_collection.tp.rank() * len(hidden)
+    def _with_images(self, hidden: Tensor, pack: Pack, level: int) -> Tensor:
+        assert pack.media
+        places = pack.media.places
+        features = pack.media.features[level, :, None].to(hidden.dtype)
+        if len(hidden) < len(pack.ids):  # this rank has one stretch of the row
+            places = places - pack.stretch.start
+            if self.config.sequence_parallel:
+                places = places - self.pg_collection.tp.rank() * len(hidden)
             mine = (places >= 0) & (places < len(hidden))
             places = places[mine]
             features = features[mine]

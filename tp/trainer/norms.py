@@ -17,6 +17,38 @@ def fused_norm(inputs: Tensor, weight: Tensor, block: Norm, gate: Tensor | None 
     return output
 
 
+def scaled(heads: Tensor, factors: Tensor, weight: Tensor) -> Tensor:
+    """[tokens, heads, dim] times float32 ``factors`` [tokens, 1, 1] and a ``weight`` [heads, dim], rounded once."""
+    output: Tensor = _Scaled.apply(heads, factors, weight)
+    return output
+
+
+class _Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, factors: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(heads, factors, weight)
+        return _scaled(heads, factors, weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        heads, factors, weight = ctx.saved_tensors
+        return _scaled_gradients(heads, factors, weight, upstream)
+
+
+@fused
+def _scaled(heads: Tensor, factors: Tensor, weight: Tensor) -> Tensor:
+    return (heads * factors * weight).to(heads.dtype)
+
+
+@fused
+def _scaled_gradients(
+    heads: Tensor, factors: Tensor, weight: Tensor, upstream: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    product = upstream.float() * heads
+    for_factors = (product * weight).sum((1, 2), keepdim=True)
+    return (upstream * factors * weight).to(heads.dtype), for_factors, (product * factors).sum(0).to(weight.dtype)
+
+
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, gate: Tensor | None, centred: bool, eps: float) -> Tensor:

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -53,9 +54,15 @@ class Pack:
     attention: Callable[[int | None], Attend]
     """The kernel for this row, by its window."""
     predictors: Tensor
-    """[targets]: the token before each trained one, as an index into `ids`."""
+    """[own targets]: the token before each trained one, as an index into `stretch`."""
     targets: Tensor
     """[targets, 1 + k]: each trained id, and then any candidates."""
+    stretch: slice
+    """This CP rank's tokens."""
+    own_targets: Tensor | None
+    """Under context parallelism, the targets whose predictors are among those."""
+    routes: Tensor | None
+    """[stretch, layers, active], where any sample has routes."""
     media: Media | None = None
     """All the samples' images, as if the row were one sample."""
 
@@ -70,7 +77,7 @@ def cut_group(
     """Cuts a group into prefix groups of at most ``budget`` tokens. A longer sample is alone in one."""
     live = [(i, sample) for i, sample in enumerate(group) if sample.targets and not sample.skip]
     share = share and not any(sample.media for sample in group)  # equal ids can stand for different images
-    shared = common_length([sample.ids[: _inputs(sample)] for _, sample in live]) if share else 0
+    shared = _shared_length([(sample, _inputs(sample)) for _, sample in live]) if share else 0
     if shared < 2 * branch_tokens:  # two samples would take more memory together than apart
         shared = 0
     runs: list[list[tuple[int, Sample]]] = []
@@ -119,32 +126,44 @@ class _Row:
         self.length = 0
         self.ids: list[NDArray[Any]] = []
         self.positions: list[NDArray[Any]] = []
+        self._routes: list[tuple[int, NDArray[np.int16]]] = []
+        """Each with its start in the row."""
 
-    def add(self, ids: Sequence[int], start: int, end: int) -> int:
+    def add(self, sample: Sample, start: int, end: int) -> int:
         """Appends a sample's tokens from start to end. Returns what turns their positions into places in the row."""
         offset = self.length - start
-        self.ids.append(np.asarray(ids[start:end], np.int32))
+        self.ids.append(np.asarray(sample.ids[start:end], np.int32))
+        if sample.routes is not None:
+            self._routes.append((self.length, sample.routes[start:end]))
         self.positions.append(np.arange(start, end))
         self.length += end - start
         return offset
 
+    def routes(self) -> NDArray[np.int16] | None:
+        if not self._routes:
+            return None
+        routes = np.full((self.length, *self._routes[0][1].shape[1:]), -1, np.int16)
+        for start, own in self._routes:
+            routes[start : start + len(own)] = own
+        return routes
 
-def pack(contents: Sequence[PrefixGroup], multiple: int, device: torch.device) -> Pack:
+
+def pack(contents: Sequence[PrefixGroup], multiple: int, device: torch.device, cp_rank: int = 0, cp: int = 1) -> Pack:
     """Filler at the end rounds the length up to a multiple, and gives an empty micro-batch something to compute."""
     root = _root_length(contents)
     row = _Row()
     if root:
-        row.add(contents[0].samples[0].ids, 0, root)
+        row.add(contents[0].samples[0], 0, root)
     predictors: list[NDArray[Any]] = []
     targets: list[NDArray[Any]] = []
     trees = []
     pictured: list[tuple[int, int, Media]] = []
     for prefix_group in contents:
         shared = prefix_group.shared if len(prefix_group.samples) > 1 else root
-        trunk = row.add(prefix_group.samples[0].ids, root, shared)
+        trunk = row.add(prefix_group.samples[0], root, shared)
         for sample in prefix_group.samples:
             inputs = _inputs(sample)
-            branch = row.add(sample.ids, shared, inputs)
+            branch = row.add(sample, shared, inputs)
             if sample.media:
                 pictured.append((branch, inputs, sample.media))
             before_trained = np.flatnonzero(np.asarray(sample.trained)[1:])
@@ -156,9 +175,13 @@ def pack(contents: Sequence[PrefixGroup], multiple: int, device: torch.device) -
         trees += [Tree(shared - root, branches)] if shared > root else [Tree(length) for length in branches]
     filler = -row.length % multiple if row.length else multiple
     if filler:
-        row.add([0] * filler, 0, filler)
+        row.add(Sample([0] * filler, ()), 0, filler)
         trees.append(Tree(filler))
     positions = _concatenated(row.positions)
+    stretch = slice(cp_rank * row.length // cp, (cp_rank + 1) * row.length // cp)
+    places = _concatenated(predictors)
+    is_own = (places >= stretch.start) & (places < stretch.stop)
+    routes = row.routes()
     return Pack(
         samples=[sample for prefix_group in contents for sample in prefix_group.samples],
         ids=to_device(_concatenated(row.ids), device),
@@ -167,8 +190,11 @@ def pack(contents: Sequence[PrefixGroup], multiple: int, device: torch.device) -
         trees=trees,
         filler=filler,
         attention=cache(partial(attention_over, trees, device, root)),
-        predictors=to_device(_concatenated(predictors), device),
+        predictors=to_device(places[is_own] - stretch.start, device),
         targets=to_device(_concatenated(targets or [np.empty((0, 1), np.int64)]), device),
+        stretch=stretch,
+        own_targets=to_device(np.flatnonzero(is_own), device) if cp > 1 else None,
+        routes=None if routes is None else to_device(routes[stretch], device),
         media=_joined(pictured, positions, device) if pictured else None,
     )
 
@@ -181,7 +207,7 @@ def _root_length(contents: Sequence[PrefixGroup]) -> int:
     """How many tokens all the prefix groups begin with, where sharing those is worth it."""
     if len(contents) < 2:
         return 0
-    length = common_length([group.samples[0].ids[: group.shared] for group in contents])
+    length = _shared_length([(group.samples[0], group.shared) for group in contents])
     # Each trunk is a branch off the root, and is paid for by the tokens that it saves.
     return length if length >= max(_LEAST_ROOT, contents[0].branch_tokens) else 0
 
@@ -200,7 +226,18 @@ def _joined(pictured: list[tuple[int, int, Media]], positions: NDArray[np.int64]
     return Media(torch.cat(places).to(device), torch.cat(features, 1).to(device), coordinates.to(device))
 
 
-def common_length(rows: Sequence[Sequence[int]]) -> int:
+def _shared_length(beginnings: Sequence[tuple[Sample, int]]) -> int:
+    """How many of so many tokens of each sample can be computed once for all: equal ids, on equal routes."""
+    length = common_length([sample.ids[:most] for sample, most in beginnings])
+    routes = [sample.routes[:length] for sample, _ in beginnings if sample.routes is not None]
+    if not routes:
+        return length
+    if len(routes) < len(beginnings):
+        return 0
+    return common_length([one.ravel() for one in routes]) // prod(routes[0].shape[1:])
+
+
+def common_length(rows: Sequence[Any]) -> int:
     """How many ids they all begin with."""
     if not rows:
         return 0

@@ -21,7 +21,7 @@ from tp.models.adapters import Adapter
 from tp.models.layout import Layout
 from tp.models.shards import Piece
 from tp.models.stacks import stack_of
-from tp.trainer.lora import Lora
+from tp.trainer.lora import Adaptation, ExpertsLora, Lora
 from tp.trainer.stored import Stored
 
 
@@ -48,6 +48,8 @@ class Parameters:
         self._weights = weights
         self._stage = parallel_state.get_pipeline_model_parallel_rank()
         self._places: dict[tuple[int | None, str], dict[HFTensor, list[tuple[int, Piece]]]] = {}
+        self._adaptations: dict[str, Adaptation] = {}
+        """By the name of the parameter that they adapt."""
         self.shards: list[Shard] = []
         for weight in weights:
             stage, name = shards.stage(weight, shape, layout)
@@ -85,9 +87,12 @@ class Parameters:
         """Freezes the model and attaches an adapter, drawn as peft draws it and alike in every layout."""
         self._module.requires_grad_(False)
         for shard in self.shards:
+            name = shards.stage(shard.weight, self._shape, self._layout)[1]
+            path, _, own = name.rpartition(".")
             if adapter.targets(shard.weight):
-                name = shards.stage(shard.weight, self._shape, self._layout)[1].removesuffix(".weight")
-                Lora(self._module.get_submodule(name), shard.weight, shard.pieces, adapter)
+                self._adaptations[name] = Lora(self._module.get_submodule(path), shard.weight, shard.pieces, adapter)
+            elif adapter.stack(shard.weight):
+                self._adaptations[name] = ExpertsLora(self._module.get_submodule(path), own, shard.weight, adapter)
         weights = [weight for base in self._weights for weight in adapter.weights(base)]
         adapted = Parameters(self._module, self._shape, self._layout, weights)
         for shard in adapted.shards:
@@ -95,28 +100,29 @@ class Parameters:
             if shard.weight.megatron.endswith(".down"):
                 for piece in shard.pieces:
                     generator = torch.Generator().manual_seed(crc32(piece.source.name.encode(), seed))
-                    bound = piece.source.shape[1] ** -0.5
-                    whole = torch.empty(piece.source.shape).uniform_(-bound, bound, generator=generator)
+                    bound = piece.source.shape[-1] ** -0.5
+                    whole = torch.empty(shards.matrix(piece.source)).uniform_(-bound, bound, generator=generator)
                     region(flat, piece).copy_(whole[piece.index])
         return adapted
 
-    def stream(self, stacked: bool = False) -> Iterator[tuple[str, Tensor]]:
+    def stream(self, stacked: bool = False, merged: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Every tensor whole, on every rank, one weight at a time. All ranks must read it to the end.
 
-        With ``stacked``, a layer's experts come as the two tensors of `tp.models.stacks`.
+        With ``stacked``, a layer's experts come as the two tensors of `tp.models.stacks`. With ``merged``, the
+        adapter is added.
         """
         for weight, stack in zip(self._weights, self._stacks, strict=True):
             if stacked and stack:  # the ranks' shards, one after the other, are the stack already
-                yield stack.name, self._gather(weight).view(stack.shape)
+                yield stack.name, self._gather(weight, merged).view(stack.shape)
             else:
-                yield from self._sources(weight)
+                yield from self._sources(weight, merged)
 
     @cached_property
     def _stacks(self) -> list[HFTensor | None]:
         return [stack_of(weight) for weight in self._weights]
 
-    def _sources(self, weight: Weight) -> Iterator[tuple[str, Tensor]]:
-        everyones = self._gather(weight)
+    def _sources(self, weight: Weight, merged: bool) -> Iterator[tuple[str, Tensor]]:
+        everyones = self._gather(weight, merged)
         key = (weight.layer, weight.megatron)
         if key not in self._places:
             self._places[key] = shards.pieces_by_source(weight, len(everyones))
@@ -125,15 +131,20 @@ class Parameters:
             whole = parts[0] if len(parts) == 1 else torch.cat(parts, int(weight.split == "columns"))
             yield source.name, whole.view(source.shape)
 
-    def _gather(self, weight: Weight) -> Tensor:
+    @torch.no_grad()
+    def _gather(self, weight: Weight, merged: bool) -> Tensor:
         """All shards of the weight, as [shards, numbers]."""
         stage, name = shards.stage(weight, self._shape, self._layout)
         count = shards.parts(weight, self._layout)
         if stage == self._stage:
-            mine: Tensor = self._module.get_parameter(name).detach().view(-1)
+            mine: Tensor = self._module.get_parameter(name).detach()
+            if merged and name in self._adaptations:
+                mine = self._adaptations[name].merged(mine)
+            mine = mine.reshape(-1)
         else:
             size = prod(shards.shard_shape(weight, count))
-            mine = torch.empty(size, dtype=self._module.config.params_dtype, device=torch.cuda.current_device())
+            dtype = torch.float32 if weight.is_buffer else self._module.config.params_dtype
+            mine = torch.empty(size, dtype=dtype, device=torch.cuda.current_device())
         pipeline = parallel_state.get_pipeline_model_parallel_group()
         if pipeline.size() > 1:
             dist.broadcast(mine, group=pipeline, group_src=stage)

@@ -14,6 +14,7 @@ from tp.device import world
 from tp.errors import InputError
 from tp.trainer.balancing import ReplicaBatch
 from tp.trainer.batch import Loss, Sample, UnknownStatistic
+from tp.trainer.expert_load import Balancing, ExpertLoad, OverTheStep, WithinSamples
 from tp.trainer.loaded import LoadedModel, is_reporting_rank
 from tp.trainer.logprobs import TopK
 from tp.trainer.statistics import UNEVEN_CALLS, resolve_statistics
@@ -26,25 +27,51 @@ _UNKNOWN = " unknown statistics"
 """It goes round with the metrics, which saves a gather."""
 
 
-def measure(model: LoadedModel, groups: Groups, loss: Loss, train: bool, watch: Watch | None) -> dict[str, float]:
-    """``loss`` and the loss's own metrics. With ``train`` it leaves the gradient.
+def measure(
+    model: LoadedModel, groups: Groups, loss: Loss, train: bool, watch: Watch | None, load_balancing: float = 0.0
+) -> dict[str, float]:
+    """``loss`` and the loss's own metrics. With ``train`` it leaves the gradient, and adds the experts' load.
 
     A loss that asks for statistics needs a forward pass first. That is found out by trying, and then remembered.
     """
     counts = [[sample.targets for sample in group if sample.targets] for group in groups]
     units = {"token": sum(map(sum, counts)), "sample": sum(map(len, counts)), "group": sum(map(bool, counts))}
     normaliser = max(1, sum(world.gather(units[loss.per])))
-    replica_batch = model.balancer.balance(groups, whole_groups=loss.per == "group")
+    # In the load-balancing loss a token counts once for each sample that has it.
+    balancer = replace(model.balancer, share=False) if load_balancing else model.balancer
+    replica_batch = balancer.balance(groups, whole_groups=loss.per == "group")
+    balancing = _balancing(model, replica_batch, load_balancing, units["sample"]) if load_balancing else None
+    shape = model.setup.shape
+
+    def add_up(statistics: list[float]) -> dict[str, float]:
+        load = ExpertLoad(shape, model.device, balancing) if train and shape.experts else None
+        metrics = _add_up(model, replica_batch, loss, normaliser, statistics, train, watch, load)
+        if load:
+            metrics |= load.metrics(world.anyone(any(one.routes is not None for group in groups for one in group)))
+        return metrics
+
     if not model.loss_asks_for_statistics:
-        metrics = _add_up(model, replica_batch, loss, normaliser, [], train, watch)
+        metrics = add_up([])
         if _UNKNOWN not in metrics:
             return metrics
     statistics = resolve_statistics(loss.function, _forward(model, replica_batch, lambda batch: batch))
     model.loss_asks_for_statistics = bool(statistics)
-    metrics = _add_up(model, replica_batch, loss, normaliser, statistics, train, watch)
+    metrics = add_up(statistics)
     if _UNKNOWN in metrics:
         raise InputError(UNEVEN_CALLS)
     return metrics
+
+
+def _balancing(model: LoadedModel, replica_batch: ReplicaBatch, coefficient: float, samples: int) -> Balancing:
+    """``samples`` are this rank's. A loss over the whole step needs a forward pass first, to count the choices."""
+    shape = model.setup.shape
+    if shape.experts is None:
+        raise ValueError("a load-balancing loss needs a model with experts")
+    if shape.experts.balances_each_sample:
+        return WithinSamples(coefficient, max(1, sum(world.gather(samples))))
+    load = ExpertLoad(shape, model.device)
+    model.run(replica_batch, lambda batch: batch._output.sum(), train=False, load=load)
+    return OverTheStep(coefficient, load.everyones_counts().sum(0))
 
 
 def per_token(model: LoadedModel, groups: Groups, top_k: TopK | None = None) -> Arrays:
@@ -83,6 +110,7 @@ def _add_up(
     statistics: list[float],
     train: bool,
     watch: Watch | None,
+    load: ExpertLoad | None,
 ) -> dict[str, float]:
     sums: dict[str, Any] = defaultdict(float)
     entries: dict[str, int] = defaultdict(int)
@@ -100,7 +128,7 @@ def _add_up(
             entries[name] += values.numel()
         return total
 
-    model.run(replica_batch, weigh, train)
+    model.run(replica_batch, weigh, train, load=load)
     totals = world.totals({name: (float(sums[name]), entries[name]) for name in sums if is_reporting_rank()})
     means = {name: total / count for name, (total, count) in totals.items() if count}
     return means | {"loss": totals["loss"][0] if "loss" in totals else 0.0}  # which is divided already

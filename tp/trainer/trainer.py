@@ -78,11 +78,12 @@ class Trainer:
         for role, model in _model_setups(setup).items():
             if setup.resuming and model.trained and not model.config.lora_cfg.enabled:
                 self._unread_weights[role] = model.weights
-                model = replace(model, weights=Unread(model.weights))
+                model = replace(model, weights=Unread(model.weights, model.shape))
             own_layout = layout if role in (POLICY, REFERENCE) else layout.for_other_model(model.shape)
             self._models[role] = LoadedModel(model, own_layout, setup.device, setup.clock, setup.seed)
         self._unread_masters = dict(self._unread_weights)
         self._policy = self._models[POLICY]
+        self._shape = setup.shape
         self.adapter = self._policy.adapter
 
     @property
@@ -108,18 +109,19 @@ class Trainer:
         model: str = POLICY,
         watch: Watch | None = None,
         before_update: Callable[[], None] | None = None,
+        load_balancing: float = 0.0,
     ) -> dict[str, float]:
         """One optimizer update. Returns ``loss``, ``grad_norm`` and the loss's own metrics, alike on all ranks.
 
         ``watch`` is shown each micro-batch, on one rank. Then ``before_update`` is called: if it raises, the weights
-        stay.
+        stay. ``load_balancing`` is the weight of the experts' load-balancing loss, which ``loss`` leaves out.
         """
         chosen = self._find(model)
         if chosen.optimizer is None:
             raise ValueError(f"the {model} is frozen; give it a learning_rate in the method's requirements")
         with self._setup.clock.phase("train"):
             self._take_turn()
-            metrics = passes.measure(chosen, groups, loss, train=True, watch=watch)
+            metrics = passes.measure(chosen, self._routed(groups, model), loss, True, watch, load_balancing)
             if chosen is self._policy:
                 self._setup.clock.count("tokens", sum(len(sample.ids) for group in groups for sample in group))
             if before_update:
@@ -140,7 +142,7 @@ class Trainer:
     ) -> dict[str, float]:
         """``loss`` and the loss's own metrics, with no update."""
         self._take_turn()
-        return passes.measure(self._find(model), groups, loss, train=False, watch=watch)
+        return passes.measure(self._find(model), self._routed(groups, model), loss, train=False, watch=watch)
 
     def logprobs(self, groups: Groups, reference: bool = False, *, model: str = POLICY) -> PerToken:
         """``reference=True`` is short for ``model="reference"``, the initial policy."""
@@ -154,7 +156,8 @@ class Trainer:
         """`logprobs` or `values` as arrays. With ``top_k``, see `passes.per_token`; all those ids are the policy's."""
         is_under_adapter = role == REFERENCE and self._setup.reference and self.adapter is not None
         chosen = self._policy if is_under_adapter else self._find(role, head)
-        among = min(chosen.setup.shape.vocab, self._setup.shape.vocab)
+        among = min(chosen.setup.shape.vocab, self._shape.vocab)
+        groups = self._routed(groups, role)
         self._take_turn()
         with self._setup.clock.phase("logprobs"), adapters_off(chosen.module) if is_under_adapter else nullcontext():
             return passes.per_token(chosen, groups, TopK(min(top_k, among), among) if top_k else None)
@@ -162,10 +165,13 @@ class Trainer:
     def weights(self, base: bool = False) -> Iterator[tuple[str, Tensor]]:
         """The policy's trained tensors by their Hugging Face or peft names.
 
-        With ``base``, the model as vLLM takes it: without any adapter, and with each layer's experts stacked.
+        With ``base``, the model as vLLM takes it: each layer's experts are stacked, and an adapter is left out. One on
+        the experts is merged instead.
         """
         self._read_weights()
-        return self._policy.base.stream(stacked=True) if base else self._policy.trained.stream()
+        if not base:
+            return self._policy.trained.stream()
+        return self._policy.base.stream(stacked=True, merged=bool(self.adapter and self.adapter.has_experts))
 
     def load_adapter(self, stored: Stored) -> None:
         """Starts from an adapter that was trained before. Call it before anything is sampled."""
@@ -185,8 +191,10 @@ class Trainer:
             "precision": "bfloat16" if self._policy.module.config.bf16 else "float32",
             "adapter": self.adapter and asdict(self.adapter),
         }
-        if self._setup.shape.head == "scalar":
+        if self._shape.head == "scalar":
             state["head"] = "scalar"
+        if self._shape._overrides:
+            state["hf_config_overrides"] = self._shape._overrides
         others = {role: {"updates": self._models[role].updates} for role in self._optimizers if role != POLICY}
         return state | {"models": others} if others else state
 
@@ -225,6 +233,17 @@ class Trainer:
             raise ValueError(f"the {role} has a {model.setup.shape.head} head, and this needs a {head} head")
         return model
 
+    def _routed(self, groups: Groups, role: str) -> Groups:
+        """Only the policy follows the samples' routes. Every other model has its own router."""
+        if role != POLICY:
+            return [[replace(one, routes=None) for one in group] for group in groups]
+        shape = self._shape
+        wanted = (shape.layers, shape.experts.active if shape.experts else 0)
+        for routes in [sample.routes for group in groups for sample in group if sample.routes is not None]:
+            if routes.shape[1:] != wanted:
+                raise ValueError(f"a sample's routes are {routes.shape[1:]} for each token, and must be {wanted}")
+        return groups
+
     def _take_turn(self) -> None:
         """Every pass, update and save begins here, so none sees weights that have not been read."""
         self._take_memory()
@@ -259,6 +278,7 @@ def _start_parallel_state(layout: Layout) -> None:
     parallel_state.initialize_model_parallel(
         layout.tp,
         layout.pp,
+        context_parallel_size=layout.cp,
         expert_model_parallel_size=layout.ep,
         expert_tensor_parallel_size=1,
         create_gloo_process_groups=False,  # only Megatron's own checkpoints use them, and each peer takes a socket

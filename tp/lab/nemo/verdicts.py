@@ -56,9 +56,10 @@ _FIXES = {
     r"data\.max_input_seq_length": "tp limits only prompt and response together",
     r"data\.add_\w+": "tp takes these tokens from the chat template",
     r"policy\.scheduler": "tp has a warm-up and then a linear or cosine decay; set policy.megatron_cfg.scheduler",
+    r"policy\.megatron_cfg\.moe_(router_load_balancing_type | aux_loss_coeff)": "SFT has sft.load_balancing_loss",
     r"policy\.optimizer\.name | policy\.megatron_cfg\.optimizer\.optimizer": "tp trains with AdamW",
 }
-_EXPERTS = re.compile(r"A\d+B|moe|mixtral|deepseek-[vr]\d(?!-distill)|moonlight|gpt-oss|glm", re.IGNORECASE)
+_EXPERTS = re.compile(r"A\d+B|moe|mixtral|deepseek-[vr]\d(?!-distill)|moonlight|gpt.oss|glm", re.IGNORECASE)
 
 
 def _covers(pattern: str, key: str) -> bool:
@@ -92,7 +93,9 @@ def _is_off(key: str, value: Any) -> bool:
 def _idle(key: str, given: Mapping[str, Any]) -> bool:
     """The key is set, but what it adjusts is absent."""
     if "moe_" in key:
-        return not _EXPERTS.search(str(given.get("policy.model_name")))
+        name = str(given.get("policy.model_name"))
+        is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)  # a folder's name says nothing of its model
+        return bool(is_hub_id) and not _EXPERTS.search(name)
     if key.startswith("policy.megatron_cfg.mtp_"):
         return not given.get("policy.megatron_cfg.mtp_num_layers")
     if key.startswith(("loss_fn.kl_", "loss_fn.use_on_policy_kl")):

@@ -79,6 +79,9 @@ class PPOConfig(tp.RLConfig):
     value: CriticConfig = CriticConfig()
     value_loss_fn: ValueLossConfig = ValueLossConfig()
 
+    def _epochs_in_a_step(self) -> int:
+        return self.ppo.ppo_epochs
+
     def models(self) -> dict[str, tp.ModelSpec]:
         name = self.value.model_name or self.policy.model_name
         return {"critic": tp.ModelSpec(name, head="scalar", learning_rate=self.value.optimizer.kwargs.lr)}

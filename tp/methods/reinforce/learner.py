@@ -9,6 +9,7 @@ from tp.config.derived import completed, omitting
 from tp.config.schema import Context, Finding, Section, setting
 from tp.inference.config import GenerationConfig, VllmConfig
 from tp.loop.config import SampledPolicyConfig
+from tp.models.adapters import EXPERTS
 from tp.plan.choice import AUTO
 from tp.trainer.config import Module
 
@@ -18,6 +19,10 @@ class AdapterConfig(Section):
     lora_alpha: float = setting(32.0, "The adapter's output is scaled by lora_alpha / lora_rank.", gt=0)
     lora_dropout: float = setting(0.0, "Dropout on the adapter's inputs.", ge=0, lt=1)
     target_modules: list[Module] = setting([], "The modules that get an adapter; empty is all of them.")
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        if EXPERTS in self.target_modules:
+            yield Finding("target_modules", "vLLM plays opponents as adapters, and takes none on experts; remove them")
 
 
 class LearnerConfig(Section):

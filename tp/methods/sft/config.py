@@ -6,18 +6,38 @@ from typing import Annotated, Any
 
 from pydantic import Discriminator, Tag, model_validator
 
-from tp.config.schema import Context, Finding, NotKnownYet, Section, setting
+from tp.config.schema import Context, Finding, NotKnownYet, Section, setting, unused_while_off
 from tp.data.config import ConversationData
 from tp.data.energon.config import Backend, EnergonData
 from tp.errors import InputError
+from tp.extend.family import ModelShape
 from tp.loop.config import BatchedPolicyConfig, CheckpointingConfig, LoopConfig
 from tp.loop.method import MethodConfig, Requirements
 from tp.models import hub
 from tp.models.shapes import known_shape
 
 
+class LoadBalancingConfig(Section):
+    enabled: bool = setting(False, "Add the model family's load-balancing loss for its experts.")
+    coefficient: float | None = setting(None, "The weight of that loss; null is the model's own.", gt=0)
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        yield from unused_while_off(self)
+
+    def weight(self, shape: ModelShape) -> float:
+        if not self.enabled:
+            return 0.0
+        if shape.experts is None:
+            raise InputError("the model has no experts to balance; remove sft.load_balancing_loss")
+        weight = self.coefficient or shape.experts.balancing_coefficient
+        if not weight:
+            raise InputError("the model names no weight for this loss; set sft.load_balancing_loss.coefficient")
+        return weight
+
+
 class SFTLoopConfig(LoopConfig):
     only_unmask_final: bool = setting(False, "Train only the last assistant turn, and not all of them.", often=True)
+    load_balancing_loss: LoadBalancingConfig = LoadBalancingConfig()
 
     @property
     def trains_last_turn_only(self) -> bool:
@@ -54,6 +74,8 @@ class SFTConfig(MethodConfig):
         yield from super().check(context)
         with suppress(NotKnownYet):
             yield from self.checkpointing.check_metric(("val/accuracy", "val/reward", "val/val_loss"), "val/loss")
+        with suppress(NotKnownYet):
+            yield from self._check_balancing(context)
         if not isinstance(self.data, EnergonData):
             return
         yield from self._check_family(self.data.energon.model_family, context)
@@ -77,6 +99,17 @@ class SFTConfig(MethodConfig):
             hub.fetch_tokenizer(self.policy.model_name, context)
             for finding in self._check_family(family, context):  # the model may not have been on disk before
                 raise InputError(f"{finding.key}: {finding.message}")
+
+    def _check_balancing(self, context: Context) -> Iterable[Finding]:
+        try:
+            shape = self.policy.known_shape(context)
+        except InputError:
+            return  # the model's own check reports that
+        try:
+            if shape:
+                self.sft.load_balancing_loss.weight(shape)
+        except InputError as error:
+            yield Finding("sft.load_balancing_loss", str(error))
 
     def _check_family(self, family: str, context: Context) -> Iterable[Finding]:
         name, key = self.policy.model_name, "data.energon.model_family"

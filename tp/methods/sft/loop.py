@@ -20,6 +20,7 @@ def run(job: Job[SFTConfig]) -> None:
         _run_on_shards(job, config.data)
         return
     training = Training(job)
+    balancing = config.sft.load_balancing_loss.weight(training.trainer._shape)
 
     def encode(example: Example) -> list[Sample] | None:
         tokens = training.tokenizer.conversation(example, last_only=config.sft.only_unmask_final)
@@ -29,7 +30,7 @@ def run(job: Job[SFTConfig]) -> None:
     training.run(
         config.policy.train_global_batch_size,
         encode,
-        step=lambda rows: training.trainer.step([row.tokens for row in rows], LOSS),
+        step=lambda rows: training.trainer.step([row.tokens for row in rows], LOSS, load_balancing=balancing),
         validate=lambda rows: training.trainer.evaluate([row.tokens for row in rows], LOSS),
     )
 
@@ -41,9 +42,11 @@ def _run_on_shards(job: Job[SFTConfig], data: EnergonData) -> None:
 
     training = Training(job)
     loader, held_out = open_loaders(job, data, training)
+    balancing = job.config.sft.load_balancing_loss.weight(training.trainer._shape)
 
     def step(packs: list[list[Sample]]) -> dict[str, float]:
-        metrics = training.trainer.step([[sample] for pack in packs for sample in pack], LOSS)
+        groups = [[sample] for pack in packs for sample in pack]
+        metrics = training.trainer.step(groups, LOSS, load_balancing=balancing)
         return metrics | {"skipped_rows": loader.skipped}
 
     with closing(loader):

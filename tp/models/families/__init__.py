@@ -1,4 +1,4 @@
-"""One file a model family: how its config.json becomes layers.
+"""One file or folder a model family: how its config.json becomes layers.
 
 The login node reads these, so they never import torch.
 """

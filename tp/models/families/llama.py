@@ -8,6 +8,7 @@ from tp.families import MLP, Attention, Block, LayerSpec, ModelFamily, ModelShap
 
 Config = Mapping[str, Any]
 HARMLESS_KEYS = ("pretraining_tp", "is_llama_config")
+SLIDING, FULL = "sliding_attention", "full_attention"
 _MOST_LAYERS = 10_000
 
 
@@ -21,10 +22,13 @@ def uniform(config: Config, self_attention: Block) -> ModelShape:
 
 
 def decoder(config: Config, layers: Sequence[LayerSpec], *, zero_centred: bool = False) -> ModelShape:
-    for key in ("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config"):
+    """It refuses what the config asks for and the layers do not have."""
+    attentions = [spec.self_attention for spec in layers if isinstance(spec.self_attention, Attention)]
+    has_bias = any(block.qkv_bias for block in attentions)
+    for key in ("mlp_bias", "use_sliding_window", *(() if has_bias else ("attention_bias",))):
         if config.get(key):
             raise InputError(f"the model sets {key}, which tp does not support; choose a variant without it")
-    if "sliding_attention" in (config.get("layer_types") or ()):
+    if "sliding_attention" in (config.get("layer_types") or ()) and not any(block.window for block in attentions):
         raise InputError("the model has sliding_attention in layer_types, which tp does not support in this family")
     if config.get("hidden_act", "silu") != "silu":
         raise InputError(f"the model's hidden_act is {config['hidden_act']}, and tp supports only silu")
@@ -42,6 +46,8 @@ def decoder(config: Config, layers: Sequence[LayerSpec], *, zero_centred: bool =
 
 
 def _warnings(config: Config) -> Iterator[str]:
+    if config.get("output_router_logits"):
+        yield "it sets output_router_logits, and tp adds a balancing loss only with sft.load_balancing_loss.enabled"
     if config.get("attention_dropout"):
         yield "it sets attention_dropout, and tp trains without dropout"
     scaling = config.get("rope_scaling") or {}
@@ -58,6 +64,16 @@ def layer_count(config: Config) -> int:
     if count > _MOST_LAYERS:
         raise ValueError(f"num_hidden_layers is {count}")
     return count
+
+
+def layer_types(config: Config, period: int) -> list[str]:
+    """Where the config names none, every ``period``-th layer sees all tokens, and the others have a window."""
+    numbers = range(layer_count(config))
+    if kinds := config.get("layer_types"):
+        if unknown := set(kinds) - {SLIDING, FULL}:
+            raise InputError(f"the model has {min(unknown)} in layer_types, which tp does not support in this family")
+        return [kinds[number] for number in numbers]
+    return [SLIDING if (number + 1) % period else FULL for number in numbers]
 
 
 def layer(config: Config, self_attention: Block, mlp: Block, *, zero_centred: bool = False) -> LayerSpec:

@@ -2,10 +2,24 @@
 
 from tp.extend.family import ModelFamily
 from tp.extend.hooks import hookimpl
-from tp.models.families import idefics3, llama, qwen2, qwen3, qwen3_5, qwen3_moe, qwen_vl
+from tp.models.families import (
+    deepseek_v3,
+    glm4_moe,
+    gpt_oss,
+    idefics3,
+    llama,
+    mistral,
+    olmo3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    qwen_vl,
+)
 
 
 @hookimpl
 def tp_model_families() -> list[ModelFamily]:
-    text = [llama.FAMILY, qwen2.FAMILY, qwen3.FAMILY, qwen3_moe.FAMILY]
-    return [*text, *qwen3_5.FAMILIES, *qwen_vl.FAMILIES, idefics3.FAMILY]
+    dense = [llama.FAMILY, mistral.FAMILY, olmo3.FAMILY, qwen2.FAMILY, qwen3.FAMILY]
+    with_experts = [qwen3_moe.FAMILY, gpt_oss.FAMILY, glm4_moe.FAMILY, *deepseek_v3.FAMILIES]
+    return [*dense, *with_experts, *qwen3_5.FAMILIES, *qwen_vl.FAMILIES, idefics3.FAMILY]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tp.errors import InputError
 from tp.families import ModelFamily, ModelShape
 from tp.models.families import llama
 
@@ -10,6 +11,8 @@ HARMLESS_KEYS = ("sliding_window", "max_window_layers")
 
 
 def shape(config: llama.Config) -> ModelShape:
+    if config.get("attention_bias"):
+        raise InputError("the model sets attention_bias, which tp does not support; choose a variant without it")
     attention = replace(llama.attention(config), qkv_bias=True)
     model = llama.uniform(config, attention)
     assumed = model.hidden // attention.heads

@@ -74,8 +74,7 @@ class Findings:
         return "lower policy.max_total_sequence_length"
 
     def _stage(self, one: Observed) -> int:
-        layout = self.plan.best.layout
-        return one.rank // (layout.tp * layout.dp)
+        return one.rank // self.plan.best.layout.stage_size
 
     def _planned(self, one: Observed) -> float:
         memory_model, best = self.plan.memory_model, self.plan.best

@@ -46,7 +46,7 @@ class _NoWeights:
 def observe(spec: VerifySpec, rank: int) -> Observed:
     """Call it once in a process."""
     layout = spec.layout
-    device = meta.start(rank, layout.tp * layout.pp * layout.dp)
+    device = meta.start(rank, layout.pp * layout.stage_size)
     # The other ranks bring no samples, so this one has those of all replicas to share out.
     groups = [_micro_batch(spec, first_id) for first_id in range(spec.micro_batches)] * layout.dp
     weights = _NoWeights(spec.shape)
@@ -70,7 +70,7 @@ def observe(spec: VerifySpec, rank: int) -> Observed:
         peak = recorder.peak
         left = recorder.held - before
         if spec.pushes:
-            for _ in trainer.weights():
+            for _ in trainer.weights(base=bool(trainer.adapter and trainer.adapter.has_experts)):
                 pass
     return Observed(rank=rank, peak=peak, left=left, collectives=recorder.collectives)
 

@@ -50,7 +50,7 @@ class VerifySpec:
     def between_stages(self, shape: ModelShape) -> tuple[int, int, int]:
         """The shape of a micro-batch's activations in that model."""
         split = self.policy.megatron_cfg.sequence_parallel or shape.experts is not None
-        sharers = self.layout.tp if split else 1
+        sharers = self.layout.cp * (self.layout.tp if split else 1)
         filled = self.tokens + -self.tokens % lcm(ROW_MULTIPLE, sharers)
         return filled // sharers, 1, shape.hidden
 
@@ -81,8 +81,9 @@ def _ranks_that_differ(plan: Plan) -> tuple[int, ...]:
     ends = {0, 1, layout.pp - 2, layout.pp - 1}.intersection(range(layout.pp))
     ranks = {layout.rank(stage=number, replica=0, shard=0) for number in ends.union(kinds.values())}
     ranks.add(layout.rank(stage=0, replica=0, shard=layout.tp - 1))
+    ranks.add(layout.rank(stage=0, replica=0, shard=layout.tp * (layout.cp - 1)))
     ranks.add(layout.rank(stage=0, replica=layout.dp - 1, shard=0))
     if layout.ep > 1:
         ranks.add(layout.ep - 1)  # it has the last experts
-        ranks.add(layout.tp * layout.dp - layout.ep)  # it has the same experts as rank 0
+        ranks.add(layout.stage_size - layout.ep)  # it has the same experts as rank 0
     return tuple(sorted(ranks))

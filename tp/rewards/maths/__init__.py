@@ -2,12 +2,12 @@
 
 from functools import lru_cache
 
+from tp.data.thinking import after_thinking
 from tp.errors import InputError
 from tp.extend.reward import Completion
 from tp.rewards.maths.answer import Answer, read_answer
 from tp.rewards.maths.comparison import same_answer
 from tp.rewards.references import accepted_answers
-from tp.rewards.text import after_thinking
 
 
 def math(completion: Completion) -> bool:

@@ -1,0 +1,3 @@
+# It needs the plugin tp-gemma.
+policy:
+  model_name: google/gemma-4-31B-it
