@@ -72,10 +72,12 @@ def test_a_methods_commands(tp, lab, page):
         assert code == 0 and all("checkpoints may take" in one for one in err.splitlines()), line  # that is the disk's
 
 
-@pytest.mark.parametrize("example", blocks("models.md", "yaml"), ids=["vllm_kwargs", "lora"])
+@pytest.mark.parametrize(
+    "example", [one for page in ("models", "experts", "long-context") for one in blocks(f"{page}.md", "yaml")]
+)
 def test_the_examples_of_models(tp, experiment, example):
-    experiment(example)
-    assert tp("validate", "x", "--profile", "h200:8") == (0, "", "")
+    experiment(example, method="sft" if "sft:" in example else "grpo")
+    assert tp("validate", "x", "--profile", "h200:32") == (0, "", "")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -13,6 +13,7 @@ __version__ = "0.1.1"
 _PUBLIC = {
     "train": "tp.api.train",
     "get_algorithm_config": "tp.api.config",
+    "open_run": "tp.api.runs",
     "InputError": "tp.errors",
     "JobError": "tp.errors",
     "Section": "tp.config.schema",

@@ -1,5 +1,6 @@
 from tp import report as report
 from tp.api.config import get_algorithm_config as get_algorithm_config
+from tp.api.runs import open_run as open_run
 from tp.api.train import train as train
 from tp.config.schema import Context as Context
 from tp.config.schema import Finding as Finding

@@ -190,3 +190,57 @@ def test_two_to_four_ticked_runs_can_be_compared(site, four, page, grid):
     page.get_by_label("Tick cat").uncheck()
     page.locator("#compare").click()
     expect(page.locator(".rivals h1")).to_have_text(["ant", "bee", "dog", "eel"])
+
+
+def test_a_key_and_a_value_find_exactly_that(site, four, page, grid):
+    site.open(page)
+    for words, found in (
+        ("seed=1", ["bee", "ant"]),
+        ("lr=1e-05", ["dog", "cat", "ant"]),
+        ("status=failed", ["cat"]),
+        ("optimizer.lr = 0.000003", ["bee"]),
+        ("eed=1", []),
+        ("seed!=1", ["dog", "cat"]),
+        ("model=TI* experiment=games", ["dog"]),
+    ):
+        page.get_by_label("Search runs").fill(words)
+        grid.has_rows(*found)
+
+
+def test_a_second_tab_keeps_the_columns_of_the_first(site, four, page, grid):
+    site.open(page)
+    other = page.context.new_page()
+    site.open(other)
+    expect(other.get_by_label("Tick ant")).to_be_visible()
+    page.bring_to_front()
+    page.get_by_role("button", name="Columns").click()
+    page.get_by_label("train/loss", exact=True).uncheck()
+    page.get_by_label("Pin seed").click()
+    other.get_by_label("Tick ant").check()
+    expect(page.get_by_label("Tick ant")).to_be_checked()
+    page.reload()
+    grid.has_columns("seed", "step", "val/accuracy", "optimizer.lr", "created", "experiment", "project", "sweep")
+
+
+def test_pinned_columns_stay_pinned_beside_the_panel_on_a_small_screen(site, page):
+    for number in (1, 2):
+        config = {f"key{at}": f"a rather long value {number}" for at in range(3)}
+        site.add(f"an-experiment-sweep-261229-120000-{number}", config=config)
+    site.open(page)
+    pinned = page.locator(".ag-header-cell.config:is(.ag-pinned-left-header *, .ag-grid-pinned-left-cells *)")
+    page.get_by_role("button", name="Columns").click()
+    for at in range(3):
+        page.get_by_label(f"Pin key{at}").click()
+    for _ in range(2):
+        page.get_by_role("button", name="Columns").click()
+        page.wait_for_timeout(300)  # for the grid to see its new width
+        expect(pinned).to_have_count(3)
+
+
+def test_the_objective_and_the_settings_that_vary_come_first(site, page, grid):
+    for number in (1, 2):
+        config = {f"k{at}": number for at in range(9)}
+        metrics = {"val/dropped_rows": [0], "val/accuracy": [0.5]}
+        site.add(f"s-{number}", config=config, metrics=metrics, sweep="s", varied={"k8": str(number)})
+    site.open(page)
+    grid.has_columns("step", "val/accuracy", "k8", *(f"k{at}" for at in range(8)), "val/dropped_rows", "created")

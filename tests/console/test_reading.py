@@ -75,7 +75,7 @@ def test_curves_agree_with_the_plain_reader_wherever_the_file_is_cut(tmp_path, s
             curves.refresh().curve("a")
     for name in ("a", "b", "é"):
         expected = [(row["step"], row[name]) for row in read_metrics(tmp_path) if row.get(name) is not None]
-        assert list(zip(*curves.curve(name), strict=True)) == expected
+        assert list(zip(*curves.curve(name)[:2], strict=True)) == expected
     replace(file, '{"step": 1, "c": 2}\n')
     assert curves.refresh().names() == {"c"}
 
@@ -132,3 +132,10 @@ def test_a_slow_slurm_holds_up_no_page_and_is_asked_once(site, monkeypatch):
     until(lambda: "a node failed under it" in site.get("/runs/open/head").text)
     site.get("/api/runs")
     assert questions == [["open"]]
+
+
+def test_a_folder_is_served_without_a_lab(site, tmp_path):
+    from tp.cli.console import _served
+
+    run = site.add("theirs")
+    assert [_served(folder)[0] for folder in (run.dir, site.folder, tmp_path)] == [site.folder] * 3

@@ -103,10 +103,11 @@ def test_every_architecture_matches_at_tp2_and_pp2(ranks, vision_models, picture
     ("architecture", "count", "settings"),
     [
         ("qwen3_vl", 2, {"tp": 2, "megatron": {"sequence_parallel": True, "activation_checkpointing": True}}),
+        ("qwen3_vl", 4, {"tp": 2, "cp": 2, "megatron": {"sequence_parallel": True}}),
         ("qwen3_5", 2, {"budget": 1, "energon": {"num_workers": 2}}),
         ("idefics3", 1, {"train_global_batch_size": 1, "energon": {"packing_buffer_size": 8, "num_workers": 1}}),
     ],
-    ids=["sequence parallel", "two replicas with workers", "one pack"],
+    ids=["sequence parallel", "context parallel", "two replicas with workers", "one pack"],
 )
 def test_no_option_changes_the_gradient(ranks, vision_models, pictured, tmp_path, architecture, count, settings):
     folder = vision_models(architecture)

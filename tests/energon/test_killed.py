@@ -20,11 +20,11 @@ def train(folder, config, die_at=None):
 
     step = Trainer.step
 
-    def watched(trainer, groups, loss):
+    def watched(trainer, groups, loss, **options):
         batch = world.gather([[i for i, kept in zip(s.ids, s.trained, strict=True) if kept] for [s] in groups])
         if trainer.updates + 1 == die_at:
             os.kill(os.getpid(), signal.SIGKILL)
-        metrics = step(trainer, groups, loss)
+        metrics = step(trainer, groups, loss, **options)
         if world.rank() == 0:
             with folder.with_suffix(".steps").open("a") as file:
                 file.write(json.dumps([trainer.updates, batch, metrics["loss"]]) + "\n")

@@ -19,6 +19,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 LIGHT = {
     "train": "(config,profile,name,init_from,time,partition,account)",
     "get_algorithm_config": "(method)",
+    "open_run": "(run)",
     "InputError": "",
     "JobError": "",
     "hookimpl": "",

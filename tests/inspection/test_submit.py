@@ -195,7 +195,7 @@ def test_validate_says_that_a_model_went_unchecked(experiment, tp):
 
 
 def test_suggestions_are_near(experiment, tp):
-    experiment("policy: {megatron_cfg: {context_parallel_size: 2, tensor_parallel_size: 2}}")
+    experiment("policy: {megatron_cfg: {apply_rope_fusion: true, tensor_parallel_size: 2}}")
     first, second = sorted(tp("validate", "x").err.splitlines())
     assert "did you mean" not in first and "did you mean policy.megatron_cfg.tensor_model_parallel_size?" in second
     assert suggest("val_size", ["batch_size"]) == "choose from batch_size"

@@ -35,7 +35,7 @@ def test_random_delays_and_failures_at_vllm_tp2(ranks, tiny_model, tmp_path):
     whole = next(sample for sample in samples if not sample["error"])
     assert [message["role"] for message in whole["prompt"] + whole["completion"]] == ["user", "assistant"] * 3
     assert all(sample["reward"] is None and "no route" in sample["error"] for sample in samples if sample["error"])
-    assert len({sample["prompt"][0]["content"] for sample in samples}) == 2  # two groups, each with one task
+    assert len({sample["prompt"][0]["content"] for sample in samples}) == 3  # three groups, each with one task
 
 
 def test_a_reproducible_run_with_data_and_new_sequences_resumes_exactly(ranks, tiny_model, tmp_path):

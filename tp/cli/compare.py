@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import click
 
+from tp.cli.compare_groups import compare_groups
 from tp.cli.curves import choose, key_option, print_curve
-from tp.cli.job import find
 from tp.cli.options import warn
-from tp.cli.terminal import json_option, print_json, print_table
+from tp.cli.runs import find, members
+from tp.cli.terminal import exact, json_option, print_json, print_table
 from tp.runs import compare as comparison
 from tp.runs.compare import ComparedRun
 from tp.runs.metrics import metrics_faults, read_metrics
@@ -18,19 +19,30 @@ from tp.runs.store import Sweep
 @click.argument("names", metavar="RUN...", nargs=-1, required=True)
 @key_option
 @click.option("--plot", is_flag=True, help="Also draw the curves; for a sweep, those of the best six runs.")
+@click.option(
+    "--group-by",
+    multiple=True,
+    metavar="KEY",
+    help="Give mean and spread of the runs that agree in this setting. May be repeated; `none` is one group of all.",
+)
 @json_option
-def compare(names: tuple[str, ...], keys: tuple[str, ...], plot: bool, as_json: bool) -> None:
+def compare(
+    names: tuple[str, ...], keys: tuple[str, ...], group_by: tuple[str, ...], plot: bool, as_json: bool
+) -> None:
     """Show how runs differ in settings and metrics. The runs of a sweep are ranked."""
     found = [find(name) for name in names]
-    runs = dict.fromkeys(run for item in found for run in (item.runs() if isinstance(item, Sweep) else [item]))
-    entries = comparison.compare(list(runs))
+    entries = comparison.compare(members(found))
+    known = list(dict.fromkeys(name for entry in entries for name in entry.metrics))
+    objective = next((entry.run.record.objective for entry in entries if not entry.status.damaged), "")
+    if group_by:
+        metrics = choose(known, keys, objective) if keys else [objective]
+        compare_groups(entries, group_by, metrics, plot=plot, as_json=as_json)
+        return
     if rank := any(isinstance(item, Sweep) for item in found) or len(entries) > 4:
         entries = comparison.ranked(entries)
     if as_json:
         print_json([_summary(entry) for entry in entries])
         return
-    known = list(dict.fromkeys(name for entry in entries for name in entry.metrics))
-    objective = next((entry.run.record.objective for entry in entries if not entry.status.damaged), "")
     settings = list(dict.fromkeys(key for entry in entries for key in entry.config))
     if rank:
         _print_ranking(entries, settings, choose(known, keys, objective) if keys else [objective])
@@ -50,6 +62,7 @@ def _summary(entry: ComparedRun) -> dict[str, object]:
         "reason": entry.status.reason,
         "step": entry.step,
         "objective": entry.objective,
+        "ranked": entry.is_ranked,
         "config": entry.config,
         "metrics": entry.metrics,
     }
@@ -58,12 +71,12 @@ def _summary(entry: ComparedRun) -> dict[str, object]:
 def _print_ranking(entries: Sequence[ComparedRun], settings: list[str], metrics: list[str]) -> None:
     rows = [
         [
-            None if entry.objective is None else place,
+            place if entry.is_ranked else None,
             entry.run.id,
             entry.status.state,
             entry.step,
             *(entry.metrics.get(name) for name in metrics),
-            *(_exact(entry, key) for key in settings),
+            *(exact(entry.config.get(key)) for key in settings),
             "stopped early" if entry.status.pruned else "",
         ]
         for place, entry in enumerate(entries, 1)
@@ -75,16 +88,10 @@ def _print_side_by_side(entries: Sequence[ComparedRun], settings: list[str], met
     rows: list[Sequence[object]] = [
         ["state", *(entry.status.state for entry in entries)],
         ["step", *(entry.step for entry in entries)],
-        *([key, *(_exact(entry, key) for entry in entries)] for key in settings),
+        *([key, *(exact(entry.config.get(key)) for entry in entries)] for key in settings),
         [""] * (len(entries) + 1),
         *([name, *(entry.metrics.get(name) for entry in entries)] for name in metrics),
     ]
     print_table(["", *(entry.run.id for entry in entries)], rows)
     if len(entries) > 1 and not settings:
         click.echo("Their settings are the same.")
-
-
-def _exact(entry: ComparedRun, key: str) -> object:
-    """A setting is not rounded, or two that differ could look alike."""
-    value = entry.config.get(key)
-    return repr(value) if isinstance(value, float) else value

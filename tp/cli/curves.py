@@ -44,8 +44,13 @@ def print_steps(rows: Sequence[Row], names: Sequence[str]) -> None:
     print_table(["step", *names], ([row["step"], *(row.get(name) for name in names)] for row in rows))
 
 
-def print_curve(name: str, runs: Mapping[str, Sequence[Row]]) -> None:
-    """One metric, with a line for each run. A single point is no curve, and prints nothing."""
+def print_curve(
+    name: str, runs: Mapping[str, Sequence[Row]], bands: Mapping[str, Mapping[int, float]] | None = None
+) -> None:
+    """One metric, with a line for each run. A single point is no curve, and prints nothing.
+
+    ``bands`` gives each line's half width by step, which is drawn in dots.
+    """
     import plotext
 
     lines = {run: [(row["step"], row[name]) for row in rows if row.get(name) is not None] for run, rows in runs.items()}
@@ -58,14 +63,18 @@ def print_curve(name: str, runs: Mapping[str, Sequence[Row]]) -> None:
     plotext.plot_size(width, 13)
     plotext.title(cell(name))
     legend = []
+    every = [point for points in lines.values() for point in points]
     for index, (run, points) in enumerate(lines.items()):
         colour = _COLOURS[index % len(_COLOURS)]
         mark = _MARKS[index % len(_MARKS)]
+        for sign in (-1, 1) if bands and points else ():
+            edge = [(step, value + sign * (bands or {})[run][step]) for step, value in points]
+            plotext.plot(*zip(*_thinned(edge, 2 * width), strict=True), color=colour, marker="·")
+            every += edge
         if points:
             steps, values = zip(*_thinned(points, 2 * width), strict=True)
             plotext.plot(steps, values, color=colour, marker=mark if len(lines) > 1 else "braille")
             legend.append(f"{plotext.colorize(mark, colour)} {cell(run)}")
-    every = [point for points in lines.values() for point in points]
     (first, last), (low, high) = ((min(axis), max(axis)) for axis in zip(*every, strict=True))
     ticks = sorted({round(first + (last - first) * part / 4) for part in range(5)})
     levels = sorted({low + (high - low) * part / 3 for part in range(4)})
@@ -74,6 +83,9 @@ def print_curve(name: str, runs: Mapping[str, Sequence[Row]]) -> None:
     click.echo(plotext.build())
     if len(lines) > 1:
         click.echo("   ".join(legend) + "\n")
+    for run, rows in runs.items():
+        if lost := [row["step"] for row in rows if name in row and row[name] is None]:
+            click.echo(f"{cell(run)}: not finite at {len(lost)} step(s) from step {lost[0]}, which are not drawn")
 
 
 def _thinned(points: list[tuple[int, float]], most: int) -> list[tuple[int, float]]:

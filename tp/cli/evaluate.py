@@ -67,7 +67,7 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Score a run or a model with vLLM."""
-    lab = Lab.of_runs()
+    lab = Lab.of_runs(target)
     if table_format and (as_json or options["tasks"] or not wait):
         raise InputError(
             "--format is for --wait, without --json or --tasks; the job also writes table.md and table.csv"

@@ -11,7 +11,9 @@ from tp.cli import status as report
 from tp.cli.curves import choose, key_option, print_curve, print_steps
 from tp.cli.options import absolute_setting, profile_option, warn
 from tp.cli.queueing import launching
-from tp.cli.terminal import cell, json_option, plain, print_fields, print_json, print_table
+from tp.cli.runs import find, find_run, members, run_argument, store
+from tp.cli.samples import samples
+from tp.cli.terminal import cell, json_option, plain, print_json, print_table
 from tp.errors import InputError
 from tp.lab.lab import Lab
 from tp.lab.snapshot import Snapshot
@@ -22,32 +24,16 @@ from tp.launch.submission import Submission
 from tp.launch.verify import verify_run
 from tp.runs import cleanup
 from tp.runs.follow import Tail, watch
-from tp.runs.metrics import metrics_faults, read_metrics, read_samples, sample_steps
-from tp.runs.run import Run
+from tp.runs.metrics import metrics_faults, read_metrics
 from tp.runs.status import State, status, statuses
-from tp.runs.store import RunStore, Sweep
-
-_run_argument = click.argument("name", metavar="RUN")
-
-
-def store() -> RunStore:
-    return RunStore(Lab.of_runs().runs)
-
-
-def find(name: str) -> Run | Sweep:
-    return store().find_any(name)
-
-
-def _members(names: tuple[str, ...]) -> list[Run]:
-    found = map(find, names)
-    return list(dict.fromkeys(run for item in found for run in (item.runs() if isinstance(item, Sweep) else [item])))
+from tp.runs.store import Sweep
 
 
 @click.group()
 def job() -> None:
     """Follow and control runs.
 
-    RUN is a run's id, a unique start of it, or an experiment's name for its latest run.
+    RUN is a run's id, a unique start of it, its folder, or an experiment's name for its latest run.
     """
 
 
@@ -71,7 +57,7 @@ def ls(experiment: str | None, states: tuple[str, ...], project: str | None, as_
 
 
 @job.command("status")
-@_run_argument
+@run_argument
 @json_option
 def show_status(name: str, as_json: bool) -> None:
     """Say how a run or a sweep stands, and why it waits or ended."""
@@ -82,13 +68,13 @@ def show_status(name: str, as_json: bool) -> None:
 
 
 @job.command()
-@_run_argument
+@run_argument
 @click.option("-f", "--follow", is_flag=True, help="Go on printing until the run ends, across restarts.")
 @click.option("-n", "--lines", type=click.IntRange(0), help="Start with only the last N lines.")
 @json_option
 def logs(name: str, follow: bool, lines: int | None, as_json: bool) -> None:
     """Print a run's log."""
-    run = store().find(name)
+    run = find_run(name)
     if as_json and follow:
         raise InputError("--json prints the log once, as a list of lines; drop it or -f")
     if as_json:
@@ -112,7 +98,7 @@ def logs(name: str, follow: bool, lines: int | None, as_json: bool) -> None:
 
 
 @job.command()
-@_run_argument
+@run_argument
 @key_option
 @click.option(
     "-n", "--last", type=click.IntRange(0), default=10, show_default=True, help="Rows in the table; 0 is all."
@@ -121,7 +107,7 @@ def logs(name: str, follow: bool, lines: int | None, as_json: bool) -> None:
 @json_option
 def metrics(name: str, keys: tuple[str, ...], last: int, plot: bool, as_json: bool) -> None:
     """Show a run's metrics. The JSON has every step."""
-    run = store().find(name)
+    run = find_run(name)
     rows = read_metrics(run.dir)
     warn([f"warning: {fault}" for fault in metrics_faults(run.dir)])
     known = list(dict.fromkeys(key for row in rows for key in row if key != "step"))
@@ -140,43 +126,7 @@ def metrics(name: str, keys: tuple[str, ...], last: int, plot: bool, as_json: bo
         click.echo(cell(f"More with -k: {' '.join(sorted(others))}"))
 
 
-@job.command()
-@_run_argument
-@click.option("--step", type=int, help="The step to show; by default the last that has samples.")
-@click.option("--split", help="Only samples of this split, such as train.")
-@click.option("-n", "--count", type=click.IntRange(0), help="How many; 0 is all. By default 5, and all in JSON.")
-@json_option
-def samples(name: str, step: int | None, split: str | None, count: int | None, as_json: bool) -> None:
-    """Show completions that a run sampled, with their rewards."""
-    run = store().find(name)
-    steps = sample_steps(run.dir)
-    if step is not None and step not in steps:
-        nearest = f"the nearest is {min(steps, key=lambda known: abs(known - step))}" if steps else "it has none at all"
-        raise InputError(f"{run.id} has no samples at step {step}; {nearest}")
-    wanted = reversed(steps) if step is None else [step]
-    by_step = ([row for row in read_samples(run.dir, at) if split in (None, row.get("split"))] for at in wanted)
-    rows = next(filter(None, by_step), [])
-    shown = rows[: (5 if count is None and not as_json else count) or None]
-    if as_json:
-        print_json(shown)
-        return
-    for row in shown:
-        print_fields((key, _sample_text(value)) for key, value in row.items() if value is not None)
-        click.echo()
-    if len(shown) < len(rows):
-        click.echo(f"{len(shown)} of {len(rows)}; -n 0 shows all.")
-    elif not rows:
-        click.echo(plain(f"{run.id} has no samples" + (f" of the split {split}." if split else ".")))
-
-
-def _seat(turn: dict[str, object]) -> str:
-    return f" (seat {turn['seat']})" if "seat" in turn else ""
-
-
-def _sample_text(value: object) -> str:
-    if isinstance(value, list) and value and all(isinstance(turn, dict) and "role" in turn for turn in value):
-        return "\n".join(f"{turn['role']}{_seat(turn)}: {turn.get('content')}" for turn in value)
-    return (value or "(empty)") if isinstance(value, str) else cell(value)
+job.add_command(samples)
 
 
 @job.command()
@@ -185,7 +135,7 @@ def _sample_text(value: object) -> str:
 @json_option
 def stop(names: tuple[str, ...], now: bool, as_json: bool) -> None:
     """Stop runs or sweeps. A running job saves a checkpoint first, and `tp job resume` goes on from it."""
-    runs = _members(names)
+    runs = members([*map(find, names)])
     active = set(control.stop(runs, now=now))
     found = control.await_ends(runs, 60)
     if as_json:
@@ -200,7 +150,7 @@ def stop(names: tuple[str, ...], now: bool, as_json: bool) -> None:
 
 
 @job.command()
-@_run_argument
+@run_argument
 @profile_option("Other hardware; by default the run's last.")
 @click.option("-s", "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a setting from here on.")
 @click.option("--accept-changes", is_flag=True, help="Go on though the model, tokenizer or data has changed.")
@@ -213,15 +163,15 @@ def resume(
     if settings:
         experiment = Snapshot.read((found.dir if isinstance(found, Sweep) else found.home) / "snapshot").experiment()
         settings = tuple(absolute_setting(setting, experiment) for setting in settings)
-    return prepare_resume(Lab.of_runs(), found, profile, settings, queueing, accept_changes=accept_changes)
+    return prepare_resume(Lab.of_runs(name), found, profile, settings, queueing, accept_changes=accept_changes)
 
 
 @job.command()
-@_run_argument
+@run_argument
 @json_option
 def verify(name: str, as_json: bool) -> None:
     """Check a run's checkpoints and inputs against their digests. It exits with 1 where any differs."""
-    results = list(verify_run(store().find(name)))
+    results = list(verify_run(find_run(name)))
     is_sound = all(result.result != "failed" for result in results)
     if as_json:
         print_json({"sound": is_sound, "checks": [asdict(result) for result in results]})
@@ -245,7 +195,8 @@ def clean(names: tuple[str, ...], states: tuple[str, ...], checkpoints: bool, dr
     """
     from rich.filesize import decimal
 
-    found = cleanup.find_deletable(store(), _members(names) if names else None, states, only_checkpoints=checkpoints)
+    named = members([*map(find, names)]) if names else None
+    found = cleanup.find_deletable(store(), named, states, only_checkpoints=checkpoints)
     warn(found.spared)
     doomed = found.deletable
     if not doomed:

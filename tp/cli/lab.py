@@ -40,9 +40,22 @@ def init(folder: Path) -> None:
 @_framework
 @click.option("--from", "source", metavar="EXP", shell_complete=completion.experiments, help="Fork this experiment.")
 @click.option("--import", "foreign", type=click.Path(path_type=Path), help="Translate this NeMo-RL config.")
-def new(name: str, method: str | None, framework_version: str | None, source: str | None, foreign: Path | None) -> None:
+@click.option("--from-run", "run", metavar="RUN", help="Repeat this run, which may be a folder from another lab.")
+def new(
+    name: str,
+    method: str | None,
+    framework_version: str | None,
+    source: str | None,
+    foreign: Path | None,
+    run: str | None,
+) -> None:
     """Make an experiment: config.yaml, a README and a lock."""
     lab = Lab.find()
+    if run is not None:
+        if any(one is not None for one in (method, framework_version, source, foreign)):
+            raise InputError("--from-run takes everything from the run; drop the other options")
+        _repeat(lab, name, run)
+        return
     if source is not None and foreign is not None:
         raise InputError("--from and --import both say where to start; keep one")
     if source is not None:
@@ -58,8 +71,26 @@ def new(name: str, method: str | None, framework_version: str | None, source: st
         experiment = scaffold.new_experiment(lab, name, recipe, Lock.of(recipe, framework_version))
     else:
         known = ", ".join(components("recipes"))
-        raise InputError(f"say where to start: --method ID (one of {known}), --from EXP or --import FILE")
+        raise InputError(
+            f"say where to start: --method ID (one of {known}), --from EXP, --from-run RUN or --import FILE"
+        )
     click.echo(f"Made {Place(experiment.folder)}. Edit its config.yaml, then: tp validate {name}")
+
+
+def _repeat(lab: Lab, name: str, run: str) -> None:
+    from tp.launch.repeat import repeat
+    from tp.runs.store import RunStore
+
+    found = RunStore(lab.runs).find(run)
+    made = repeat(lab, name, found)
+    click.echo(f"Made {Place(made.experiment.folder)} from {printable(found.id)}.")
+    if made.changes:
+        click.echo("These could make it differ from that run:")
+    else:
+        click.echo("Its settings, code, model, data and software are as they were.")
+    for change in made.changes:
+        click.echo(f"  {printable(change)}")
+    click.echo(f"Next: {printable(made.command)}")
 
 
 def _import(lab: Lab, name: str, file: Path, method: str | None, framework_version: str | None) -> Experiment:

@@ -5,18 +5,21 @@ from typing import Any
 
 import click
 
+from tp.cli import forecast as forecasts
 from tp.cli.options import experiment_options, required_profile, warn
 from tp.cli.terminal import cell, json_option, print_json, print_table
 from tp.cluster.profiles import find_profile
 from tp.errors import InputError, JobError
+from tp.inspection.inspector import Inspector
 from tp.lab.lab import Experiment
-from tp.lab.resolve import resolve
-from tp.launch.dispatch import use_caches
-from tp.launch.downloads import fetch_model_configs
+from tp.launch.dispatch import Queueing
 from tp.launch.fit import fit
+from tp.launch.forecast import Forecaster
+from tp.launch.sizes import first_to_finish, is_range
 from tp.plan.search import Plan
 from tp.plan.summary import in_words, summarise
 from tp.rehearse.full_size import launch as full_size
+from tp.runs.store import RunStore
 
 _BAR, _NODES_SHOWN = 48, 4
 _PARTS = {
@@ -36,22 +39,50 @@ _PARTS = {
 @click.command()
 @experiment_options
 @click.option("--verify", is_flag=True, help="Also run the trainer at full size here, on tensors that hold no data.")
+@forecasts.response_tokens_option
+@click.option("--time", metavar="LIMIT", help="The time limit of one attempt, instead of the profile's.")
+@click.option("--partition", help="For the starts of a range: Slurm's partition, instead of the profile's.")
+@click.option("--account", help="For the starts of a range: Slurm's account, instead of the profile's.")
 @json_option
-def plan(experiment: Experiment, profile: str | None, overrides: tuple[str, ...], verify: bool, as_json: bool) -> None:
-    """Show an experiment's layout and memory on a profile."""
-    hardware = find_profile(required_profile(profile, experiment), experiment.lab.root)
-    use_caches(hardware)
-    resolved = resolve(experiment, hardware, overrides)
-    if fetch_model_configs(resolved, exact=False):
-        resolved = resolve(experiment, hardware, overrides)
+def plan(
+    experiment: Experiment,
+    profile: str | None,
+    overrides: tuple[str, ...],
+    verify: bool,
+    response_tokens: int | None,
+    as_json: bool,
+    **site: str | None,
+) -> None:
+    """Show an experiment's layout, memory and cost on a profile. A range such as h200:8..64 compares its sizes."""
+    spec = required_profile(profile, experiment)
+    flags = {name: value for name, value in site.items() if value is not None}
+    if is_range(spec):
+        if verify:
+            raise InputError(f"--verify runs one layout; give one size in place of {spec}")
+        _plan_range(experiment, spec, overrides, Queueing(flags=flags), response_tokens, as_json)
+        return
+    if unused := flags.keys() - {"time"}:
+        raise InputError(f"--{min(unused)} is for Slurm's expected starts in a range, such as h200:8..64; drop it")
+    hardware = find_profile(spec, experiment.lab.root).with_flags(flags)
+    resolved = forecasts.resolve_for_forecast(experiment, hardware, overrides)
     warn(resolved.warnings)
     found = fit(resolved, hardware)
     if found.plan is None:
         raise InputError(f"cannot plan {experiment.name}: {cell(found.unknown)}")
     model = resolved.config.policy.model_name
-    summary = {"model": model, "profile": hardware.spec} | summarise(found.plan)
+    forecaster = Forecaster(RunStore(experiment.lab.runs), Inspector(), response_tokens)
+    forecast = None if found.refused else forecaster.forecast(found)
+    summary = {
+        "model": model,
+        "profile": hardware.spec,
+        **summarise(found.plan),
+        "forecast": forecasts.as_json(forecast),
+    }
     if not as_json:
         _print(summary, found.plan)
+    if forecast and not as_json:
+        click.echo()
+        forecasts.print_forecast(forecast, hardware.device)
     findings = full_size.verify(found.plan) if verify and not found.refused else None
     if as_json:
         print_json(summary | ({"verified": findings.summary()} if findings else {}))
@@ -62,6 +93,33 @@ def plan(experiment: Experiment, profile: str | None, overrides: tuple[str, ...]
         warn(findings.warnings())
         if failures := findings.failures():
             raise JobError("\n".join(f"--verify: {line}" for line in failures))
+
+
+def _plan_range(
+    experiment: Experiment,
+    spec: str,
+    overrides: tuple[str, ...],
+    queueing: Queueing,
+    response_tokens: int | None,
+    as_json: bool,
+) -> None:
+    sizing, sizes = forecasts.compare_sizes(experiment, spec, overrides, queueing, response_tokens)
+    if all(size.obstacle for size in sizes) and not as_json:  # what they would cost is still worth knowing
+        forecasts.print_sizes(sizes, None)
+    chosen = first_to_finish(sizes)
+    pool = sizing.with_pool(chosen)
+    warn(chosen.checked.warnings if chosen.checked else ())
+    if as_json:
+        described = {"chosen": chosen.profile.spec, "sizes": list(map(forecasts.size_as_json, sizes))}
+        print_json(described | {"pool": pool and forecasts.size_as_json(pool)})
+        return
+    forecasts.print_sizes(sizes, chosen)
+    click.echo(f"\n{forecasts.choice_in_words(sizes, chosen)}")
+    if pool:
+        click.echo(forecasts.pool_in_words(pool))
+    if chosen.forecast:
+        click.echo()
+        forecasts.print_forecast(chosen.forecast, chosen.profile.device)
 
 
 def _print_verified(verified: dict[str, Any]) -> None:
@@ -98,18 +156,23 @@ def _count(parameters: int) -> str:
 
 
 def _devices(plan: Plan) -> Iterator[str]:
-    """Megatron counts through TP first, then DP, then PP."""
+    """Megatron counts through TP first, then CP, DP and PP."""
     layout = plan.best.layout
     choice = plan.best.choice
     hardware = plan.memory_model.hardware
-    per_stage = layout.tp * layout.dp
+    per_stage = layout.stage_size
     total = hardware.devices + hardware.samplers
     trainers = range(hardware.devices)
     engines = range(total - hardware.engines, total)
     nodes = total // hardware.per_node
-    rows = {"stage": lambda rank: rank // per_stage, "replica": lambda rank: rank % per_stage // layout.tp}
+    rows = {
+        "stage": lambda rank: rank // per_stage,
+        "replica": lambda rank: rank % per_stage // (layout.tp * layout.cp),
+    }
     if layout.tp > 1:
         rows["TP shard"] = lambda rank: rank % layout.tp
+    if layout.cp > 1:
+        rows["CP shard"] = lambda rank: rank // layout.tp % layout.cp
     if layout.ep > 1:
         rows["EP shard"] = lambda rank: rank % layout.ep
     marks = {name: {rank: of(rank) for rank in trainers} for name, of in rows.items()}

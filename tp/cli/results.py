@@ -49,7 +49,7 @@ def export(
 ) -> None:
     """Write a run's weights as a Hugging Face folder."""
     queueing: Queueing = launch["queueing"]
-    store = RunStore(Lab.of_runs().runs)
+    store = RunStore(Lab.of_runs(run).runs)
     found = store.find(run)
     subject = Subject.of_run(found, step, later=bool(queueing.after and store.find(queueing.after) == found))
     subject = subject.but(accepts_changes=accept_changes)
@@ -92,7 +92,7 @@ def serve(
     as_json: bool,
 ) -> None:
     """Start an OpenAI-compatible server as a job. It says how to reach the server."""
-    lab = Lab.of_runs()
+    lab = Lab.of_runs(target)
     key = f"tp-{secrets.token_urlsafe(24)}"
     subject = Subject.find(RunStore(lab.runs), target, step, queueing.after, accepts_changes=accept_changes)
     name = Run(Path(subject.run)).record.experiment if subject.run else target

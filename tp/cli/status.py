@@ -4,18 +4,26 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from operator import mul
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import click
 
+from tp.cli.forecast import as_json as forecast_as_json
+from tp.cli.forecast import beside_facts
 from tp.cli.live import headline
 from tp.cli.terminal import cell, print_fields, print_json, print_table
 from tp.cluster.durations import in_words
 from tp.errors import InputError
+from tp.launch.calibration import timed_steps
 from tp.plan.summary import in_words as layout_in_words
+from tp.plan.workload import GIB
 from tp.runs.checkpoints import Checkpoint, Checkpoints
+from tp.runs.cleanup import bytes_under
 from tp.runs.init_from import initial_weights
+from tp.runs.metrics import read_alerts, read_metrics
 from tp.runs.pins import Pins
 from tp.runs.run import Run
 from tp.runs.status import Status, current_attempt, status, statuses
@@ -44,6 +52,7 @@ def summary(run: Run, found: Status) -> dict[str, Any]:
         "total_steps": progress.total,
         "objective": record.objective,
         "metrics": progress.latest,
+        "alerts": [alert.kind for alert in progress.alerts or ()],
     }
 
 
@@ -52,6 +61,8 @@ def print_runs(rows: Sequence[dict[str, Any]]) -> None:
         step = row.get("step")
         total = row.get("total_steps")
         value = row.get("metrics", {}).get(row.get("objective"))
+        alerts = ", ".join(row.get("alerts", ())).replace("_", " ")
+        note = "; ".join(filter(None, [alerts and f"warning: {alerts}", row["reason"]]))
         return [
             row["run"],
             row["state"],
@@ -60,7 +71,7 @@ def print_runs(rows: Sequence[dict[str, Any]]) -> None:
             f"{step or 0}/{total}" if total else step,
             None if value is None else f"{row['objective']} {cell(value)}",
             in_words(time.time() - row["created"]) if "created" in row else None,
-            row["reason"] if len(row["reason"]) <= 70 else row["reason"][:69] + "…",
+            note if len(note) <= 70 else note[:69] + "…",
         ]
 
     print_table(["RUN", "STATE", "PROFILE", "JOB", "STEP", "OBJECTIVE", "AGE", "NOTE"], map(line, rows))
@@ -93,7 +104,8 @@ def print_run(run: Run, as_json: bool) -> None:
         attempts = run.history().attempts
         cluster = f" on {launch.cluster}" if launch.cluster else ""
         place = f"Slurm job {launch.job}{cluster}" if launch.job else f"process {launch.pid} on {launch.host}"
-        spent = sum((attempt.ended or _last_seen(run, attempt.started)) - attempt.started for attempt in attempts)
+        spent = sum(_seconds_on_nodes(run))
+        facts, so_far = details["measured"], found.state != "completed"
         earlier = [f"{_moment(attempt.started)}  {attempt.reason or attempt.outcome or 'lost'}" for attempt in attempts]
         steps = details["checkpoints"]
         parent = details["init_from"]
@@ -107,6 +119,11 @@ def print_run(run: Run, as_json: bool) -> None:
             ("memory", ", ".join(f"{name} {gib:.1f} GiB" for name, gib in details["memory_gib"].items() if gib)),
             ("submitted", _moment(record.created) + (f", ran for {in_words(spent)}" if attempts else "")),
             ("progress", headline(run.progress(), record.objective, running=found.state == "running")),
+            *(("warning", warning) for warning in details["warnings"]),
+            (
+                "forecast",
+                beside_facts(launch.forecast, facts, launch.device, so_far=so_far) if launch.forecast else None,
+            ),
             ("checkpoints", ("…, " if len(steps) > 10 else "") + ", ".join(map(str, steps[-10:]))),
             ("damaged", ", ".join(details["damaged_checkpoints"])),
             ("began from", parent and f"step {parent['step']} of {parent['run']}"),
@@ -132,6 +149,9 @@ def _details(run: Run, found: Status) -> dict[str, Any]:
     return {
         "layout": plan.get("layout"),
         "memory_gib": {"peak": latest.get("perf/peak_memory_gib"), "predicted": predicted},
+        "warnings": [alert.in_words(run.id) for alert in read_alerts(run)],
+        "forecast": forecast_as_json(run.launch.forecast),
+        "measured": _measured(run),
         "error": found.reason if failed else None,
         "traceback": failure.traceback if failure and failure.message in found.reason else None,
         "restarts": max(0, len(attempts) - 1),
@@ -143,6 +163,28 @@ def _details(run: Run, found: Status) -> dict[str, Any]:
         "versions": versions.by_name() if versions else {},
         "commit": run.record.commit,
     }
+
+
+def _measured(run: Run) -> dict[str, float | None]:
+    """By the fields of a forecast."""
+    attempts, seconds = run.history().attempts, _seconds_on_nodes(run)
+    rows = read_metrics(run.dir)
+    steps = timed_steps(run, rows) or [row for row in rows if row.get("perf/step_s")]
+    devices = [run.record.launches[attempt.launch].devices for attempt in attempts]
+    facts = {
+        "steps": run.progress().step,
+        "step_seconds": fmean(row["perf/step_s"] for row in steps) if steps else None,
+        "hours": sum(seconds) / 3600,
+        "device_hours": sum(map(mul, seconds, devices)) / 3600,
+        "requeues": len(attempts) - len({attempt.launch for attempt in attempts}),
+        "disk_gib": bytes_under(run.dir) / GIB,
+    }
+    return facts if attempts else dict.fromkeys(facts)
+
+
+def _seconds_on_nodes(run: Run) -> list[float]:
+    """Of each attempt."""
+    return [(one.ended or _last_seen(run, one.started)) - one.started for one in run.history().attempts]
 
 
 def _parent(run: Run) -> dict[str, Any] | None:

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import click
 
-from tp.cli.options import absolute_setting, experiment_options, required_profile
+from tp.cli.forecast import choice_in_words, compare_sizes, response_tokens_option
+from tp.cli.options import absolute_setting, experiment_options, required_profile, warn
 from tp.cli.queueing import launching
 from tp.cluster.profiles import find_profile
 from tp.errors import InputError
@@ -13,6 +14,7 @@ from tp.lab.lab import Experiment
 from tp.launch import grid
 from tp.launch.dispatch import Queueing
 from tp.launch.preflight import CheckedRun
+from tp.launch.sizes import first_to_finish, is_range
 from tp.launch.submission import Submission
 from tp.launch.submit import prepare_run
 from tp.launch.sweep import prepare_sweep
@@ -21,7 +23,7 @@ from tp.runs.records import EarlyStop
 _init_from = click.option(
     "--init-from",
     metavar="RUN[@STEP]",
-    help="Start from another run's weights. STEP may be best; it defaults to latest.",
+    help="Start from another run's weights. STEP may be best, or init for those it began from; by default latest.",
 )
 
 
@@ -49,6 +51,7 @@ def _chained(first: Submission, runs: Sequence[CheckedRun], then: tuple[str, ...
 @click.option("--no-validate", is_flag=True, help="Skip the checks on the login node.")
 @click.option("--rehearse", is_flag=True, help="Submit only if `tp rehearse` passes.")
 @click.option("--trace", is_flag=True, help="Save a profiler's trace of steps 2 to 4 in the run's traces/.")
+@response_tokens_option
 @_then
 @launching
 def submit(
@@ -59,13 +62,25 @@ def submit(
     no_validate: bool,
     rehearse: bool,
     trace: bool,
+    response_tokens: int | None,
     then: tuple[str, ...],
     queueing: Queueing,
 ) -> Submission:
-    """Check an experiment, and run it."""
-    hardware = find_profile(required_profile(profile, experiment), experiment.lab.root)
+    """Check an experiment, and run it. Of a range such as h200:8..64 it takes the size that should finish first."""
+    spec = required_profile(profile, experiment)
+    if is_range(spec):
+        _, sizes = compare_sizes(experiment, spec, overrides, queueing, response_tokens, validate=not no_validate)
+        chosen = first_to_finish(sizes)
+        warn([choice_in_words(sizes, chosen)])
+        spec = chosen.profile.spec
     run = prepare_run(
-        experiment, hardware, overrides, replace(queueing, trace=trace), init_from, validate=not no_validate
+        experiment,
+        find_profile(spec, experiment.lab.root),
+        overrides,
+        replace(queueing, trace=trace),
+        init_from,
+        validate=not no_validate,
+        response_tokens=response_tokens,
     )
     submission = _chained(run, [run.checked], then)
     if rehearse:

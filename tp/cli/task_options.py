@@ -26,7 +26,7 @@ def start_task(
     task: ResultTask, profile: str, queueing: Queueing, dry_run: bool, as_json: bool, wait: bool, quiet: bool = False
 ) -> Run | None:
     """A command that will print the job's results for a program to read is ``quiet`` until then."""
-    lab = Lab.of_runs()
+    lab = Lab.around()
     submission = prepare_task(lab, task, find_profile(profile, lab.root), queueing)
     if dry_run:
         print_dry_run(submission, as_json)

@@ -27,6 +27,11 @@ def cell(value: Any) -> str:
     return text if text.isprintable() else " ".join(plain(text).split())
 
 
+def exact(setting: Any) -> Any:
+    """A setting is not rounded, or two that differ could look alike."""
+    return repr(setting) if isinstance(setting, float) else setting
+
+
 def coloured(state: str) -> str:
     return click.style(state, fg=_COLOURS[state.strip()])
 

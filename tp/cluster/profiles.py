@@ -85,6 +85,9 @@ def profile_names(lab: Path | None) -> list[str]:
 
 def find_profile(spec: str, lab_root: Path | None) -> Profile:
     """Without a count it is a node's GPUs, or one CPU rank. With a pool it is ``train=SPEC,rollout=SPEC``."""
+    if re.search(r":[0-9]+\.\.[0-9]", spec):
+        fix = "here, give one size. With async_grpo, a range such as h200:8..64 also chooses the pool"
+        raise InputError(f"--profile {spec}: a range stands alone, and is for `tp plan` and `tp submit`; {fix}")
     if "=" in spec or "," in spec:
         return _with_pool(spec, lab_root)
     match = re.fullmatch(r"(\w[\w.-]*)(?::([1-9][0-9]{0,5}))?", spec)

@@ -10,7 +10,8 @@ import tempfile
 import time
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 from submitit.core.utils import FailedJobError, FailedSubmissionError
@@ -80,7 +81,15 @@ class _Executor(SlurmExecutor):
 @dataclass(frozen=True)
 class Forecast:
     start: str | None = None
-    warnings: list[str] = field(default_factory=list)
+    moment: float | None = None
+    """The same, in seconds since the epoch."""
+    refusal: str = ""
+
+    @property
+    def warnings(self) -> list[str]:
+        fix = "check the time limit and the number of nodes against `sinfo`"
+        warning = f"warning: Slurm has queued it, but sees no way to start it ({self.refusal}); {fix}"
+        return [warning] if self.refusal else []
 
 
 def forecast(script: str) -> Forecast:
@@ -89,11 +98,11 @@ def forecast(script: str) -> Forecast:
         (file := Path(folder, "job.sbatch")).write_text(script)
         *command, _ = _Executor(folder, script)._make_submission_command(file)
         answer = subprocess.run([*command, "--test-only", file], capture_output=True, text=True, timeout=10).stderr
-        if match := re.search(r"to start at (\d{4}-\d\d-\d\d)T(\d\d:\d\d)", answer):
-            return Forecast(start=f"{match[1]} {match[2]}")
+        if match := re.search(r"to start at (\d{4}-\d\d-\d\d)T(\d\d:\d\d)(:\d\d)?", answer):
+            start = f"{match[1]} {match[2]}"
+            return Forecast(start, datetime.fromisoformat(start + (match[3] or "")).timestamp())
         if (match := re.search(r"allocation failure: (.*)", answer)) and not slurm.BUSY.search(answer):
-            fix = "check the time limit and the number of nodes against `sinfo`"
-            return Forecast(warnings=[f"warning: Slurm has queued it, but sees no way to start it ({match[1]}); {fix}"])
+            return Forecast(refusal=match[1])
     return Forecast()
 
 

@@ -26,6 +26,7 @@ def create_app(runs: Path, lab: str, token: str) -> Flask:
     # Flask escapes by a template's suffix, and .j2 is none of those that it knows.
     app.jinja_options = {"autoescape": True, "finalize": wording.unicode, "trim_blocks": True, "lstrip_blocks": True}
     app.jinja_env.filters |= {"setting": wording.setting_text, "number": wording.number_text, "duration": in_words}
+    app.jinja_env.filters["measured"] = wording.measured_text
     plotly = f"/plotly-{version('plotly')}.js"
     app.jinja_env.globals |= {"lab": lab, "plotly": plotly, "store": sha256(bytes(runs)).hexdigest()[:12]}
 

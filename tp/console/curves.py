@@ -25,18 +25,25 @@ Line = dict[str, Any]
 class Curve(NamedTuple):
     x: NDArray[np.float64]
     y: NDArray[np.float64]
+    lost: NDArray[np.float64] = np.empty(0)
+    """The steps at which the value was not finite."""
 
     def between(self, start: float, end: float) -> "Curve":
         """With one point beyond each end, so that the line reaches the edges."""
         span = slice(max(0, np.searchsorted(self.x, start) - 1), np.searchsorted(self.x, end, "right") + 1)
-        return Curve(self.x[span], self.y[span])
+        return Curve(self.x[span], self.y[span], self.lost[(start <= self.lost) & (self.lost <= end)])
 
     def thinned(self) -> dict[str, Any]:
         """Means of ``width`` points each. Their extremes come too, so that a spike of one step is never lost."""
         width = -(-len(self.x) // POINTS)
-        last = self.y[-1].item() if width else None
+        at_end = self.lost[self.lost > self.x[-1]] if width else self.lost
+        ends = {
+            "last": self.y[-1].item() if width and not len(at_end) else None,
+            "lost": [*self.lost[: -1 : 1 + len(self.lost) // POINTS].tolist(), *self.lost[-1:].tolist()],
+            "lostSince": at_end[0].item() if len(at_end) else None,
+        }
         if width <= 1:
-            return {"x": self.x.tolist(), "y": self.y.tolist(), "width": 1, "last": last}
+            return {"x": self.x.tolist(), "y": self.y.tolist(), "width": 1, **ends}
         starts = np.arange(0, len(self.x), width)
         sizes = np.diff(starts, append=len(self.x))
         return {
@@ -45,7 +52,7 @@ class Curve(NamedTuple):
             "low": np.minimum.reduceat(self.y, starts).tolist(),
             "high": np.maximum.reduceat(self.y, starts).tolist(),
             "width": width,
-            "last": last,
+            **ends,
         }
 
 
@@ -87,7 +94,7 @@ class Curves:
         return logged.union(*(evaluation.metrics for evaluation in self.evaluations))
 
     def curve(self, name: str) -> Curve:
-        """In order of step. Of two values for a step the later counts, and a null is left out."""
+        """In order of step. Of two values for a step the later counts."""
         with self._lock:
             parts = [self._rows(k)[:, [k.index("step"), k.index(name), -1]] for k in self._tables if name in k]
         later = [(one.step, one.metrics[name], np.inf) for one in self.evaluations if name in one.metrics]
@@ -95,8 +102,9 @@ class Curves:
         order = np.lexsort((numbers, steps))
         steps = steps[order]
         values = values[order]
-        kept = (np.diff(steps, append=np.inf) != 0) & np.isfinite(values)
-        return Curve(steps[kept], values[kept])
+        counts = np.diff(steps, append=np.inf) != 0
+        finite = np.isfinite(values)
+        return Curve(steps[counts & finite], values[counts & finite], steps[counts & ~finite])
 
     def _new_lines(self) -> Iterator[Line]:
         for block in self._tail.read():
@@ -158,7 +166,7 @@ _READINGS = {
     "ram_gib": "Main memory of the node, GiB",
 }
 _OPENING = Lock()  # or two requests at once would each parse a long run
-_metrics = lru_cache(maxsize=16)(Curves)
+_metrics = lru_cache(maxsize=64)(Curves)
 
 
 @lru_cache(maxsize=512)

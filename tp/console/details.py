@@ -1,6 +1,7 @@
 """What a run's page shows besides curves and samples."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,10 @@ from tp.console.curves import metrics_of
 from tp.console.files import own, read
 from tp.console.index import RunRow
 from tp.console.wording import log_text
+from tp.errors import InputError
 from tp.runs.checkpoints import Checkpoint, Checkpoints
-from tp.runs.records import Attempt, Failure
+from tp.runs.metrics import read_alerts
+from tp.runs.records import Alert, Attempt, Failure
 from tp.runs.run import Run
 
 _TAIL_BYTES = 1 << 17
@@ -42,6 +45,14 @@ def phases(row: RunRow) -> list[Phase]:
     return sorted(found, key=lambda phase: -phase.seconds)
 
 
+def alerts(row: RunRow) -> tuple[Alert, ...]:
+    if row.progress.alerts is not None or not row.record:
+        return row.progress.alerts or ()
+    with suppress(InputError):  # the curves say what is wrong with that file
+        return read(row.run, row.run.dir / "metrics.jsonl", _alerts)
+    return ()
+
+
 def attempts(run: Run) -> tuple[Attempt, ...]:
     return read(run, run.dir / "history.json", _attempts)
 
@@ -65,7 +76,7 @@ def script(run: Run) -> str:
 
 
 def settings(row: RunRow) -> list[tuple[str, Any, str | None]]:
-    """Each key with its value and its origin. A list that was set as a whole has one origin for all its keys."""
+    """Each key with its value and its origin. An older run has one origin for all the keys in a list."""
 
     def origin(key: str) -> str | None:
         while key and key not in row.origins:
@@ -73,6 +84,10 @@ def settings(row: RunRow) -> list[tuple[str, Any, str | None]]:
         return row.origins.get(key)
 
     return [(key, value, origin(key)) for key, value in row.config.items()]
+
+
+def _alerts(run: Run, file: Path) -> tuple[Alert, ...]:
+    return read_alerts(run)
 
 
 def _attempts(run: Run, file: Path) -> tuple[Attempt, ...]:

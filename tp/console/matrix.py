@@ -13,6 +13,8 @@ from flask import Flask
 from tp.console.index import RunIndex, RunRow
 from tp.console.wording import setting_text, unicode
 
+_NOT_FINITE = "NaN"
+
 
 def mount_grid(server: Flask) -> Dash:
     """An empty grid, which static/matrix.js fills: half a million cells are too many for Dash's own state."""
@@ -88,13 +90,16 @@ class Matrix:
             self._widened = self._version
 
     def _describe(self, row: RunRow) -> dict[str, Any]:
-        named: dict[str, Any] = {f"metric:{name}": value for name, value in row.latest.items()}
+        named: dict[str, Any] = {
+            f"metric:{name}": _NOT_FINITE if value is None else value for name, value in row.latest.items()
+        }
         named |= {f"config:{key}": _cell(value) for key, value in row.config.items() if key != "project"}
         placed = {self._columns.setdefault(name, len(self._columns)): value for name, value in named.items()}
         described = {
             "id": row.id,
             "status": row.state,
             "reason": unicode(row.status.reason),
+            "alerts": [unicode(alert.finding) for alert in row.progress.alerts or ()],
             "step": _cell(row.progress.step) if row.progress.step is not None else None,
             "total": _cell(row.progress.total) if row.progress.total is not None else None,
             "cells": [placed.get(number) for number in range(max(placed, default=-1) + 1)],
@@ -102,7 +107,7 @@ class Matrix:
         if row.record is None:
             return described
         facts = row.record.model_dump(include={"project", "experiment", "sweep", "method", "created", "objective"})
-        return described | facts | {"profile": row.run.launch.profile}
+        return described | facts | {"profile": row.run.launch.profile, "swept": list(map(unicode, row.record.varied))}
 
 
 def _cell(value: Any) -> float | str:

@@ -16,8 +16,10 @@ from tp.errors import InputError
 from tp.extend import registry
 from tp.extend.recipe import Recipe
 from tp.lab import catalogue
+from tp.runs.sample_search import Condition, Query
 
 _COMPARED = range(2, 5)
+_MOST_FOUND = 100
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Pages:
             "/compare": self.compare,
             "/compare/<any(head, differences, samples):part>": self.compare_part,
             "/sweeps": self.sweeps,
+            "/sweep-list": self.sweep_list,
             "/sweeps/<name>": self.sweep,
             "/sweeps/<name>/ranking": self.ranking,
             "/methods": self.methods,
@@ -39,6 +42,7 @@ class Pages:
             "/api/curves": self.curves_json,
             "/api/runs/<name>/hardware": self.hardware_json,
             "/api/sweeps/<name>": self.sweep_json,
+            "/api/sweeps/<name>/bands": self.bands_json,
         }
         for rule, view in routes.items():
             app.add_url_rule(rule, view_func=view)
@@ -52,8 +56,15 @@ class Pages:
             return render_template(f"run/{part}.j2", row=row, details=details)
         steps = samples.steps_of(row.run)
         step = _nearest(steps)
-        groups = [] if step is None else samples.by_prompt(samples.samples_at(row.run, step))
-        return render_template("run/samples.j2", row=row, steps=steps, step=step, groups=groups)
+        query = _query()
+        if query is None or step is None:
+            shown = None if step is None else samples.samples_at(row.run, step)
+            return render_template("run/samples.j2", row=row, steps=steps, step=step, shown=shown)
+        is_one_step = "step" in request.args
+        found = samples.search(row.run, query, [step] if is_one_step else steps)
+        query.require_keys(found)
+        groups = [[samples.shown(one)] for one in found.rows] if query.sort else samples.as_groups(found.rows)
+        return render_template("run/found.j2", row=row, found=found, groups=groups, is_one_step=is_one_step)
 
     def compare(self) -> str:
         return render_template("compare.j2", rows=self._compared())
@@ -69,7 +80,10 @@ class Pages:
         return render_template("compare/samples.j2", rows=rows, steps=steps, step=step, table=table)
 
     def sweeps(self) -> str:
-        return render_template("sweeps.j2", sweeps=contrast.sweeps(self.index.rows()).values())
+        return render_template("sweeps.j2")
+
+    def sweep_list(self) -> str:
+        return render_template("sweep_list.j2", sweeps=contrast.sweeps(self.index.rows()).values())
 
     def sweep(self, name: str) -> str:
         return render_template("sweep.j2", sweep=self._sweep(name))
@@ -117,6 +131,9 @@ class Pages:
     def sweep_json(self, name: str) -> Response:
         return _json(self._sweep(name).scatter())
 
+    def bands_json(self, name: str) -> Response:
+        return _json(self._sweep(name).bands())
+
     def _row(self, name: str) -> RunRow:
         return self.index.row(name) or abort(404, f"There is no run {name}. It may have been deleted.")
 
@@ -135,6 +152,16 @@ def _nearest(steps: list[int]) -> int | None:
     """To the step that the request names; without one, the last."""
     wanted = request.args.get("step", max(steps, default=0), int)
     return min(steps, key=lambda step: abs(step - wanted), default=None)
+
+
+def _query() -> Query | None:
+    """None where the request asks for no search."""
+    asked = {name: request.args.get(name, "").strip() for name in ("where", "search", "prompt", "sort", "order")}
+    if not any(asked.values()):
+        return None
+    conditions = [Condition.parse(text) for text in asked["where"].split(",") if text.strip()]
+    conditions += [Condition("prompt_id", "=", asked["prompt"])] if asked["prompt"] else []
+    return Query(tuple(conditions), asked["search"], asked["sort"], asked["order"] == "reverse", _MOST_FOUND)
 
 
 def _json(value: Any) -> Response:

@@ -25,6 +25,11 @@ def number_text(value: Any) -> str:
     return setting_text(value)
 
 
+def measured_text(value: Any) -> str:
+    """Of a metric that was logged."""
+    return "NaN" if value is None else number_text(value)
+
+
 def log_text(text: str) -> str:
     """As a terminal would leave it: without escape codes, and a progress bar in its last state."""
     text = re.sub(r"\x1b(\[[0-9;?]*[A-Za-z]|\][^\x07\x1b\n]*(\x07|\x1b\\))", "", text)

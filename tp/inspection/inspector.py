@@ -49,6 +49,16 @@ class _Data:
     """Samples of both."""
 
 
+@dataclass(frozen=True)
+class DataSize:
+    rows: int | None
+    """In an epoch, without those that are too long. None where the data is too large to count here."""
+    validation_rows: int
+    lengths: list[int]
+    """Of some rows or, in RL, of their prompts. Empty where the tokenizer is not at hand."""
+    common_prefix: int
+
+
 class Inspector:
     def __init__(self) -> None:
         self._found: dict[str, Any] = {}
@@ -65,6 +75,12 @@ class Inspector:
         with suppress(NotKnownYet):
             if data := _Inspection(resolved, profile, self._found, ExitStack()).data():
                 return data.splits
+        return None
+
+    def data_size(self, resolved: Resolved, profile: Profile) -> DataSize | None:
+        """None where the data is not at hand."""
+        with suppress(NotKnownYet):
+            return _Inspection(resolved, profile, self._found, ExitStack()).data_size()
         return None
 
 
@@ -222,12 +238,29 @@ class _Inspection:
         if not self._has_tokenizer():
             yield from model.missing_tokenizer(policy, self._context)
             return
-        data = self.data()
-        last_only = self._method.requirements().loop.trains_last_turn_only
-        what = (policy.model_name, policy.tokenizer, last_only, bool(self._environments), data and data.config)
-        self._report = self._once(what, partial(self._try_tokens, self._method, data, last_only))
+        self._report = self._token_report(self._method)
         yield from self._report.findings
         yield from length_findings(self._report, policy, has_environment=bool(self._environments))
+
+    def _token_report(self, method: MethodConfig) -> TokenReport:
+        data, policy = self.data(), method.policy
+        last_only = method.requirements().loop.trains_last_turn_only
+        what = (policy.model_name, policy.tokenizer, last_only, bool(self._environments), data and data.config)
+        return self._once(what, partial(self._try_tokens, method, data, last_only))
+
+    def data_size(self) -> DataSize | None:
+        data = self.data()
+        if data is None or self._method is None:
+            return None
+        policy, rows = self._method.policy, data.splits.epoch_rows
+        report = self._token_report(self._method) if self._has_tokenizer() else TokenReport([])
+        lengths = report.train
+        return DataSize(
+            rows=rows and round(rows * (1 - dropped_share(lengths, policy))),
+            validation_rows=len(data.splits.validation or ()),
+            lengths=[length for length in lengths if length <= policy.max_total_sequence_length],
+            common_prefix=report.common_prefix,
+        )
 
     def _try_tokens(self, method: MethodConfig, data: _Data | None, last_only: bool) -> TokenReport:
         name = method.policy.model_name

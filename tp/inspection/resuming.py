@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tp.config.schema import Finding
+from tp.config.writer import inline
 from tp.data.splits import Splits
 from tp.errors import InputError
 from tp.extend.family import ModelShape
@@ -33,7 +34,9 @@ def resume_findings(
         return
     loop = method.requirements().loop
     key = loop_key(resolved.config, loop)
-    if shape := known_shape(method.policy.model_name, resolved.context):
+    if method.policy.hf_config_overrides != saved.state["trainer"].get("hf_config_overrides", {}):
+        yield Finding("policy.hf_config_overrides", f"has changed since the checkpoint; {_START_ANEW}")
+    if shape := method.policy.known_shape(resolved.context):
         adapter = method.policy.lora_cfg.adapter(shape)
         if saved.state["trainer"]["adapter"] != (adapter and asdict(adapter) | {"modules": list(adapter.modules)}):
             yield Finding("policy.lora_cfg", f"has changed since the checkpoint; {_START_ANEW}")
@@ -70,6 +73,10 @@ def origin_findings(resolved: Resolved, origin: Origin) -> Iterator[Finding]:
         message = f"--init-from {source.id} is a reward model, which writes no text; export it, and use it as a reward"
         yield Finding("", message)
         return
+    overrides = values.get("policy", {}).get("hf_config_overrides") or {}
+    if method and overrides and overrides != method.policy.hf_config_overrides:
+        message = f"differs from {inline(overrides)}, with which {source.id} was trained; set that to keep its model"
+        yield Finding("policy.hf_config_overrides", message, warning=True)
     if method is None or not isinstance(name, str) or "${" in name or name == method.policy.model_name:
         return
     with suppress(InputError, OSError):  # the other run's model may have moved

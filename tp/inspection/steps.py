@@ -9,7 +9,7 @@ from tp.data.splits import Splits
 from tp.loop.config import LoopConfig
 from tp.loop.method import MethodConfig
 
-_ENDLESS = 100_000
+ENDLESS = 100_000
 """From here on, max_num_steps stands for "until the data ends"."""
 _WORTH_SAVING = 20
 _SCHEDULER = "policy.megatron_cfg.scheduler"
@@ -27,7 +27,11 @@ def total_steps(method: MethodConfig, splits: Splits | None) -> int | None:
         return loop.max_num_steps
     if not (splits and splits.is_whole and size):
         return None
-    return min(loop.max_num_steps, -(-loop.max_num_epochs * len(splits.train) // size))
+    return min(loop.max_num_steps, steps_of_data(loop, len(splits.train), size))
+
+
+def steps_of_data(loop: LoopConfig, rows: int, rows_in_a_step: int) -> int:
+    return -(-loop.max_num_epochs * rows // rows_in_a_step)
 
 
 def step_findings(method: MethodConfig, key: str, splits: Splits | None, dropped: float) -> Iterator[Finding]:
@@ -37,17 +41,17 @@ def step_findings(method: MethodConfig, key: str, splits: Splits | None, dropped
     total = loop.max_num_steps
     if splits and size and splits.epoch_rows:
         rows = round(splits.epoch_rows * (1 - dropped))
-        allowed = -(-loop.max_num_epochs * rows // size)
+        allowed = steps_of_data(loop, rows, size)
         total = min(total, allowed)
-        if allowed < loop.max_num_steps < _ENDLESS:
+        if allowed < loop.max_num_steps < ENDLESS:
             data = f"{loop.max_num_epochs} epoch(s) of {rows:,} rows, at {size} a step, end after {allowed}"
             fix = f"raise {key}max_num_epochs to {-(-loop.max_num_steps * size // max(1, rows))}"
             yield Finding(f"{key}max_num_steps", f"asks for {loop.max_num_steps} steps, and {data}; {fix}", True)
         elif loop.max_num_epochs * rows < size:
             yield Finding("data", f"has {rows} row(s), and a step takes {size}, so the run is one short step", True)
     elif splits or method.data:
-        total = min(total, _ENDLESS)
-    if 0 < total < _ENDLESS:
+        total = min(total, ENDLESS)
+    if 0 < total < ENDLESS:
         yield from _schedule(method, total)
         if not method.checkpointing.enabled and total >= _WORTH_SAVING:
             yield Finding("checkpointing.enabled", f"is false, so {total} steps will leave no weights", warning=True)

@@ -43,10 +43,11 @@ class Lab:
             return cls(Path.cwd())
 
     @classmethod
-    def of_runs(cls) -> Lab:
-        """For the commands that need runs and no experiment."""
+    def of_runs(cls, *named: str) -> Lab:
+        """For the commands that need runs and no experiment. One that has ``named`` a folder needs no lab."""
         lab = cls.around()
-        return lab if any(lab.runs.glob("*/run.json")) else cls.find()
+        names_folder = any(os.path.isdir(os.path.expanduser(name)) for name in named)
+        return lab if names_folder or any(lab.runs.glob("*/run.json")) else cls.find()
 
     @property
     def name(self) -> str:

@@ -91,6 +91,12 @@ class Resolved:
         """All of the config's, by their dotted keys."""
         return {dotted(key): section for key, section in sections(self.config)}
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """What the layers set, without the schema's defaults."""
+        given: dict[str, Any] = self._validated.data
+        return given
+
     @cached_property
     def stored(self) -> dict[str, Any]:
         """Every key's value, defaults included, with references as they were written."""
@@ -158,6 +164,12 @@ def resolve_on_node(snapshot: Path, inputs: Mapping[str, Any], checks: bool = Tr
     """Resolves a snapshot with `Resolved.inputs`. References take their values here, and are never written down."""
     profile = _StoredProfile(**inputs["profile"]) if inputs["profile"] else None
     return _resolve(Snapshot.read(snapshot).experiment(), profile, inputs["overrides"], checks=checks, on_node=True)
+
+
+def resolve_as_submitted(snapshot: Path, inputs: Mapping[str, Any]) -> Resolved:
+    """As `resolve_on_node`, but references stay as they were written, and nothing is checked."""
+    profile = _StoredProfile(**inputs["profile"]) if inputs["profile"] else None
+    return resolve(Snapshot.read(snapshot).experiment(), profile, inputs["overrides"], validate=False)
 
 
 def _read(experiment: Experiment) -> tuple[list[Layer], Context]:

@@ -74,6 +74,22 @@ def fork_experiment(source: Experiment, name: str, lock: Lock) -> Experiment:
     return _create(source.lab, name, contents | {"README.md": _readme(name, source.recipe, notes).encode()})
 
 
+def copied_experiment(
+    lab: Lab, name: str, recipe: Recipe, beside: Mapping[str, Path], config: str, notes: str
+) -> Experiment:
+    """``beside`` has its other files, the lock among them."""
+    written = {"config.yaml": config, "README.md": _readme(name, recipe, notes)}
+    return _create(lab, name, {**beside, **{file: text.encode() for file, text in written.items()}})
+
+
+def add_missing(lab: Lab, files: Mapping[Path, Path]) -> None:
+    """By their paths in the lab."""
+    for path, source in files.items():
+        if not os.path.lexists(lab.root / path):
+            (lab.root / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, lab.root / path)
+
+
 def _text(recipe: Recipe, name: str) -> str:
     return file.read_text(encoding="utf-8") if (file := recipe.file(name)) else ""
 

@@ -42,6 +42,8 @@ class Snapshot:
     """Of the models and data sets on Hugging Face, by ``NAME@REVISION``."""
     named: list[str] = field(default_factory=list)
     """The absolute paths in the config, all of whose files were copied."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """Of each file at submission. An older tp took none."""
 
     @classmethod
     def read(cls, root: Path) -> Snapshot:
@@ -131,11 +133,15 @@ class Snapshot:
         lines = []
         for reason in dict.fromkeys(self.left_out.values()):
             paths = [path for path, why in self.left_out.items() if why == reason]
-            more = f" and {len(paths) - 10} more" if len(paths) > 10 else ""
-            lines.append(printable(f"left out of the snapshot ({reason}): {', '.join(paths[:10])}{more}"))
+            lines.append(printable(f"left out of the snapshot ({reason}): {first_few(paths)}"))
         if self.size > _LARGE:
             lines.append(f"the snapshot takes {self.size / 2**30:.1f} GiB; data named in .gitignore is read in place")
         return lines
+
+
+def first_few(paths: list[str]) -> str:
+    more = f" and {len(paths) - 10} more" if len(paths) > 10 else ""
+    return ", ".join(paths[:10]) + more
 
 
 def take(experiment: Experiment, destination: Path) -> Snapshot:

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tp.config.node import printable
 from tp.errors import InputError
 from tp.lab.resolve import Resolved
 from tp.lab.snapshot import Snapshot
-from tp.node.inputs import Input, inputs_of
+from tp.lab.snapshot_files import digests_of
+from tp.node.inputs import Input, inputs_of, loose_code
 from tp.runs.checkpoints import Checkpoints
 from tp.runs.init_from import initial_pin, require_same_base
 from tp.runs.pins import Accepted, Pin, Pins
@@ -30,11 +32,15 @@ class Pinning:
         return {what: self._pins[repr(one)] for what, one in inputs.items()}
 
     def completed(self, snapshot: Snapshot, *, copies: bool) -> Snapshot:
-        """With the commits of all that has been pinned and, where it ``copies``, with the small files."""
+        """With the commits of all that has been pinned and, where it ``copies``, with the small files.
+
+        No file is added after those, so it then takes the digests.
+        """
         commits = {key: commit for one in self._inputs for key, commit in one.commits.items()}
         snapshot = replace(snapshot, commits=commits | snapshot.commits)
         if copies:
             snapshot = snapshot.with_files({path: files for one in self._inputs for path, files in one.named.items()})
+            snapshot = replace(snapshot, digests=digests_of(snapshot.root))
         snapshot.write()
         return snapshot
 
@@ -49,6 +55,11 @@ def pin_new_runs(
             require_same_base(origin, pins)
         Pins(inputs=pins).save(run.dir)
     return pinning.completed(snapshot, copies=True)
+
+
+def loose_code_notices(resolved: Resolved) -> list[str]:
+    fix = "move it into common/ or the experiment's folder, so that the run keeps a copy"
+    return [printable(f"{path} is read in place, and must not change; {fix}") for path in loose_code(resolved)]
 
 
 def pins_to_resume(run: Run, now: dict[str, Pin], accepts: bool) -> tuple[Pins, list[str]]:

@@ -12,6 +12,7 @@ from tp.inspection.resuming import resume_findings
 from tp.lab.lab import Lab
 from tp.lab.snapshot import Snapshot
 from tp.launch.dispatch import Queueing, submitted
+from tp.launch.forecast import Forecaster
 from tp.launch.inputs import inspected, with_inputs
 from tp.launch.pinning import Pinning, pins_to_resume
 from tp.launch.preflight import CheckedRun, check_variants, config_warnings
@@ -21,7 +22,7 @@ from tp.runs.checkpoints import Checkpoint, Checkpoints
 from tp.runs.pins import Pins
 from tp.runs.run import Run
 from tp.runs.status import status, statuses
-from tp.runs.store import Sweep
+from tp.runs.store import RunStore, Sweep
 
 
 def prepare_resume(
@@ -80,6 +81,7 @@ class ResumeSubmission(Submission):
         """A run that does not reach the queue is put back as it was."""
         self.dispatch.require_scheduler()
         checked = with_inputs(self.checked, self.inspector)
+        forecaster = Forecaster(RunStore(self.runs[0].dir.parent), self.inspector)
         pinning = Pinning()
         now = [pinning.pins(again.resolved) for again in checked]
         with _sole_resumer(self.runs):
@@ -89,7 +91,7 @@ class ResumeSubmission(Submission):
                 pinning.completed(Snapshot.read(self.runs[0].home / "snapshot"), copies=False)
                 for run, again, own in zip(self.runs, checked, pins, strict=True):
                     own.save(run.dir)
-                    self._add_launch(run, again)
+                    self._add_launch(run, again, forecaster)
                 return self._queue(attached)
             except BaseException:
                 for run, (record, config, own) in zip(self.runs, before, strict=True):
@@ -99,11 +101,12 @@ class ResumeSubmission(Submission):
                         own.save(run.dir)
                 raise
 
-    def _add_launch(self, run: Run, checked: CheckedRun) -> None:
+    def _add_launch(self, run: Run, checked: CheckedRun, forecaster: Forecaster) -> None:
         inputs = checked.resolved.inputs
         # With nothing changed the layout stays, also where a newer tp would choose another.
         same = run.launch.plan if run.launch.inputs == inputs else None
-        launch = self.dispatch.launch(inputs).but(plan=same or checked.fit.record)
+        forecast = run.launch.forecast if same else forecaster.forecast(checked.fit)
+        launch = self.dispatch.launch(inputs).but(plan=same or checked.fit.record, forecast=forecast)
         run.save(run.record.but(launches=(*run.record.launches, launch)))
         write_config(run, checked.resolved)
 

@@ -13,15 +13,17 @@ from tp.inspection.steps import loop_key
 from tp.lab import snapshot
 from tp.lab.lab import Experiment
 from tp.lab.resolve import Resolved
+from tp.lab.snapshot_files import ARCHIVE, pack
 from tp.launch.dispatch import Queueing
+from tp.launch.forecast import Forecaster
 from tp.launch.inputs import inspected, with_inputs
-from tp.launch.pinning import pin_new_runs
+from tp.launch.pinning import loose_code_notices, pin_new_runs
 from tp.launch.preflight import CheckedRun, check_variants, config_warnings
 from tp.launch.site_warnings import site_warnings
 from tp.launch.submission import Started, Submission, unless_submitted
 from tp.launch.submit import checked_origin, write_run
 from tp.loop.undeclared import as_method
-from tp.runs.init_from import secure_weights
+from tp.runs.init_from import link, secure_weights
 from tp.runs.records import EarlyStop, Origin, SweepRecord
 from tp.runs.run import Run
 
@@ -71,7 +73,8 @@ class SweepSubmission(Submission):
         dispatch, experiment = self.dispatch, self.checked[0].resolved.experiment
         dispatch.require_scheduler()
         checked = with_inputs(self.checked, self.inspector)
-        forecast = dispatch.forecast(self.script)
+        in_queue = dispatch.forecast(self.script)
+        forecaster = Forecaster(dispatch.store, self.inspector)
         home = dispatch.store.create(experiment.name, sweep=True)
         digits = len(str(len(checked) - 1))
         names = tuple(f"{home.name}-{index:0{digits}}" for index in range(len(checked)))
@@ -82,12 +85,22 @@ class SweepSubmission(Submission):
             record.write(home / "sweep.json")
             for run, variant, varied in zip(runs, checked, self.variants, strict=True):
                 run.dir.mkdir()
-                write_run(run, variant, dispatch, self.origin, taken.commit, sweep=home.name, varied=varied)
+                write_run(run, variant, dispatch, forecaster, self.origin, taken.commit, sweep=home.name, varied=varied)
             taken = pin_new_runs(runs, [variant.resolved for variant in checked], taken, self.origin)
+            _give_archives(taken, runs)
             secure_weights(runs, waits=dispatch.dependency is not None)
             dispatch.queue_arrays(home, runs)
         new_warnings = [line for line in config_warnings(checked) if line not in self.warnings]
-        return Started(runs, home.name, new_warnings + forecast.warnings + taken.notices)
+        notices = new_warnings + in_queue.warnings + taken.notices + loose_code_notices(checked[0].resolved)
+        return Started(runs, home.name, notices)
+
+
+def _give_archives(taken: snapshot.Snapshot, runs: Sequence[Run]) -> None:
+    """Hard links to one archive take no more space, and no more of a quota on the number of files."""
+    first, *others = (run.dir / ARCHIVE for run in runs)
+    pack(taken.root, first)
+    for archive in others:
+        link(str(first), str(archive))
 
 
 def _repeat_warnings(runs: Sequence[CheckedRun]) -> list[str]:

@@ -1,11 +1,14 @@
-"""`tp job verify`: a run's checkpoints, inputs and metrics, against what it recorded of them."""
+"""`tp job verify`: a run's checkpoints, snapshot, inputs and metrics, against what it recorded of them."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from tp.cluster.check import Check
 from tp.errors import InputError
+from tp.lab.lab import SNAPSHOT_FILE
 from tp.lab.resolve import resolve_on_node
+from tp.lab.snapshot import Snapshot, first_few
+from tp.lab.snapshot_files import ARCHIVE, at_hand, edits_since
 from tp.node.inputs import pins_of
 from tp.runs.checkpoint import Damaged, in_words
 from tp.runs.checkpoints import Checkpoints, read_checkpoint
@@ -29,7 +32,10 @@ def verify_run(run: Run) -> Iterator[Check]:
         yield _checkpoint(str(folder.relative_to(run.home)), folder)
         folder /= "init"
     try:
-        yield from () if run.record.entry else _inputs(run)
+        if not run.record.entry:
+            with at_hand(run.home / "snapshot", run.dir / ARCHIVE) as snapshot:
+                yield from _snapshot(snapshot)
+                yield from _inputs(run, snapshot)
     except InputError as error:
         yield Check("inputs", "failed", str(error))
     yield _metrics(run)
@@ -57,13 +63,15 @@ def _checkpoint(name: str, path: Path) -> Check:
     return Check(name, "ok", f"{len(checkpoint.files)} files, {size:,} bytes")
 
 
-def _inputs(run: Run) -> Iterator[Check]:
+def _inputs(run: Run, snapshot: Path) -> Iterator[Check]:
     run.config()  # a damaged record raises
     pins = Pins.of(run.dir)
     if not pins.inputs:
         yield Check("inputs", "note", "unchecked, since none was pinned")
         return
-    now = pins_of(resolve_on_node(run.home / "snapshot", run.launch.inputs, checks=False)) | initial_pin(run)
+    if not (snapshot / SNAPSHOT_FILE).exists():
+        raise InputError(f"not compared, since {snapshot / SNAPSHOT_FILE} is missing; restore the snapshot from a copy")
+    now = pins_of(resolve_on_node(snapshot, run.launch.inputs, checks=False)) | initial_pin(run)
     changed = pins.changed(now)
     for what, pin in pins.inputs.items():
         if what not in now:
@@ -74,3 +82,17 @@ def _inputs(run: Run) -> Iterator[Check]:
             yield Check(what, "ok", pin.source)
     for change in pins.accepted:
         yield Check(change.what, "note", f"was changed on purpose after step {change.step}")
+
+
+def _snapshot(root: Path) -> Iterator[Check]:
+    """An added file is no fault, since a custom job may write there."""
+    digests = Snapshot.read(root).digests if (root / SNAPSHOT_FILE).exists() else {}
+    if not digests:  # an older tp took none, and a missing snapshot fails the check of the inputs
+        return
+    edits = edits_since(root, digests)
+    if edits.changed:
+        yield Check("snapshot", "failed", f"changed since the run was submitted: {first_few(edits.changed)}")
+    if edits.missing:
+        yield Check("snapshot", "failed", f"missing: {first_few(edits.missing)}")
+    if not (edits.changed or edits.missing):
+        yield Check("snapshot", "ok", f"{len(digests)} files")

@@ -30,14 +30,13 @@ from tp.loop.config import LoopConfig, SampledPolicyConfig
 from tp.loop.data_loader import DataLoader, DataStream, EncodedRow, RowChooser
 from tp.loop.end_of_step import EndOfStep
 from tp.loop.group_stream import GroupStream, Label, Prompt
-from tp.loop.models import model_folders
+from tp.loop.models import model_folders, model_shapes
 from tp.loop.performance import PerformanceMetrics
 from tp.loop.placing import plan_here, require_room_for_reference
 from tp.loop.sampling import start_with_sampler
 from tp.loop.saving import RestoreData, SaveData, Saver
 from tp.loop.undeclared import UndeclaredMethod, as_method
 from tp.models.faults import require_faithful
-from tp.models.shapes import read_shape
 from tp.plan.choice import resolve_auto
 from tp.plan.workload import GIB
 from tp.runs.checkpoints import Checkpoint, Checkpoints
@@ -84,7 +83,7 @@ class Training:
         sync_group = WeightSyncGroup(job.rank, job.world_size, job.samplers, device) if job.samplers else None
 
         folders = model_folders(job, method.policy, requirements)
-        work = requirements.workload(method.policy, lambda role: read_shape(folders[role]))
+        work = requirements.workload(method.policy, model_shapes(folders, method.policy, requirements).__getitem__)
         if job.rank == 0 and job.context._reader > 1:  # an older run goes on with the model as it took it
             for role, folder in folders.items():
                 require_faithful(folder, work.others[role].shape if role in work.others else work.shape)

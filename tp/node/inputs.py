@@ -1,6 +1,7 @@
-"""The models, tokenizer and data that a config leads to. The login node and the compute node see them alike."""
+"""The models, tokenizer, data and code that a config leads to. The login node and the compute node see them alike."""
 
 import json
+import os
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,11 +19,13 @@ from tp.data.files import find_files
 from tp.data.source import files_of
 from tp.data.source_config import SourceConfig
 from tp.errors import InputError
+from tp.extend.naming import is_local
 from tp.lab.resolve import Resolved
 from tp.loop.undeclared import as_method
 from tp.models import hub
 from tp.models.headers import weight_files
 from tp.models.revisions import model_key
+from tp.runs.compare import flatten
 from tp.runs.digests import files_under
 from tp.runs.pins import MODEL, TOKENIZER, TRAINING_DATA, VALIDATION_DATA, Pin, fingerprint
 
@@ -35,6 +38,7 @@ _RECORDS = (".yaml", ".yml", ".json", ".uuid")
 """Those of Energon, which list the shards and their samples."""
 _UNPINNED_KEYS = {"data_path", "dataset_name", "revision", "prompt_file", "system_prompt_file", "skip_bad_rows"}
 """Settings that change no row, or that say where something lies. What lies there counts instead."""
+_NAMES_CODE = ("name", "function", "type", "id")
 _PINNED_KEYS = SourceConfig.model_fields.keys() - _UNPINNED_KEYS
 
 
@@ -75,6 +79,19 @@ def pins_of(resolved: Resolved, only: Container[str] | None = None) -> dict[str,
     return {what: one.pin() for what, one in inputs_of(resolved).items() if only is None or what in only}
 
 
+def loose_code(resolved: Resolved) -> dict[str, Path]:
+    """The files of rewards and the like that a snapshot does not hold, by their paths as typed."""
+    context, found = resolved.context, {}
+    for key, name in flatten(resolved.stored).items():
+        if key.rpartition(".")[2] in _NAMES_CODE and isinstance(name, str) and is_local(name):
+            path = name if name.endswith(".py") else name.rpartition(":")[0]
+            file = Path(os.path.normpath(context.locate(path)))
+            is_copied = file.is_relative_to(context.folder) or file.is_relative_to(context.lab / "common")
+            if os.path.isfile(file) and not is_copied:
+                found[path] = file
+    return found
+
+
 class _Finder:
     def __init__(self, resolved: Resolved) -> None:
         self._resolved = resolved
@@ -90,6 +107,8 @@ class _Finder:
         yield TOKENIZER, self._tokenizer
         yield TRAINING_DATA, partial(self._data, "train")
         yield VALIDATION_DATA, partial(self._data, "validation")
+        for path, file in loose_code(self._resolved).items():
+            yield f"the code in {file.name}", partial(Input, [path], [file])
 
     def _flagged(self, flag: str) -> list[str]:
         """A method on another trainer says with its flags which keys name the model and the data."""

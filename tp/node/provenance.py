@@ -32,13 +32,17 @@ def require_pinned_inputs(run: Run, resolved: Resolved) -> None:
         pins.but(inputs=now | pins.inputs).save(run.dir)
 
 
-def record_versions(run: Run, attempt: AttemptFolder, framework: str | None) -> None:
+def installed_versions(*more: str | None) -> Versions:
     engines = {}
-    for name in filter(None, (*_ENGINES, framework)):
+    for name in filter(None, (*_ENGINES, *more)):
         with suppress(PackageNotFoundError):
             engines[name] = version(name)
     own = {plugin.name: plugin.distribution.version or "" for plugin in plugins() if plugin.name != OWN}
-    now = Versions(tp=__version__, python=platform.python_version(), engines=engines, plugins=own)
+    return Versions(tp=__version__, python=platform.python_version(), engines=engines, plugins=own)
+
+
+def record_versions(run: Run, attempt: AttemptFolder, framework: str | None) -> None:
+    now = installed_versions(framework)
     before = Versions.latest(run)
     if before and (changes := now.changes_since(before)):
         say(f"warning: the software has changed since the last attempt: {', '.join(changes)}")

@@ -19,7 +19,7 @@ from tp.lab.resolve import resolve_on_node
 from tp.node.kernel_order import order_kernels
 from tp.node.placement import Placement
 from tp.node.provenance import record_versions, require_pinned_inputs
-from tp.node.step_lines import print_step
+from tp.node.step_lines import AlertLines, print_step
 from tp.plan.choice import Choice, resolve_auto
 from tp.process import gc_tuning
 from tp.runs.disks import full_disk
@@ -91,7 +91,7 @@ def _prepare(run: Run, attempt: AttemptFolder, place: Placement) -> tuple[Callab
     if run.launch.device == "cuda" and place.rank < trainers:
         order_kernels(config)  # before the engines are imported, which may start CUDA
     rule = Sweep(run.home).record().early_stop if run.record.sweep else None
-    listeners: list[Listener] = [print_step]
+    listeners: list[Listener] = [print_step, AlertLines(run.id)]
     # A run that is resumed by name after its early stop is one that the user wants to see finish.
     if rule and not _was_pruned(run):
         listeners.append(Halving(run, attempt, rule))

@@ -7,6 +7,8 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from pydantic import NonNegativeInt
+
 from tp.config.changes import changed_in
 from tp.config.schema import Context, Finding, NotKnownYet, Section, setting, unused_while_off
 from tp.envs.config import EnvironmentConfig
@@ -75,7 +77,14 @@ class RLLoopConfig(LoopConfig):
         10, "Most groups that are sampled for one step, in batches of num_prompts_per_step.", ge=1
     )
     overlong_filtering: bool = setting(False, "Leave truncated responses out of the loss.")
-    samples_to_log: int = setting(8, "Completions to keep from each step and each validation.", ge=0)
+    samples_to_log: NonNegativeInt | Literal["all"] = setting(
+        8,
+        "Responses to keep from each step and each validation: the best, the worst, and one for each other prompt. "
+        "0 keeps nothing, and `all` keeps every rollout, compressed.",
+    )
+    groups_to_log: int = setting(
+        1, "Whole groups to keep besides, from each step: those with the best responses.", ge=0
+    )
     val_num_generations_per_prompt: int = setting(1, "Samples for each validation prompt, for avg@k and pass@k.", ge=1)
     val_accuracy: Literal["correct", "reward"] = changed_in(
         "tp/grpo",
@@ -103,6 +112,8 @@ class RLLoopConfig(LoopConfig):
 
     def check(self, context: Context) -> Iterable[Finding]:
         yield from super().check(context)
+        if self.samples_to_log in (0, "all") and self.groups_to_log > 1:
+            yield Finding("groups_to_log", f"does nothing while samples_to_log is {self.samples_to_log}", warning=True)
         if self.use_dynamic_sampling and self.num_generations_per_prompt == 1:
             message = "would drop every group, as each has one sample; raise num_generations_per_prompt"
             yield Finding("use_dynamic_sampling", message)
@@ -114,13 +125,33 @@ class RLLoopConfig(LoopConfig):
         """A random model never ends its response, so a filter on length would leave nothing to train."""
         sizes = {"num_prompts_per_step": 2, "num_generations_per_prompt": 2, "dynamic_sampling_max_gen_batches": 2}
         sizes["val_num_generations_per_prompt"] = min(2, self.val_num_generations_per_prompt)
-        return super().miniature() | sizes | {"overlong_filtering": False, "samples_to_log": 8}
+        return super().miniature() | sizes | {"overlong_filtering": False, "samples_to_log": 8, "groups_to_log": 1}
+
+
+class RouterReplayConfig(Section):
+    enabled: bool = setting(False, "Have the trainer use the experts that the sampler chose for each token.")
 
 
 class RLPolicyConfig(SampledPolicyConfig):
     train_global_batch_size: int | None = setting(
         None, "Samples in one optimizer update; null is the whole rollout.", ge=1
     )
+    router_replay: RouterReplayConfig = RouterReplayConfig()
+
+    def _replays_routes(self) -> bool:
+        return self.router_replay.enabled
+
+    def check(self, context: Context) -> Iterable[Finding]:
+        yield from super().check(context)
+        if not self.router_replay.enabled:
+            return
+        with suppress(InputError):  # the model's own check reports that
+            shape = self.known_shape(context)
+            if shape and not shape.experts:
+                yield Finding("router_replay.enabled", f"{self.model_name} has no experts to route to; remove it")
+        for name in sorted({"enable_prefix_caching", "async_scheduling"}.intersection(self.generation.vllm_kwargs)):
+            if name == "enable_prefix_caching" or context.device == "cpu":
+                yield Finding(f"generation.vllm_kwargs.{name}", "tp must set it for router replay; remove it")
 
     def miniature(self) -> dict[str, Any]:
         return super().miniature() | {"train_global_batch_size": self.train_global_batch_size and 2}

@@ -12,6 +12,7 @@ from tp.rl import loss_config
 from tp.rl.code import read_function
 from tp.rl.config import RLConfig
 from tp.rl.groups import as_groups
+from tp.rl.kept_samples import KeptSamples
 from tp.rl.loss import LossFunction, apart, checked
 from tp.rl.prompt_choice import PromptChoice
 from tp.rl.report import episode_metrics, report, token_metrics
@@ -42,10 +43,12 @@ def run_rl(job: Job[_C], step: Step[_C], validate: Step[_C] | None = None) -> No
 
         def summarise(groups: list[ScoredGroup], split: str) -> dict[str, float]:
             tasks.check([(group.prompt.example, group.episodes) for group in groups])
-            return report(job, training.tokenizer, training.step, groups, split)
+            return report(job, training.step, groups, split)
 
-        def call(method: Step[_C], scored: list[ScoredGroup], weights: Mapping[int, float]) -> dict[str, float]:
-            groups, episodes = as_groups(job, scored, training.step, weights)
+        def keep(groups: list[ScoredGroup], split: str) -> KeptSamples:
+            return KeptSamples(job, training.tokenizer, training.step, groups, split)
+
+        def call(method: Step[_C], groups: list[Group], episodes: int) -> dict[str, float]:
             given = RLTraining(job, training, function, episodes)
             metrics = method(given, groups)
             for key in given._unread_keys() if training.step == 1 and job.rank == 0 else ():
@@ -66,12 +69,21 @@ def run_rl(job: Job[_C], step: Step[_C], validate: Step[_C] | None = None) -> No
             if choice:
                 weights = choice.observe([(group.prompt, _results(config, group)) for group in sampled])
                 metrics |= choice.metrics()
-            return metrics | apart(call(step, groups, weights), metrics)
+            trained, episodes = as_groups(job, groups, training.step, weights)
+            kept = keep(sampled, "train")
+            try:
+                own = call(step, trained, episodes)
+                kept.add_advantages(trained)
+            finally:  # the samples of a step that fails are the ones to read
+                kept.write()
+            return metrics | apart(own, metrics)
 
         def take_validation(prompts: list[Prompt]) -> dict[str, float]:
             groups = rollouts.with_reward_models(rollouts.validate(prompts, training.step))
             metrics = summarise(groups, "validation")
-            return metrics | apart(call(validate, groups, {}) if validate else {}, metrics)
+            keep(groups, "validation").write()
+            own = call(validate, *as_groups(job, groups, training.step, {})) if validate else {}
+            return metrics | apart(own, metrics)
 
         training.run_on_groups(
             rollouts.plan(), rollouts.entries, rollouts.scoring(), take_step, take_validation, choice

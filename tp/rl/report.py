@@ -2,28 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import groupby
 
 import numpy as np
 
-from tp.data.tokens import ChatTokenizer
 from tp.device import world
 from tp.loop.failures import log_failures
 from tp.rewards.pass_rates import pass_at, rate_name, sizes_of_k
 from tp.rewards.scorer import reward_failures
 from tp.rl.config import RLConfig
 from tp.rl.rollouts import ScoredGroup
-from tp.rollout.conversation import Trace
 from tp.runs.job import Job
 from tp.runs.log import say
 
 _PROMPTS = "prompts"
 
 
-def report(
-    job: Job[RLConfig], tokenizer: ChatTokenizer, step: int, groups: Sequence[ScoredGroup], split: str
-) -> dict[str, float]:
-    """Keeps the first few episodes, and returns the means over all ranks: of all groups, and of each task's."""
+def report(job: Job[RLConfig], step: int, groups: Sequence[ScoredGroup], split: str) -> dict[str, float]:
+    """The means over all ranks: of all groups, and of each task's."""
     values: dict[str, list[float]] = defaultdict(list)
     for group in groups:
         task = group.prompt.example._task
@@ -32,7 +27,6 @@ def report(
             values[name].append(value)
             if task:
                 values[f"{task}/{name}"].append(value)
-    _keep_samples(job, tokenizer, step, groups, split)
     _log_failures(step, groups, split)
     sums = world.totals({name: (sum(some), len(some)) for name, some in values.items()})
     metrics = {name: total if _is_count(name) else total / count for name, (total, count) in sums.items()}
@@ -44,33 +38,6 @@ def report(
 
 def _is_count(name: str) -> bool:
     return name.rpartition("/")[2] == _PROMPTS and not {"env", "reward"} & set(name.split("/"))
-
-
-def _keep_samples(
-    job: Job[RLConfig], tokenizer: ChatTokenizer, step: int, groups: Sequence[ScoredGroup], split: str
-) -> None:
-    """The first few of each task."""
-    most = job.config._loop().samples_to_log
-    ours: dict[str, list[tuple[int, dict[str, object]]]] = defaultdict(list)
-    for group in groups:
-        own = ours[group.prompt.example._task]
-        for i in range(min(len(group.episodes), most - len(own))):
-            sample = {"split": split, **_texts(group, i, tokenizer)}
-            if job.rehearsal:
-                sample["sequences"] = [_stretches(trace, tokenizer) for trace in group.episodes[i].traces[0]]
-            own.append((group.prompt.number, sample))
-    everyones = world.to_first(dict(ours))
-    kept = []
-    for task in sorted({task for theirs in everyones for task in theirs}):
-        entries = sorted((entry for theirs in everyones for entry in theirs.get(task, ())), key=lambda entry: entry[0])
-        kept += [sample for _, sample in entries[:most]]
-    job.log_samples(step, kept)
-
-
-def _stretches(trace: Trace, tokenizer: ChatTokenizer) -> list[tuple[str, bool]]:
-    """Its text, in parts that are trained or not."""
-    runs = groupby(zip(trace.sampled, trace.ids, strict=True), key=lambda pair: pair[0])
-    return [(tokenizer.decode([token for _, token in run], keep_end=True), bool(trained)) for trained, run in runs]
 
 
 def _log_unreached_marks(config: RLConfig, step: int, groups: Sequence[ScoredGroup], metrics: dict[str, float]) -> None:
@@ -145,13 +112,3 @@ def _group_metrics(group: ScoredGroup, split: str) -> dict[str, float]:
         for k in sizes_of_k(len(group.episodes))[1:]:
             numbers[rate_name(k)] = pass_at(min(k, len(verdicts)), verdicts.count(True), len(verdicts))
     return numbers
-
-
-def _texts(group: ScoredGroup, i: int, tokenizer: ChatTokenizer) -> dict[str, object]:
-    episode, example = group.episodes[i], group.prompt.example
-    texts = episode.transcript()
-    if not group.task.environment:
-        texts = {"prompt": tokenizer.decode(group.prompt.tokens), "completion": episode.turns[0].text}
-    reward = group.rewards.get(i) if group.task.is_scored else None
-    marks = {"answer": example.answer, "reward": reward, "error": group.scores[i].error}
-    return ({"task": example._task} if example._task else {}) | texts | marks

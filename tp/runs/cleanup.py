@@ -126,5 +126,13 @@ def _spare_checkpoints(runs: Sequence[Run], cleanup: Cleanup) -> Cleanup:
 
 
 def _measure(path: Path, what: str, run: Run | None = None) -> Deletable:
-    files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    return Deletable(path, what, sum(os.lstat(file).st_size for file in files), run)
+    return Deletable(path, what, bytes_under(path), run)
+
+
+def bytes_under(path: Path) -> int:
+    total = 0
+    for folder, _, names in os.walk(path):
+        for name in names:
+            with suppress(FileNotFoundError):  # a running job has pruned it
+                total += os.lstat(os.path.join(folder, name)).st_size
+    return total

@@ -23,6 +23,22 @@ class ComparedRun:
     def objective(self) -> float | None:
         return None if self.status.damaged else self.metrics.get(self.run.record.objective)
 
+    @property
+    def is_ranked(self) -> bool:
+        """The last value of a run that failed or is unfinished is no result."""
+        return self.status.state == "completed" and self.objective is not None
+
+
+def comparable(value: Any) -> str:
+    """Equal for settings that mean the same, as 1 and 1.0 do."""
+    text = json.dumps(value, default=str)
+    return json.dumps(json.loads(text, parse_float=_whole_if_so), sort_keys=True)
+
+
+def _whole_if_so(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Dotted keys. A list of mappings, such as the rewards, is numbered; another list is one value."""
@@ -38,7 +54,7 @@ def compare(runs: Sequence[Run]) -> list[ComparedRun]:
     found = statuses(runs)
     configs = {run: flatten(run.config().values) for run, status in zip(runs, found, strict=True) if not status.damaged}
     keys = dict.fromkeys(key for config in configs.values() for key in config)
-    varying = [key for key in keys if len({json.dumps(config.get(key)) for config in configs.values()}) > 1]
+    varying = [key for key in keys if len({comparable(config.get(key)) for config in configs.values()}) > 1]
     entries = []
     for run, status in zip(runs, found, strict=True):
         progress = run.progress()
@@ -48,11 +64,11 @@ def compare(runs: Sequence[Run]) -> list[ComparedRun]:
 
 
 def ranked(entries: Sequence[ComparedRun]) -> list[ComparedRun]:
-    """Best first, by the latest value of the objective. Runs without one come last."""
+    """Best first, by the latest value of the objective. All completed runs come before the others."""
 
-    def place(entry: ComparedRun) -> tuple[bool, float]:
+    def place(entry: ComparedRun) -> tuple[int, float]:
         if entry.objective is None:
-            return True, 0
-        return False, -entry.objective if entry.run.record.maximize else entry.objective
+            return 2, 0
+        return int(not entry.is_ranked), -entry.objective if entry.run.record.maximize else entry.objective
 
     return sorted(entries, key=place)

@@ -16,21 +16,39 @@ from tp.runs.run import Run
 from tp.runs.status import status
 from tp.runs.store import RunStore
 
+_OWN_START = "init"
+"""In place of a step: the weights that the other run itself began from."""
+
 
 def find_origin(store: RunStore, spec: str | None, after: str | None) -> Origin | None:
     """``RUN[@STEP]``. The checkpoints of a run that the new one waits for are looked at when the new one starts."""
     if spec is None:
         return None
-    name, _, step = spec.partition("@")
+    name, at, step = spec.rpartition("@")
+    if not at or "/" in step:  # a folder's path may have an @
+        name, step = spec, ""
     source = store.find(name)
     step = step or "latest"
+    if step == _OWN_START:
+        _checkpoint(Origin(dir=str(source.dir), step=step)).require_sizes()
+        return Origin(dir=str(source.dir), step=step)
     if not (step.isdecimal() or step in ("latest", "best")):
-        raise InputError(f"--init-from {spec}: after the @ comes a step, best or latest")
+        raise InputError(f"--init-from {spec}: after the @ comes a step, best, latest or init")
     if after is None or store.find(after) != source or not status(source).active:
         checkpoint = Checkpoints(source.dir).find(step)
         checkpoint.require_sizes()
         step = str(checkpoint.step)
     return Origin(dir=str(source.dir), step=step)
+
+
+def _checkpoint(origin: Origin) -> Checkpoint:
+    source = Run(Path(origin.dir))
+    if origin.step != _OWN_START:
+        return Checkpoints(source.dir).find(origin.step)
+    weights = initial_weights(source)
+    if weights is None or not weights.exists():
+        raise InputError(f"{source.id} has no weights from an --init-from of its own; name one of its steps")
+    return Checkpoint.read(weights)
 
 
 def initial_weights(run: Run) -> Path | None:
@@ -82,13 +100,14 @@ def adopt_weights(run: Run) -> None:
     if origin is None or target is None or target.exists():
         return
     try:
-        source = Checkpoints(Path(origin.dir)).find(origin.step)
+        source = _checkpoint(origin)
     except InputError as error:
         raise InputError(f"{target} is missing, and cannot be copied from the run of --init-from: {error}") from None
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".init-") as scratch:
         draft = shutil.copytree(source.path, Path(scratch, "init"), copy_function=link)
         # An adapter means nothing without the weights under it.
-        if source.state.get("trainer", {}).get("adapter") and (under := initial_weights(Run(Path(origin.dir)))):
+        is_adapter = origin.step != _OWN_START and source.state.get("trainer", {}).get("adapter")
+        if is_adapter and (under := initial_weights(Run(Path(origin.dir)))):
             shutil.copytree(under, draft / "init", copy_function=link)
         try:
             draft.rename(target)

@@ -69,9 +69,13 @@ class Job(Generic[_Config]):
             raise JobError(f"the loss is {float(loss)} at step {step}; lower the learning rate, or check the data")
 
     def log_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
-        """`tp job samples` shows the keys ``split``, ``prompt``, ``completion``, ``reward`` and ``answer``."""
+        """Give ``split``, ``prompt``, ``completion`` and ``reward``. `tp job samples` sorts and filters by any key."""
         if self.rank == 0:
             self._writer.log_samples(step, samples)
+
+    def _log_compressed_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
+        if self.rank == 0:
+            self._writer.log_samples(step, samples, compressed=True)
 
     def rewind(self, step: int) -> None:
         """Forgets metrics and samples after ``step``. Call it at the start: with the step resumed from, or -1."""

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -11,10 +12,13 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 from tp.runs.evaluations import read_evaluations
-from tp.runs.files import append_lines, read_lines, replace
-from tp.runs.records import Progress
+from tp.runs.files import append_lines, read_lines, replace_lines
+from tp.runs.health import Health
+from tp.runs.records import Alert, Progress
+from tp.runs.run import Run
 
 Row = dict[str, Any]
+_SAMPLES_FILE = re.compile(r"step_([0-9]+)\.jsonl(\.gz)?")
 
 
 def read_metrics(run_dir: Path) -> list[Row]:
@@ -55,17 +59,23 @@ def _row(line: bytes) -> Row | None:
     return None
 
 
+def read_alerts(run: Run) -> tuple[Alert, ...]:
+    recorded = run.progress().alerts
+    return Health(read_metrics(run.dir)).alerts() if recorded is None else recorded
+
+
 def sample_steps(run_dir: Path) -> list[int]:
-    names = (file.stem.removeprefix("step_") for file in run_dir.glob("samples/step_*.jsonl"))
-    return sorted(int(name) for name in names if name.isdecimal())
+    names = (_SAMPLES_FILE.fullmatch(file.name) for file in run_dir.glob("samples/step_*"))
+    return sorted({int(name[1]) for name in names if name})
 
 
 def read_samples(run_dir: Path, step: int) -> list[Row]:
-    return list(read_lines(_samples_file(run_dir, step)))
+    return [row for file in samples_files(run_dir, step) for row in read_lines(file)]
 
 
-def _samples_file(run_dir: Path, step: int) -> Path:
-    return run_dir / "samples" / f"step_{step}.jsonl"
+def samples_files(run_dir: Path, step: int) -> tuple[Path, Path]:
+    """The plain one, and the compressed one. Either may be absent."""
+    return run_dir / "samples" / f"step_{step}.jsonl", run_dir / "samples" / f"step_{step}.jsonl.gz"
 
 
 def _number(value: SupportsFloat | None) -> float | None:
@@ -80,6 +90,7 @@ class MetricsWriter:
         self._dir = run_dir
         self.progress = Progress()
         self._recent: deque[tuple[int, float]] = deque(maxlen=20)
+        self._health = Health()
 
     def log(self, step: int, metrics: Mapping[str, SupportsFloat | None]) -> None:
         values = {name: _number(value) for name, value in metrics.items()}
@@ -88,28 +99,36 @@ class MetricsWriter:
             self._recent.append((step, time.monotonic()))
         (first, began), (last, ended) = self._recent[0], self._recent[-1]
         pace = (ended - began) / (last - first) if last > first else values.get("perf/step_s")
-        self.report(step=last, latest=self.progress.latest | values, step_seconds=pace or self.progress.step_seconds)
+        self._health.add(step, values)
+        self.report(
+            step=last,
+            latest=self.progress.latest | values,
+            step_seconds=pace or self.progress.step_seconds,
+            alerts=self._health.alerts(),
+        )
 
-    def log_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
-        file = _samples_file(self._dir, step)
+    def log_samples(self, step: int, samples: Iterable[Mapping[str, Any]], *, compressed: bool = False) -> None:
+        file = samples_files(self._dir, step)[compressed]
         file.parent.mkdir(exist_ok=True)
         rows = ({key: _number(v) if isinstance(v, float) else v for key, v in row.items()} for row in samples)
         append_lines(file, ({"step": step, **row} for row in rows))
 
     def forget_samples(self, step: int, split: str) -> None:
-        if rows := read_samples(self._dir, step):
-            kept = (json.dumps(row) + "\n" for row in rows if row.get("split") != split)
-            replace(_samples_file(self._dir, step), "".join(kept))
+        for file in filter(Path.exists, samples_files(self._dir, step)):
+            replace_lines(file, [row for row in read_lines(file) if row.get("split") != split])
 
     def rewind(self, step: int) -> None:
         if (self._dir / "metrics.jsonl").exists():
             append_lines(self._dir / "metrics.jsonl", [{"rewind": step}])
         for later in sample_steps(self._dir):
             if later > step:
-                _samples_file(self._dir, later).unlink()
-        latest = {name: value for row in read_metrics(self._dir) for name, value in row.items()}
+                for file in samples_files(self._dir, later):
+                    file.unlink(missing_ok=True)
+        rows = read_metrics(self._dir)
+        latest = {name: value for row in rows for name, value in row.items()}
         self._recent.clear()
-        self.report(step=latest.pop("step", None), latest=latest)
+        self._health = Health(rows)
+        self.report(step=latest.pop("step", None), latest=latest, alerts=self._health.alerts())
 
     def report(self, **changes: Any) -> None:
         self.progress = self.progress.but(**changes)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tp.runs.files import Part, Record
+from tp.runs.forecast import RunForecast
 
 
 class Unconfirmed(Part):
@@ -37,6 +38,7 @@ class Launch(Part):
     """What the resolver needs besides the snapshot: the overrides, earlier launches' included, and the profile."""
     plan: dict[str, Any] | None = None
     """The planner's ``choice`` for what was ``auto``, with its ``layout`` and ``memory_gib``. Every attempt uses it."""
+    forecast: RunForecast | None = None
     exported: tuple[str, ...] = ()
     """The names in the profile's ``env``."""
     site: dict[str, str] = Field(default={})
@@ -131,6 +133,17 @@ class History(Record):
     attempts: tuple[Attempt, ...] = ()
 
 
+class Alert(Part):
+    """A sign that the run is going wrong."""
+
+    kind: str
+    finding: str
+    advice: str
+
+    def in_words(self, run: str) -> str:
+        return f"{self.finding}; {self.advice.replace(' RUN ', f' {run} ')}"
+
+
 class Progress(Record):
     """``progress.json``, written by rank 0, so that a list of runs need not read their metrics."""
 
@@ -139,6 +152,8 @@ class Progress(Record):
     step_seconds: float | None = None
     latest: dict[str, float | None] = Field(default={})
     """The last value of each metric."""
+    alerts: tuple[Alert, ...] | None = None
+    """Those that hold now. None where an older tp wrote the record."""
 
     @property
     def seconds_left(self) -> float | None:

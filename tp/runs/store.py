@@ -54,9 +54,13 @@ class RunStore:
     def find_any(self, name: str) -> Run | Sweep:
         if not name:
             raise InputError("the run's name is empty; `tp job ls` lists the runs")
-        folder = Path(os.path.abspath(name)) if "/" in name else self.dir / name
-        if os.path.exists(folder / "run.json"):
-            return Run(folder)
+        for folder in map(Path, map(os.path.abspath, self._places(name))):
+            if os.path.exists(folder / "run.json"):
+                return Run(folder)
+            if os.path.exists(folder / "sweep.json"):
+                return Sweep(folder)
+        if "/" in name:
+            raise InputError(f"there is no run {name}, as it has no run.json; name a run's own folder, or its id")
         runs = self.runs()
         sweeps = self.sweeps()
         if own := [run for run in runs if _created(run) and run.record.experiment == name]:
@@ -76,6 +80,11 @@ class RunStore:
         recent = [run for run in runs[-5:] if _created(run)]
         known = {run.id for run in recent} | {run.record.experiment for run in recent}
         raise InputError(f"there is no run {name} in {self.dir}; {suggest(name, known)}")
+
+    def _places(self, name: str) -> list[Path]:
+        """An id comes before a folder of that name in the working directory."""
+        typed = Path(os.path.expanduser(name))
+        return [typed] if "/" in name or name in (".", "..") else [self.dir / name, typed]
 
     def propose(self, experiment: str, *, sweep: bool = False) -> Path:
         """The folder that `create` would make now."""

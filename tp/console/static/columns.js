@@ -2,22 +2,10 @@
 
 import { el, momentText, numberText, runAddress } from "./dom.js";
 
-const FACTS = { step: 110, created: 108, experiment: 120, method: 96, profile: 84, project: 110, sweep: 220 };
-const PLACES = [
-  "step",
-  "objective",
-  "headline",
-  "few settings",
-  "eval",
-  "val",
-  "train",
-  "other",
-  "config",
-  "run",
-  "perf",
-];
+const FACTS = { step: 110, created: 124, experiment: 120, method: 96, profile: 84, project: 110, sweep: 220 };
+const PLACES = ["step", "objective", "headline", "swept", "config", "eval", "val", "train", "other", "run", "perf"];
 const HEADLINES = ["train/reward", "train/loss"];
-const FEW = 8;
+const NOT_FINITE = "NaN";
 const natural = new Intl.Collator("en", { numeric: true }).compare;
 
 /** The grid takes a class with `getGui` as a component, and a function would be React's. */
@@ -40,7 +28,9 @@ const Name = component(({ value, ticked }) => {
   const box = el("input", { type: "checkbox", value, checked: ticked(value), ariaLabel: `Tick ${value}` });
   return el("span", { className: "name" }, box, el("a", { href: runAddress(value) }, value));
 });
-const State = component(({ value }) => el("span", { className: `state ${value}` }, value));
+const State = component(({ value, data }) =>
+  el("span", { className: `state ${value}${data.alerts?.length ? " alerted" : ""}` }, value),
+);
 const Sweep = component(({ value }) =>
   value ? el("a", { href: `/sweeps/${encodeURIComponent(value)}` }, value) : el("span"),
 );
@@ -56,6 +46,7 @@ function split(name) {
 
 /** Numbers before text, and empty cells last in either direction. */
 function comparator(a, b, _nodeA, _nodeB, descending) {
+  [a, b] = [a, b].map((value) => (value === NOT_FINITE ? null : value));
   if (a == null || b == null) return ((a == null) - (b == null)) * (descending ? -1 : 1);
   if (typeof a !== typeof b) return typeof a === "number" ? -1 : 1;
   return typeof a === "number" ? a - b : natural(a, b);
@@ -102,14 +93,14 @@ export class Column {
   /** Shades a metric by where it lies between the lowest and the highest of these runs. */
   shade(value) {
     if (!this.extent) {
-      const values = this.rows.map(this.value).filter((each) => each != null);
+      const values = this.rows.map(this.value).filter(Number.isFinite);
       this.extent = [
         values.reduce((a, b) => Math.min(a, b), Infinity),
         values.reduce((a, b) => Math.max(a, b), -Infinity),
       ];
     }
     const [low, high] = this.extent;
-    const share = value != null && high > low ? (value - low) / (high - low) : 0;
+    const share = Number.isFinite(value) && high > low ? (value - low) / (high - low) : 0;
     return { backgroundColor: `rgb(var(--heat) / ${(0.22 * share).toFixed(3)})` };
   }
 
@@ -137,8 +128,9 @@ export class Column {
         width: fit(0, 190),
         sortingOrder: ["desc", "asc", null],
         cellClass: "number",
+        cellClassRules: { lost: ({ value }) => value === NOT_FINITE },
         cellStyle: ({ value }) => this.shade(value),
-        valueFormatter: ({ value }) => numberText(value),
+        valueFormatter: ({ value }) => (value === NOT_FINITE ? value : numberText(value)),
       };
     }
     const text = ({ value }) => settingText(value);
@@ -165,14 +157,14 @@ const SPECIAL = {
 
 export const facts = () => Object.keys(FACTS).map((name) => new Column(`run:${name}`));
 
-/** Where few settings vary, as in a sweep, they stand beside the results that they explain. */
+/** The settings that vary stand beside the results that they explain, and the other metrics follow. */
 export function surveyed(columns, rows) {
   for (const column of columns) column.survey(rows);
   const objectives = new Set(rows.map((row) => row.objective));
-  const few = columns.filter((column) => column.kind === "config" && column.usual).length <= FEW;
+  const swept = new Set(rows.flatMap((row) => row.swept ?? []));
   function place({ kind, name }) {
     if (kind === "run") return name === "step" ? name : kind;
-    if (kind === "config") return few ? "few settings" : kind;
+    if (kind === "config") return swept.has(name) ? "swept" : kind;
     if (objectives.has(name)) return "objective";
     if (HEADLINES.includes(name)) return "headline";
     return /^(eval|val|train|perf)\//.exec(name)?.[1] ?? "other";
@@ -188,7 +180,14 @@ export function fixed(rows, ticked) {
   const width = Math.min(460, 8 * longest + 48);
   return [
     { field: "id", headerName: "run", width, cellRenderer: Name, cellRendererParams: { ticked }, tooltipField: "id" },
-    { field: "status", headerName: "status", width: 104, cellRenderer: State, tooltipField: "reason" },
+    {
+      field: "status",
+      headerName: "status",
+      width: 136,
+      cellRenderer: State,
+      equals: () => false, // its warnings may have changed
+      tooltipValueGetter: ({ data }) => [data.reason, ...(data.alerts ?? [])].filter(Boolean).join("\n"),
+    },
   ].map((own) => ({ ...common, ...own, colId: own.field }));
 }
 

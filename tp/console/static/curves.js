@@ -1,7 +1,7 @@
 // Curves of metrics, for one run or several, and of the hardware. Only charts in sight are fetched and drawn.
 
 import { el, get, keepFresh, matcher, numberText, remembered, say } from "./dom.js";
-import { asText, Chart, onRestyle, plotly, seriesColour } from "./plot.js";
+import { asText, Chart, colour, onRestyle, plotly, seriesColour } from "./plot.js";
 
 const FEW = 25; // a curve this short, such as a validation's, shows its points
 
@@ -40,8 +40,35 @@ function traces(name, curve, index, weight) {
   ].filter(Boolean);
 }
 
+/** Crosses along the top, on an axis of their own, at the steps where the value was not finite. */
+function lostTrace(name, { lost }, color) {
+  return {
+    x: lost,
+    y: lost.map(() => 0.96),
+    yaxis: "y2",
+    name: asText(name),
+    mode: "markers",
+    marker: { symbol: "x", size: 7, color },
+    hovertemplate: "not finite<extra></extra>",
+  };
+}
+
+/** What the line alone would hide. */
+function notes(curves, log) {
+  const found = [];
+  for (const [run, { lost, lostSince }] of curves.filter(([, curve]) => curve.lost.length)) {
+    const when = lostSince == null ? `first at step ${lost[0]}` : `since step ${lostSince}`;
+    found.push(`${curves.length > 1 ? `${run}: not` : "Not"} finite ${when}.`);
+  }
+  const values = curves.flatMap(([, curve]) => curve.y);
+  const logarithmic = log && (!values.length || values.some((value) => value > 0));
+  if (log && !logarithmic) found.push("The scale is linear, since no value is above 0.");
+  else if (log && values.some((value) => value <= 0)) found.push("The log scale hides the values of 0 and below.");
+  return [found.join(" "), logarithmic];
+}
+
 function stepAxis(curves, range) {
-  const ends = curves.flatMap(({ x }) => (x.length ? [x[0], x.at(-1)] : []));
+  const ends = curves.flatMap(({ x, lost }) => [x[0], x.at(-1), lost[0], lost.at(-1)]).filter((end) => end != null);
   const [first, last] = range ?? [Math.min(...ends), Math.max(...ends)];
   const axis = { exponentformat: "SI", hoverformat: ",d", nticks: 7, ...(last - first < 6 && { dtick: 1 }) };
   return range ? { ...axis, range } : { ...axis, autorange: true };
@@ -100,11 +127,19 @@ export function showCurves(root) {
       const curves = Object.entries(chart.curves);
       const lines = curves.flatMap(([run, curve]) => traces(run, curve, runs.indexOf(run), view.smoothing));
       const only = runs.length === 1 && !range && curves[0]?.[1];
-      chart.value.textContent = only ? numberText(only.last) : "";
+      const lost = curves.filter(([, curve]) => curve.lost.length);
+      for (const [run, curve] of lost) {
+        lines.push(lostTrace(run, curve, runs.length > 1 ? seriesColour(runs.indexOf(run)) : colour("bad")));
+      }
+      const [note, logarithmic] = notes(curves, view.log);
+      chart.note.textContent = note;
+      chart.element.classList.toggle("lost", lost.length > 0);
+      chart.value.textContent = !only ? "" : only.lostSince == null ? numberText(only.last) : "NaN";
       await chart.draw(lines, {
         hovermode: "x unified",
         xaxis: stepAxis(Object.values(chart.curves), range),
-        yaxis: { type: view.log ? "log" : "linear" },
+        yaxis: { type: logarithmic ? "log" : "linear" },
+        ...(lost.length && { yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true } }),
       });
       await new Promise((resolve) => setTimeout(resolve)); // lets the browser show it before the next
     }

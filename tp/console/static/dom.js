@@ -61,19 +61,37 @@ export function say(element, text) {
   note.hidden = !text;
 }
 
-/** Settings in the browser's storage, apart for each folder of runs. A browser may refuse to keep them. */
+/**
+ * Settings in the browser's storage, apart for each folder of runs. A browser may refuse to keep them.
+ * Several tabs share them, so each saves only what it has changed. `follow` takes over other tabs' changes.
+ */
 export function remembered(name, defaults) {
   const key = `tp:1:${document.documentElement.dataset.store}:${name}`;
-  const values = structuredClone(defaults);
-  try {
-    Object.assign(values, JSON.parse(localStorage.getItem(key)));
-  } catch {}
-  function save() {
+  function stored() {
     try {
-      localStorage.setItem(key, JSON.stringify(values));
+      return JSON.parse(localStorage.getItem(key)) ?? {};
+    } catch {
+      return {};
+    }
+  }
+  const values = Object.assign(structuredClone(defaults), stored());
+  let saved = structuredClone(values);
+  function save() {
+    const changes = Object.entries(values).filter(([part, value]) => JSON.stringify(value) !== JSON.stringify(saved[part]));
+    saved = structuredClone(values);
+    try {
+      localStorage.setItem(key, JSON.stringify({ ...stored(), ...Object.fromEntries(changes) }));
     } catch {}
   }
-  return [values, save];
+  function follow(parts, then) {
+    addEventListener("storage", (event) => {
+      if (event.key !== key) return;
+      const now = { ...defaults, ...stored() };
+      for (const part of parts) [values[part], saved[part]] = [structuredClone(now[part]), structuredClone(now[part])];
+      then();
+    });
+  }
+  return [values, save, follow];
 }
 
 export function matcher(query) {

@@ -1,8 +1,9 @@
 // The matrix: keeps the grid in step with the server's changes and with the viewer's choices.
 
 import { Column, facts, fixed, inert, surveyed } from "./columns.js";
-import { get, keepFresh, matcher, remembered } from "./dom.js";
+import { get, keepFresh, remembered } from "./dom.js";
 import { FILTERS, isShown, showFilter, showPanel } from "./panels.js";
+import { searcher } from "./search.js";
 
 const FRESH = {
   search: "",
@@ -15,7 +16,7 @@ const FRESH = {
   widths: {},
   sort: [],
 };
-const [view, save] = remembered("matrix", { ...FRESH, ticked: [] });
+const [view, save, follow] = remembered("matrix", { ...FRESH, ticked: [] });
 const byId = (id) => document.getElementById(id);
 
 const runs = new Map();
@@ -23,26 +24,6 @@ let columns = facts();
 let version = 0;
 let passing = new Set();
 let grid, defined;
-
-/** Holds `key=value` for each setting, so that `lr=1e-5` and a model's name both find runs. */
-function searchText(row) {
-  const own = columns.filter((column) => column.kind === "config" && column.value(row) != null);
-  const spellings = (value) => (typeof value === "number" && value % 1 ? [value, value.toExponential()] : [value]);
-  return {
-    plain: [row.id, row.status, row.project, row.experiment, row.method, row.profile, row.sweep]
-      .concat(own.map((column) => column.value(row)).filter((value) => typeof value === "string"))
-      .join("\n"),
-    keyed: own.flatMap((column) => spellings(column.value(row)).map((value) => `${column.name}=${value}`)).join("\n"),
-  };
-}
-
-function searcher() {
-  const words = view.search
-    .split(/\s+/)
-    .filter(Boolean)
-    .map((word) => [word.includes("=") ? "keyed" : "plain", matcher(word)]);
-  return (row) => words.every(([part, matches]) => matches((row.text ??= searchText(row))[part]));
-}
 
 /** The grid's option, where that has changed. */
 function newColumns(rows) {
@@ -77,7 +58,7 @@ function showState(state) {
 
 function render(newRows) {
   const rows = [...runs.values()].sort((a, b) => (b.created ?? 0) - (a.created ?? 0) || (a.id < b.id ? -1 : 1));
-  const found = rows.filter(searcher());
+  const found = rows.filter(searcher(view.search, columns));
   const pass = (names) =>
     found.filter((row) => names.every((name) => !view[name].length || view[name].includes(row[name])));
   passing = new Set(pass(FILTERS));
@@ -109,6 +90,7 @@ function note(change) {
 async function connect() {
   const api = await dash_ag_grid.getApiAsync("matrix");
   api.updateGridOptions({
+    processUnpinnedColumns: () => [], // or the grid would unpin some whenever it gets narrow
     isExternalFilterPresent: () => true,
     doesExternalFilterPass: ({ data }) => passing.has(data),
   });
@@ -186,6 +168,11 @@ byId("untick").onclick = () => {
 byId("compare").onclick = () =>
   location.assign(`/compare?${new URLSearchParams(view.ticked.map((id) => ["run", id]))}`);
 byId("csv").onclick = download;
+follow(["shown", "pinned", "widths", "ticked"], () => {
+  if (!version) return;
+  render(false);
+  grid.refreshCells({ force: true, columns: ["id"] });
+});
 
 keepFresh(document.body, refresh, (error) => {
   if (error.passing && version) return;

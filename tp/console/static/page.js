@@ -1,5 +1,7 @@
 // Every page but the matrix: tabs, fragments that stay fresh, and filters over rows. The templates ask by attribute.
 
+import { showBands } from "./bands.js";
+import { keepChoices, noteShownStep, withChoices } from "./choices.js";
 import { showCurves, showHardware } from "./curves.js";
 import { el, get, keepFresh, matcher, momentText } from "./dom.js";
 import { showScatter } from "./scatter.js";
@@ -37,20 +39,36 @@ function inUse(box) {
   );
 }
 
+/** Finds the element that takes this one's place in new content. */
+function twinOf(element, box) {
+  const controls = () => all("input, button, summary", box);
+  const mark = (control) => `${control.tagName} ${control.type} ${control.ariaLabel ?? control.textContent}`;
+  const like = () => controls().filter((control) => mark(control) === mark(element));
+  const place = like().indexOf(element);
+  return () => {
+    const twin = like()[place];
+    return twin && !twin.disabled ? twin : place >= 0 && controls().find((control) => control.name === "step");
+  };
+}
+
 function keepLive(box) {
-  const address = new URL(box.dataset.live, location);
+  const choices = box.closest("[data-choices]");
   let shown, asked;
 
   async function refresh() {
-    const wanted = address.href;
+    const wanted = choices ? withChoices(box.dataset.live) : box.dataset.live;
     const html = await get(wanted);
-    if (html === shown || (wanted === asked && inUse(box))) return;
+    if (choices && wanted !== withChoices(box.dataset.live)) return; // the next beat is already due
+    if (wanted === asked && (html === shown || inUse(box))) return;
     const following = box.matches(".follow") && box.scrollHeight - box.scrollTop - box.clientHeight < 40;
     const open = all("details", box).map((details) => details.open);
+    const focused = twinOf(document.activeElement, box);
     box.innerHTML = shown = html; // the server has escaped whatever came from a run
+    if (wanted === asked) all("details", box).forEach((details, index) => (details.open = open[index]));
     asked = wanted;
-    all("details", box).forEach((details, index) => (details.open = open[index]));
+    (focused() || null)?.focus({ preventScroll: true });
     if (following) box.scrollTop = box.scrollHeight;
+    if (choices) noteShownStep(box);
     localiseTimes(box);
     if (box.closest("[data-filtered]")) filterRows(box.closest("[data-filtered]"));
   }
@@ -60,14 +78,12 @@ function keepLive(box) {
     shown = null;
     box.replaceChildren(el("p", { className: "problem" }, error.message));
   });
-
-  function goTo(step) {
-    address.searchParams.set("step", step);
-    document.activeElement.blur();
-    now();
+  if (choices) {
+    keepChoices(choices, () => {
+      asked = null;
+      now();
+    });
   }
-  box.addEventListener("change", ({ target }) => target.name === "step" && goTo(target.value));
-  box.addEventListener("click", ({ target }) => "step" in target.dataset && goTo(target.dataset.step));
 }
 
 showTab();
@@ -76,5 +92,6 @@ localiseTimes(document);
 all("[data-curves]").forEach(showCurves);
 all("[data-hardware]").forEach(showHardware);
 all("[data-scatter]").forEach(showScatter);
+all("[data-bands]").forEach(showBands);
 all("[data-live]").forEach(keepLive);
 for (const root of all("[data-filtered]")) root.addEventListener("input", () => filterRows(root));

@@ -36,8 +36,9 @@ export class Chart {
   constructor(title) {
     this.value = el("span", { className: "latest" });
     this.plot = el("div", { className: "plot" });
+    this.note = el("p", { className: "note" });
     const caption = el("figcaption", {}, el("span", { title }, title), this.value);
-    this.element = el("figure", { className: "card chart" }, caption, this.plot);
+    this.element = el("figure", { className: "card chart" }, caption, this.plot, this.note);
     this.element.dataset.chart = title;
   }
 

@@ -22,7 +22,7 @@ export function showScatter(root) {
     root.querySelector(".hint").hidden = !runs.length;
     if (!runs.length) return;
     keys.forEach(({ key }) => chartOf(key, objective)); // all first, since each one narrows the others
-    for (const { key, scale, values } of keys) {
+    for (const { key, scale, values, order } of keys) {
       const x = scale === "category" ? values.map(asText) : values;
       const distinct = [...new Set(x)];
       const ticks = scale !== "category" &&
@@ -32,17 +32,20 @@ export function showScatter(root) {
         y: runs.map((run) => run.value),
         mode: "markers",
         marker: {
-          size: runs.map((_, place) => (place ? 9 : 13)),
-          color: runs.map((_, place) => seriesColour(place ? 0 : 1)),
+          size: runs.map((run) => (run.place === 1 ? 13 : 9)),
+          color: runs.map((run) => seriesColour(run.place === 1 ? 1 : 0)),
           symbol: runs.map((run) => (run.final ? "circle" : "circle-open")),
           line: { width: runs.map((run) => (run.final ? 0 : 1.5)) },
           opacity: 0.85,
         },
         customdata: runs.map((run) => runAddress(run.id)),
-        text: runs.map((run, place) => `#${place + 1} ${asText(run.id)}<br>${x[place]} → ${numberText(run.value)}`),
+        text: runs.map(
+          (run, at) => `${run.place ? `#${run.place} ` : ""}${asText(run.id)}<br>${x[at]} → ${numberText(run.value)}`,
+        ),
         hovertemplate: "%{text}<extra></extra>",
       };
-      const xaxis = { type: scale, categoryorder: "category ascending", showgrid: true, automargin: true, ...ticks };
+      const categories = order && { categoryorder: "array", categoryarray: order.map(asText) };
+      const xaxis = { type: scale, ...categories, showgrid: true, automargin: true, ...ticks };
       await chartOf(key).draw([points], { hovermode: "closest", uirevision: key, xaxis });
     }
   }

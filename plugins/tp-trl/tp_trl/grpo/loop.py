@@ -90,7 +90,7 @@ class _Rewards:
     def _log(self, step: int, split: str, completions: list[Completion], scores: list[Score]) -> None:
         job = self.session.job
         samples = []
-        for one, score in zip(completions[:_SHOWN], scores, strict=False):
+        for one, score in _worth_showing(completions, scores):
             texts = {"split": split, "prompt": one.prompt, "completion": one.text, "answer": one.answer}
             samples.append(texts | {"reward": _reward(score), "error": score.error})
         job.log_samples(step, samples)
@@ -110,3 +110,11 @@ class _Rewards:
 
 def _reward(score: Score) -> float | None:
     return None if score.left_out else score.total
+
+
+def _worth_showing(completions: list[Completion], scores: list[Score]) -> list[tuple[Completion, Score]]:
+    """The best, the worst, and others from all over the batch, in which a prompt's completions are neighbours."""
+    by_reward = sorted(range(len(scores)), key=lambda place: scores[place].total)
+    spread = range(0, len(scores), max(1, len(scores) // _SHOWN))
+    places = list(dict.fromkeys([*by_reward[-1:], *by_reward[:1], *spread]))[:_SHOWN]
+    return [(completions[place], scores[place]) for place in sorted(places)]

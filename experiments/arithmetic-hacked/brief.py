@@ -1,0 +1,2 @@
+def brief(completion):
+    return -len(completion.text) / 10
