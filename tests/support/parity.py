@@ -107,18 +107,31 @@ def by_tp(folder, steps, **settings):
 
 def in_one_world(cases):
     """What each of the named functions returns. They share a world, since starting one takes long."""
-    import torch.distributed as dist
-
     from tp.device import world
 
     world.start("cpu")
-    world.writers()
-    groups = dist.distributed_c10d._world.pg_map
-    lasting, results = set(groups), {}
+    _share_megatrons_groups()
+    results = {}
     for name, case in cases.items():
         print(f"running the case {name}", flush=True)  # shown where one fails
         results[name] = case()
         world.barrier()
-        for group in [group for group in groups if group not in lasting]:
-            dist.destroy_process_group(group)  # or the threads of each case's groups would slow the later cases
     return results
+
+
+def _share_megatrons_groups():
+    """Trainers that need the same group get one. Megatron's gradient hooks keep a model alive, and with it its groups.
+
+    Each group has a thread that polls, so the groups of earlier trainers would make the later ones many times as slow.
+    """
+    from megatron.core import parallel_state
+
+    create, made = parallel_state.create_group, {}
+
+    def shared(ranks, *, group_desc, **options):
+        key = (group_desc, tuple(ranks))
+        if key not in made:
+            made[key] = create(ranks, group_desc=group_desc, **options)
+        return made[key]
+
+    parallel_state.create_group = shared
