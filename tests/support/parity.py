@@ -1,6 +1,7 @@
 """The same few steps by tp's trainer and by transformers with torch's AdamW."""
 
 import random
+from functools import cache
 
 import torch
 
@@ -77,6 +78,25 @@ def policy(folder, tp=1, pp=1, ep=1, cp=1, budget=96, megatron=(), **more):
     }
 
 
+@cache
+def _share_megatrons_groups():
+    """Trainers that need the same group get one. Megatron's gradient hooks keep a model alive, and with it its groups.
+
+    Each group has a thread that polls, so the groups of earlier trainers would make the later ones many times as slow.
+    """
+    from megatron.core import parallel_state
+
+    create, made = parallel_state.create_group, {}
+
+    def shared(ranks, *, group_desc, **options):
+        key = (group_desc, tuple(ranks))
+        if key not in made:
+            made[key] = create(ranks, group_desc=group_desc, **options)
+        return made[key]
+
+    parallel_state.create_group = shared
+
+
 def start_trainer(folder, device="cpu", setup=(), **settings):
     from tp.device import world
     from tp.models.shapes import read_shape
@@ -85,6 +105,8 @@ def start_trainer(folder, device="cpu", setup=(), **settings):
     from tp.trainer.trainer import Setup, Trainer
 
     config = PolicyConfig.model_validate(policy(folder, **settings))
+    if device == "cpu":
+        _share_megatrons_groups()
     device = world.start(device)
     shape = read_shape(folder, config.hf_config_overrides)
     return Trainer(Setup(policy=config, shape=shape, weights=Safetensors(folder), device=device, **dict(setup)))
@@ -110,28 +132,9 @@ def in_one_world(cases):
     from tp.device import world
 
     world.start("cpu")
-    _share_megatrons_groups()
     results = {}
     for name, case in cases.items():
         print(f"running the case {name}", flush=True)  # shown where one fails
         results[name] = case()
         world.barrier()
     return results
-
-
-def _share_megatrons_groups():
-    """Trainers that need the same group get one. Megatron's gradient hooks keep a model alive, and with it its groups.
-
-    Each group has a thread that polls, so the groups of earlier trainers would make the later ones many times as slow.
-    """
-    from megatron.core import parallel_state
-
-    create, made = parallel_state.create_group, {}
-
-    def shared(ranks, *, group_desc, **options):
-        key = (group_desc, tuple(ranks))
-        if key not in made:
-            made[key] = create(ranks, group_desc=group_desc, **options)
-        return made[key]
-
-    parallel_state.create_group = shared
