@@ -17,7 +17,8 @@ _OF_ROPE_TYPE = {
         *("mscale", "mscale_all_dim", "truncate", _TRAINED_LENGTH),
     ),
 }
-_LAYER_TYPES = ("full_attention", "sliding_attention")
+_FULL = "full_attention"
+_LAYER_TYPES = (_FULL, "sliding_attention")
 
 
 def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,17 +43,17 @@ def _with_rope(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
     """RoPE's settings have two names, and one would hide the other. So they go under the name that the file uses."""
     changed = _merged(config, {key: value for key, value in overrides.items() if key not in (_ROPE, _OLDER_ROPE)})
     own = _ROPE if config.get(_ROPE) and not config.get(_OLDER_ROPE) else _OLDER_ROPE
-    by_layer_type = own == _ROPE and _LAYER_TYPES[0] in config[_ROPE]
-    inner = config[_ROPE][_LAYER_TYPES[0]] if by_layer_type else config.get(own) or {}
+    by_layer_type = own == _ROPE and _FULL in config[_ROPE]
+    inner = config[_ROPE][_FULL] if by_layer_type else config.get(own) or {}
     hidden = {key: overrides[key] for key in ("rope_theta", "partial_rotary_factor") if key in overrides.keys() & inner}
     if hidden:  # an older file has them at the top, and in a newer one the inner value wins
-        changed = _merged(changed, {own: {_LAYER_TYPES[0]: hidden} if by_layer_type else hidden})
+        changed = _merged(changed, {own: {_FULL: hidden} if by_layer_type else hidden})
     for key in [key for key in (_ROPE, _OLDER_ROPE) if key in overrides]:
         rope = overrides[key]
         if not isinstance(rope, dict) or any(kind in rope for kind in _LAYER_TYPES):
             changed = _merged(changed, {key: rope})
         else:
-            changed = _merged(changed, {own: {_LAYER_TYPES[0]: _typed(rope)} if by_layer_type else _typed(rope)})
+            changed = _merged(changed, {own: {_FULL: _typed(rope)} if by_layer_type else _typed(rope)})
     return changed
 
 

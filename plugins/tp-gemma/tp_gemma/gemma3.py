@@ -6,7 +6,7 @@ from typing import Any
 import tp
 from tp.families import MLP, Attention, LayerSpec, ModelFamily, ModelShape, Norm, Rotary, with_defaults
 
-_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
 _UNSUPPORTED = (
     "attention_bias",
     "attn_logit_softcapping",
@@ -36,8 +36,7 @@ def shape(given: Mapping[str, Any]) -> ModelShape:
     for key in _UNSUPPORTED:
         if config.get(key):
             raise tp.InputError(f"the model sets {key}, which tp-gemma does not support; choose a variant without it")
-    if (activation := config["hidden_activation"]) != "gelu_pytorch_tanh":
-        raise tp.InputError(f"the model's hidden_activation is {activation}, and tp-gemma has only gelu_pytorch_tanh")
+    require_gelu(config)
     return ModelShape(
         family=config["model_type"],
         layer_specs=tuple(_layer(config, kind) for kind in _layer_types(config)),
@@ -50,11 +49,16 @@ def shape(given: Mapping[str, Any]) -> ModelShape:
     )
 
 
+def require_gelu(config: Mapping[str, Any]) -> None:
+    if (activation := config["hidden_activation"]) != "gelu_pytorch_tanh":
+        raise tp.InputError(f"the model's hidden_activation is {activation}, and tp-gemma has only gelu_pytorch_tanh")
+
+
 def _layer_types(config: Mapping[str, Any]) -> list[str]:
     numbers = range(config["num_hidden_layers"])
     if kinds := config.get("layer_types"):
         return [kinds[number] for number in numbers]
-    return [_LOCAL if (number + 1) % config["sliding_window_pattern"] else _GLOBAL for number in numbers]
+    return [LOCAL if (number + 1) % config["sliding_window_pattern"] else GLOBAL for number in numbers]
 
 
 def _layer(config: Mapping[str, Any], kind: str) -> LayerSpec:
@@ -65,7 +69,7 @@ def _layer(config: Mapping[str, Any], kind: str) -> LayerSpec:
         kv_heads=config["num_key_value_heads"],
         head_dim=config["head_dim"],
         rotary=_rotary(config, kind),
-        window=config["sliding_window"] if kind == _LOCAL else None,
+        window=config["sliding_window"] if kind == LOCAL else None,
         scale=config["query_pre_attn_scalar"] ** -0.5,
         qk_norm=_norm(config, "qk_norm", "head_dim"),
     )
@@ -85,10 +89,10 @@ def _norm(config: Mapping[str, Any], name: str, size_key: str = "hidden_size") -
 
 def _rotary(config: Mapping[str, Any], kind: str) -> Rotary:
     """The published configs have the older keys, whose scaling is for the global layers alone."""
-    theta = config["rope_local_base_freq" if kind == _LOCAL else "rope_theta"]
+    theta = config["rope_local_base_freq" if kind == LOCAL else "rope_theta"]
     parameters = {"rope_type": "default", "rope_theta": theta}
     parameters |= (config.get("rope_parameters") or {}).get(kind) or {}
-    if kind == _GLOBAL:
+    if kind == GLOBAL:
         parameters |= config.get("rope_scaling") or {}
     parameters["rope_type"] = parameters.pop("type", parameters["rope_type"])
     return Rotary(head_dim=config["head_dim"], max_positions=config["max_position_embeddings"], parameters=parameters)

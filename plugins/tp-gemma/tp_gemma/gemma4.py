@@ -7,9 +7,9 @@ from typing import Any
 import tp
 from tp.families import MLP, Attention, LayerSpec, ModelFamily, ModelShape, Norm, Rotary, with_defaults
 from tp_gemma.blocks import ExpertsBesideMLP, LayerScalar
+from tp_gemma.gemma3 import GLOBAL, LOCAL, require_gelu
 
 Config = Mapping[str, Any]
-_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 _PREFIX = "model.language_model."
 _TOWERS = ("model.vision_tower.*", "model.embed_vision.*", "model.audio_tower.*", "model.embed_audio.*")
 _DEFAULTS = {
@@ -25,8 +25,8 @@ _DEFAULTS = {
 }
 """transformers' own, which a config.json may leave out."""
 _ROPE = {
-    _LOCAL: {"rope_type": "default", "rope_theta": 1e4},
-    _GLOBAL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+    LOCAL: {"rope_type": "default", "rope_theta": 1e4},
+    GLOBAL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
 }
 _HARMLESS_KEYS = (
     *("vision_config", "audio_config", "vision_soft_tokens_per_image"),
@@ -68,15 +68,14 @@ def _refuse_variants(config: Config) -> None:
             raise tp.InputError(f"the model sets {key}, as E2B and E4B do, and tp-gemma has not; take 26B-A4B or 31B")
     if config.get("attention_bias") or config.get("use_bidirectional_attention") == "all":
         raise tp.InputError("tp-gemma has only causal attention with no bias; choose a variant with that")
-    if (activation := config["hidden_activation"]) != "gelu_pytorch_tanh":
-        raise tp.InputError(f"the model's hidden_activation is {activation}, and tp-gemma has only gelu_pytorch_tanh")
+    require_gelu(config)
 
 
 def _layer_types(config: Config) -> list[str]:
     """transformers makes the last layer global, whatever the config says."""
     numbers = range(config["num_hidden_layers"] - 1)
-    kinds = config.get("layer_types") or [_LOCAL if (number + 1) % 6 else _GLOBAL for number in numbers]
-    return [*(kinds[number] for number in numbers), _GLOBAL]
+    kinds = config.get("layer_types") or [LOCAL if (number + 1) % 6 else GLOBAL for number in numbers]
+    return [*(kinds[number] for number in numbers), GLOBAL]
 
 
 def _layer(config: Config, number: int, kind: str) -> LayerSpec:
@@ -125,11 +124,11 @@ def _attention(config: Config, number: int, kind: str) -> Attention:
         kv_heads=sizes["num_key_value_heads"],
         head_dim=head_dim,
         rotary=Rotary(head_dim=head_dim, max_positions=config["max_position_embeddings"], parameters=rope),
-        window=config["sliding_window"] if kind == _LOCAL else None,
+        window=config["sliding_window"] if kind == LOCAL else None,
         scale=1.0,
         qk_norm=Norm(name="qk_norm", hidden=head_dim, eps=config["rms_norm_eps"]),
         value_norm_eps=config["rms_norm_eps"],
-        values_from_keys=kind == _GLOBAL and config.get("attention_k_eq_v", False),
+        values_from_keys=kind == GLOBAL and config.get("attention_k_eq_v", False),
     )
 
 
@@ -140,7 +139,7 @@ def _own_sizes(config: Config, number: int, kind: str) -> dict[str, int]:
         if others := own.keys() - {"head_dim", "num_key_value_heads"}:
             raise tp.InputError(f"the model's per_layer_config sets {min(others)}, which tp-gemma does not follow")
         return own
-    if kind == _LOCAL:
+    if kind == LOCAL:
         return {}
     sizes = {"head_dim": config["global_head_dim"]}
     if config.get("attention_k_eq_v") and config.get("num_global_key_value_heads"):

@@ -28,7 +28,7 @@ def decoder(config: Config, layers: Sequence[LayerSpec], *, zero_centred: bool =
     for key in ("mlp_bias", "use_sliding_window", *(() if has_bias else ("attention_bias",))):
         if config.get(key):
             raise InputError(f"the model sets {key}, which tp does not support; choose a variant without it")
-    if "sliding_attention" in (config.get("layer_types") or ()) and not any(block.window for block in attentions):
+    if SLIDING in (config.get("layer_types") or ()) and not any(block.window for block in attentions):
         raise InputError("the model has sliding_attention in layer_types, which tp does not support in this family")
     if config.get("hidden_act", "silu") != "silu":
         raise InputError(f"the model's hidden_act is {config['hidden_act']}, and tp supports only silu")
