@@ -37,7 +37,9 @@ def compare_groups(
     ]
     print_table(["#", *keys, "COMPLETED", *metrics], rows)
     click.echo("Mean ± standard deviation (lowest to highest), of the completed runs' last values.")
-    for name in metrics if plot else ():
+    if not plot:
+        return
+    for name in metrics:
         bands = {_label(group): _band(group, name) for group in groups[:_MOST_CURVES]}
         means = {label: [{"step": step, name: one.mean} for step, one in own.items()] for label, own in bands.items()}
         widths = {label: {step: one.std or 0 for step, one in own.items()} for label, own in bands.items()}

@@ -67,10 +67,11 @@ def print_curve(
     for index, (run, points) in enumerate(lines.items()):
         colour = _COLOURS[index % len(_COLOURS)]
         mark = _MARKS[index % len(_MARKS)]
-        for sign in (-1, 1) if bands and points else ():
-            edge = [(step, value + sign * (bands or {})[run][step]) for step, value in points]
-            plotext.plot(*zip(*_thinned(edge, 2 * width), strict=True), color=colour, marker="·")
-            every += edge
+        if bands and points:
+            for sign in (-1, 1):
+                edge = [(step, value + sign * bands[run][step]) for step, value in points]
+                plotext.plot(*zip(*_thinned(edge, 2 * width), strict=True), color=colour, marker="·")
+                every += edge
         if points:
             steps, values = zip(*_thinned(points, 2 * width), strict=True)
             plotext.plot(steps, values, color=colour, marker=mark if len(lines) > 1 else "braille")

@@ -53,8 +53,10 @@ def samples(
     asked = [*map(Condition.parse, conditions), *([Condition("prompt_id", "=", prompt)] if prompt else [])]
     query = Query(tuple(asked), search or "", sort or "", reverse)
     is_plain = query == Query() and step is None
-    if count is None:
-        count = 0 if as_json or prompt else 1 if group else 5
+    if count is None and (as_json or prompt):
+        count = 0
+    elif count is None:
+        count = 1 if group else 5
     in_split = [Condition("split", "=", split)] if split else []
     narrowed = replace(query, conditions=(*asked, *in_split), most=None if group else count or None)
     by_step = (narrowed.in_step(at, read_samples(run.dir, at)) for at in reversed(_steps(run, step)))
@@ -64,10 +66,12 @@ def samples(
     if as_json:
         print_json([row for members in groups for row in members] if group else found.rows)
         return
-    for members in groups:
-        _print_group(members)
-    for row in () if group else found.rows:
-        _print_sample(row)
+    if group:
+        for members in groups:
+            _print_group(members)
+    else:
+        for row in found.rows:
+            _print_sample(row)
     if is_plain and not found.rows:
         click.echo(plain(f"{run.id} has no samples" + (f" of the split {split}." if split else ".")))
     elif not is_plain and (query != Query() or not found.rows):

@@ -77,7 +77,7 @@ class Ranking:
 
     @cached_property
     def groups(self) -> list[RunGroup]:
-        """Of the runs that differ only in their seed. None where no seed is swept."""
+        """Of the runs that differ only in their seed. Empty where no seed is swept."""
         others = [key for key in self.swept if not is_seed(key)]
         return grouped([entry for _, entry in self._entries.values()], others) if others != self.swept else []
 

@@ -101,10 +101,12 @@ class KeptSamples:
 
 def choose(candidates: Sequence[Candidate], most: int | Literal["all"], whole_groups: int) -> dict[_Place, str]:
     """The places to keep, each with ``best``, ``worst`` or nothing. Every task has its own share."""
+    if not most:
+        return {}
     chosen: dict[_Place, str] = {}
     in_order = sorted(candidates, key=lambda one: (one.task, one.place))
     for _, own in groupby(in_order, key=lambda one: one.task):
-        chosen |= _choose_of_task(list(own), most, whole_groups) if most else {}
+        chosen |= _choose_of_task(list(own), most, whole_groups)
     return chosen
 
 

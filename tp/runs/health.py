@@ -60,7 +60,7 @@ class _Series:
         return self._squared_differences / 6 / count * (1 + _DOUBT_OF_FEW / count)
 
     def windows(self) -> list[_Window]:
-        """Some that end before the latest begins, and then the latest. None until there are two."""
+        """Some that end before the latest begins, and then the latest. Empty until there are two."""
         size = min(max(len(self.values) // 5, _SHORTEST_WINDOW), _LONGEST_WINDOW)
         latest = len(self.values) - size
         if latest < size:

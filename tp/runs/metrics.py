@@ -108,7 +108,8 @@ class MetricsWriter:
         )
 
     def log_samples(self, step: int, samples: Iterable[Mapping[str, Any]], *, compressed: bool = False) -> None:
-        file = samples_files(self._dir, step)[compressed]
+        plain, gzipped = samples_files(self._dir, step)
+        file = gzipped if compressed else plain
         file.parent.mkdir(exist_ok=True)
         rows = ({key: _number(v) if isinstance(v, float) else v for key, v in row.items()} for row in samples)
         append_lines(file, ({"step": step, **row} for row in rows))

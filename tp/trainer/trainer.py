@@ -121,7 +121,8 @@ class Trainer:
             raise ValueError(f"the {model} is frozen; give it a learning_rate in the method's requirements")
         with self._setup.clock.phase("train"):
             self._take_turn()
-            metrics = passes.measure(chosen, self._routed(groups, model), loss, True, watch, load_balancing)
+            routed = self._routed(groups, model)
+            metrics = passes.measure(chosen, routed, loss, train=True, watch=watch, load_balancing=load_balancing)
             if chosen is self._policy:
                 self._setup.clock.count("tokens", sum(len(sample.ids) for group in groups for sample in group))
             if before_update:
