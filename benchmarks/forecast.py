@@ -30,7 +30,7 @@ def tp(lab: Path, *arguments: object) -> str:
 
 
 def span(forecast: Config) -> str:
-    return f"{forecast['low']:.3g} to {forecast['high']:.3g}"
+    return " to ".join(f"{end:.3g}" for end in forecast["step_s"])
 
 
 def beside_published(lab: Path) -> None:
@@ -43,11 +43,12 @@ def beside_published(lab: Path) -> None:
         flags = [f"--set={key}={value}" for key, value in settings.items()]
         flags += ["--response-tokens", str(mean)] if mean else []
         plan = json.loads(tp(lab, "plan", "grpo", "--model", model, "--profile", profile, *flags, "--json"))
-        step = plan["forecast"]["step_seconds"]
-        outcome = "inside" if step["low"] <= seconds <= step["high"] else "a miss"
+        forecast = plan["forecast"]
+        low, high = forecast["step_s"]
+        outcome = "inside" if low <= seconds <= high else "a miss"
         cells = [who, model.partition("/")[2], f"`{profile}`", f"{prompts} × {samples}"]
-        cells += [f"{mean:,}" if mean else "not given", f"{seconds:.0f}", span(step)]
-        print(f"| {' | '.join(cells)} | {seconds / step['expected']:.1f}, {outcome} |")
+        cells += [f"{mean:,}" if mean else "not given", f"{seconds:.0f}", span(forecast)]
+        print(f"| {' | '.join(cells)} | {seconds / forecast['expected']['step_s']:.1f}, {outcome} |")
 
 
 def cpu_jobs(lab: Path, gsm8k: Path) -> list[tuple[str, str, str, Config, int | None]]:
@@ -106,10 +107,11 @@ def beside_cpu_runs(lab: Path, gsm8k: Path) -> None:
         for seed, expected in enumerate((["--response-tokens", response] if response else [], [])):
             tp(lab, "submit", name, "--profile", profile, "--wait", f"--set={method}.seed={seed}", *expected)
             status = json.loads(tp(lab, "job", "status", name, "--json"))
-            figures.append((status["forecast"]["step_seconds"], status["measured"]["step_seconds"]))
+            figures.append((status["forecast"], status["measured"]["step_s"]))
         (first, measured), (calibrated, again) = figures
-        cells = [title, span(first), f"{measured:.3g}", f"{calibrated['expected']:.3g}", f"{again:.3g}"]
-        print(f"| {' | '.join(cells)} | {calibrated['expected'] / again - 1:+.0%} |", flush=True)
+        predicted = calibrated["expected"]["step_s"]
+        cells = [title, span(first), f"{measured:.3g}", f"{predicted:.3g}", f"{again:.3g}"]
+        print(f"| {' | '.join(cells)} | {predicted / again - 1:+.0%} |", flush=True)
 
 
 if __name__ == "__main__":

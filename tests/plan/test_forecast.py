@@ -30,30 +30,39 @@ def planned(tp, lab, experiment, stand_in):
     return lambda profile, *flags: tp("plan", "x", "--profile", profile, *flags, "--json").json()
 
 
+def test_the_json_has_the_steps_and_each_ranges_ends(planned):
+    forecast = planned("h200:16")["forecast"]
+    assert forecast["steps"] == 1000
+    assert isinstance(forecast["steps"], int)
+    for name in ("step_s", "hours", "gpu_hours"):
+        middle = forecast["expected"][name]
+        assert forecast[name] == pytest.approx([middle / 1.7, middle * 1.7])
+
+
 def test_the_ranges_follow_from_one_another(planned, tp):
     plan = planned("h200:16", "--time", "2h")
     forecast = plan["forecast"]
-    hours = forecast["hours"]["expected"]
-    assert set(forecast["steps"].values()) == {1000}
-    assert 1 < hours * 3600 / (1000 * forecast["step_seconds"]["expected"]) < 1.1
-    assert forecast["device_hours"]["expected"] == pytest.approx(16 * hours)
-    assert hours / 2 - 1 <= forecast["requeues"]["expected"] <= hours / 1.8
-    assert forecast["disk_gib"]["high"] == pytest.approx(5 * plan["checkpoint_gib"], rel=1e-4)
+    expected = forecast["expected"]
+    hours = expected["hours"]
+    assert forecast["steps_range"] == [1000, 1000]
+    assert 1 < hours * 3600 / (1000 * expected["step_s"]) < 1.1
+    assert expected["gpu_hours"] == pytest.approx(16 * hours)
+    assert hours / 2 - 1 <= expected["requeues"] <= hours / 1.8
+    assert forecast["disk_gib"][1] == pytest.approx(5 * plan["checkpoint_gib"], rel=1e-4)
     assert "give --response-tokens" in tp("plan", "x", "--profile", "h200:16").out
 
 
 @pytest.mark.parametrize("setting", ["grpo.seed=1", "grpo.use_dynamic_sampling=true", "grpo.samples_to_log=all"])
 def test_the_high_end_is_at_most_three_times_the_low(planned, setting):
     forecast = planned("h200:8", "-s", setting)["forecast"]
-    for name in ("steps", "step_seconds", "hours", "device_hours", "disk_gib"):
-        assert (
-            forecast[name]["low"] <= forecast[name]["expected"] <= forecast[name]["high"] <= 3 * forecast[name]["low"]
-        )
+    for name in ("steps", "step_s", "hours", "gpu_hours", "disk_gib"):
+        low, high = forecast["steps_range" if name == "steps" else name]
+        assert low <= forecast["expected"][name] <= high <= 3 * low
 
 
 def test_longer_responses_and_slower_cards_take_longer(planned, tp):
     def seconds(profile, tokens):
-        return planned(profile, "--response-tokens", tokens)["forecast"]["step_seconds"]["expected"]
+        return planned(profile, "--response-tokens", tokens)["forecast"]["expected"]["step_s"]
 
     assert 4 * seconds("h200:16", 500) < seconds("h200:16", 4000) < seconds("h100:16", 4000)
     assert "no response has over 8192" in tp("plan", "x", "--profile", "h200:8", "--response-tokens", 9000).err
@@ -74,11 +83,14 @@ def test_a_like_run_calibrates_it_and_status_sets_both_side_by_side(tiny_grpo, t
 
     again = forecast("cpu:1")
     assert (again["calibrated_by"], again["step"]["response_tokens"]) == (run.id, 7)
-    assert again["step_seconds"] == pytest.approx({"low": 24, "expected": 30, "high": 37.5})
-    assert 30 < forecast("cpu:1", "-s", "grpo.num_prompts_per_step=6")["step_seconds"]["expected"] <= 60
+    assert again["step_s"] == pytest.approx([24, 37.5])
+    assert again["expected"]["step_s"] == pytest.approx(30)
+    assert 30 < forecast("cpu:1", "-s", "grpo.num_prompts_per_step=6")["expected"]["step_s"] <= 60
     assert forecast("local:1")["calibrated_by"] is None
     assert isinstance(Run(run.dir).launch.forecast, RunForecast)
     assert "measured 30s" in tp("job", "status", "tiny").out
+    status = tp("job", "status", "tiny", "--json").json()
+    assert status["measured"].keys() == status["forecast"]["expected"].keys()
 
 
 def test_a_range_weighs_the_wait_against_the_speed(planned, stand_in):
@@ -99,7 +111,7 @@ def test_an_asynchronous_run_gets_the_best_split(planned):
     asynchronous = ("-s", "grpo.async_grpo.enabled=true")
     [size] = planned("h200:32..32", *asynchronous)["sizes"]
     splits = [f"train=h200:{32 - pool},rollout=h200:{pool}" for pool in (8, 16, 24)]
-    seconds = {split: planned(split, *asynchronous)["forecast"]["step_seconds"]["expected"] for split in splits}
+    seconds = {split: planned(split, *asynchronous)["forecast"]["expected"]["step_s"] for split in splits}
     assert size["profile"] == min(seconds, key=seconds.get)
 
 

@@ -39,14 +39,25 @@ def _amount(value: float) -> str:
 
 
 def _quantities(device: str) -> dict[str, tuple[str, Callable[[float], str]]]:
-    """By the forecast's fields: a name, and how to write a value."""
+    """By their keys in JSON: a name, and how to write a value."""
     return {
         "steps": ("steps", _amount),
-        "step_seconds": ("a step", _seconds),
+        "step_s": ("a step", _seconds),
         "hours": ("in all", lambda hours: _seconds(hours * 3600)),
-        "device_hours": ("GPU-hours" if device == "cuda" else "rank-hours", _amount),
+        "gpu_hours": ("GPU-hours" if device == "cuda" else "rank-hours", _amount),
         "requeues": ("requeues", _amount),
         "disk_gib": ("disk, GiB", _amount),
+    }
+
+
+def _ranges(forecast: RunForecast) -> dict[str, Range | None]:
+    return {
+        "steps": forecast.steps,
+        "step_s": forecast.step_seconds,
+        "hours": forecast.hours,
+        "gpu_hours": forecast.device_hours,
+        "requeues": forecast.requeues,
+        "disk_gib": forecast.disk_gib,
     }
 
 
@@ -57,13 +68,23 @@ def _span(span: Range | None, words: Callable[[float], str]) -> str:
 
 
 def as_json(forecast: RunForecast | None) -> dict[str, Any] | None:
-    return forecast.model_dump(exclude={"likeness", "prompts"}) if forecast else None
+    if forecast is None:
+        return None
+    ranges = _ranges(forecast)
+    ends = {key: span and [span.low, span.high] for key, span in ranges.items()}
+    return {
+        **ends,
+        "steps": forecast.steps and round(forecast.steps.expected),
+        "steps_range": ends["steps"],
+        "expected": {key: span and span.expected for key, span in ranges.items()},
+        **forecast.model_dump(include={"assumptions", "calibrated_by", "step"}),
+    }
 
 
 def print_forecast(forecast: RunForecast, device: str) -> None:
     rows = []
-    for field, (name, words) in _quantities(device).items():
-        span = getattr(forecast, field)
+    for key, (name, words) in _quantities(device).items():
+        span = _ranges(forecast)[key]
         rows.append([name, _span(span, words), span and words(span.expected)])
     print_table(["FORECAST", "RANGE", "EXPECTED"], rows)
     click.echo("\n".join(["It assumes:", *(f"  {cell(line)}" for line in forecast.assumptions)]))
@@ -71,8 +92,8 @@ def print_forecast(forecast: RunForecast, device: str) -> None:
 
 def beside_facts(forecast: RunForecast, facts: Mapping[str, float | None], device: str, *, so_far: bool) -> str:
     lines = []
-    for field, (name, words) in _quantities(device).items():
-        span, fact = getattr(forecast, field), facts[field]
+    for key, (name, words) in _quantities(device).items():
+        span, fact = _ranges(forecast)[key], facts[key]
         measured = "" if fact is None else f"measured {words(fact)}" + " so far" * so_far
         lines.append(f"{name:<12}{_span(span, words):<20}{measured}".rstrip())
     return "\n".join(lines)
@@ -119,14 +140,14 @@ def size_as_json(size: Size) -> dict[str, Any]:
 
 def print_sizes(sizes: Sequence[Size], chosen: Size | None) -> None:
     quantities = _quantities(sizes[0].profile.device)
-    shown = ("step_seconds", "hours", "device_hours", "requeues")
+    shown = ("step_s", "hours", "gpu_hours", "requeues")
     rows = []
     for size in sizes:
-        spans = [size.forecast and _span(getattr(size.forecast, field), quantities[field][1]) for field in shown]
+        spans = [size.forecast and _span(_ranges(size.forecast)[key], quantities[key][1]) for key in shown]
         times = [None, None] if size.obstacle else [_start(size), size.finish and f"in {_seconds(size.finish)}"]
         layout = size.layout and layout_in_words(size.layout)
         rows.append([size.profile.spec, layout, *spans, *times, "finishes first" if size is chosen else _note(size)])
-    print_table(["PROFILE", "LAYOUT", *(quantities[field][0].upper() for field in shown), "STARTS", "ENDS", ""], rows)
+    print_table(["PROFILE", "LAYOUT", *(quantities[key][0].upper() for key in shown), "STARTS", "ENDS", ""], rows)
 
 
 def _note(size: Size) -> str:
@@ -149,7 +170,7 @@ def choice_in_words(sizes: Sequence[Size], chosen: Size) -> str:
         return (
             f"{spec} is the {'fastest' if forecast else 'largest'} that starts first ({start}); its cost is not known."
         )
-    unit = _quantities(chosen.profile.device)["device_hours"][0]
+    unit = _quantities(chosen.profile.device)["gpu_hours"][0]
     cost = (
         f"takes {_span(forecast.hours.times(3600), _seconds)}, and costs {_span(forecast.device_hours, _amount)} {unit}"
     )

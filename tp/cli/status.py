@@ -166,16 +166,16 @@ def _details(run: Run, found: Status) -> dict[str, Any]:
 
 
 def _measured(run: Run) -> dict[str, float | None]:
-    """By the fields of a forecast."""
+    """By the keys of a forecast's JSON."""
     attempts, seconds = run.history().attempts, _seconds_on_nodes(run)
     rows = read_metrics(run.dir)
     steps = timed_steps(run, rows) or [row for row in rows if row.get("perf/step_s")]
     devices = [run.record.launches[attempt.launch].devices for attempt in attempts]
     facts = {
         "steps": run.progress().step,
-        "step_seconds": fmean(row["perf/step_s"] for row in steps) if steps else None,
+        "step_s": fmean(row["perf/step_s"] for row in steps) if steps else None,
         "hours": sum(seconds) / 3600,
-        "device_hours": sum(map(mul, seconds, devices)) / 3600,
+        "gpu_hours": sum(map(mul, seconds, devices)) / 3600,
         "requeues": len(attempts) - len({attempt.launch for attempt in attempts}),
         "disk_gib": bytes_under(run.dir) / GIB,
     }
