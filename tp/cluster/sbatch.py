@@ -44,6 +44,14 @@ class NoAnswer(JobError):
         self.clusters = clusters
 
 
+def _command(script: str, directory: str | None = None) -> list[str]:
+    """Variables of an enclosing job break the new one, and SBATCH_* would beat the script's own lines."""
+    kept = _CONNECTION | {f"SBATCH_{name.upper()}" for name in _DEFAULTS if f"#SBATCH --{name}=" not in script}
+    unset = [f"--unset={name}" for name in os.environ if _INHERITED.fullmatch(name) and name not in kept]
+    move = [f"--chdir={directory}"] if directory else []
+    return ["env", *unset, *move, "sbatch"]
+
+
 class _Executor(SlurmExecutor):
     """submitit has no public way to submit a whole script."""
 
@@ -58,13 +66,7 @@ class _Executor(SlurmExecutor):
         return self._script
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        # Variables of an enclosing job break the new one, and SBATCH_* would beat the script's own lines.
-        kept = _CONNECTION | {
-            f"SBATCH_{name.upper()}" for name in _DEFAULTS if f"#SBATCH --{name}=" not in self._script
-        }
-        unset = [f"--unset={name}" for name in os.environ if _INHERITED.fullmatch(name) and name not in kept]
-        move = [f"--chdir={self._directory}"] if self._directory else []
-        return ["env", *unset, *move, "sbatch", *self._options, str(submission_file_path)]
+        return [*_command(self._script, self._directory), *self._options, str(submission_file_path)]
 
     def _get_job_id_from_submission_command(self, string: bytes | str) -> str:  # type: ignore[override]
         """submitit drops the end of "Submitted batch job 81 on cluster alps"."""
@@ -96,8 +98,8 @@ def forecast(script: str) -> Forecast:
     """What Slurm would do with this script now. Some sites queue a job that exceeds a limit, and never start it."""
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(OSError, subprocess.SubprocessError):
         (file := Path(folder, "job.sbatch")).write_text(script)
-        *command, _ = _Executor(folder, script)._make_submission_command(file)
-        answer = subprocess.run([*command, "--test-only", file], capture_output=True, text=True, timeout=10).stderr
+        command = [*_command(script), "--test-only", str(file)]
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=10).stderr
         if match := re.search(r"to start at (\d{4}-\d\d-\d\d)T(\d\d:\d\d)(:\d\d)?", answer):
             start = f"{match[1]} {match[2]}"
             return Forecast(start, datetime.fromisoformat(start + (match[3] or "")).timestamp())
