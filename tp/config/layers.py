@@ -66,6 +66,11 @@ def _entries(node: Node) -> list[Node]:
     return entries
 
 
+def overridden_key(override: str) -> str:
+    """The dotted key of a ``-s key=value``, which may be in one of Hydra's spellings."""
+    return re.sub(r"\[(\d+)\]", r".\1", override.partition("=")[0].strip().lstrip("+"))
+
+
 def read_overrides(
     overrides: Iterable[str], schema: type[BaseModel], flags: Mapping[str, str]
 ) -> tuple[list[Node], list[Problem]]:
@@ -80,7 +85,7 @@ def read_overrides(
                 continue
             layer = Node(text, Place(name)).under(flags[name[2:]].split("."))
         else:
-            name = re.sub(r"\[(\d+)\]", r".\1", name.strip().lstrip("+"))  # Hydra's spellings
+            name = overridden_key(override)
             if not equals or not all(key := name.split(".")) or len(key) > MAX_DEPTH:
                 example = "policy.optimizer.kwargs.lr=2e-5"
                 problems.append(Problem(SET, (), f"{show(override)} is not of the form key=value, as in {example}"))

@@ -2,16 +2,20 @@
 
 import json
 import re
+from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from tp import __version__
+from tp.config.layers import overridden_key
 from tp.results.export_classifier import usage
 from tp.results.weights import Weights
 from tp.runs.compare import flatten
 from tp.runs.pins import TRAINING_DATA, VALIDATION_DATA, Pins
+from tp.runs.records import Launch
 from tp.runs.run import Run
 
 _PRIVATE = re.compile(r"(cluster|logger)\..*|project|.*(url|api_key\w*|headers\..*)")
@@ -40,7 +44,7 @@ def model_card(run: Run, weights: Weights, adapter: bool) -> str:
         + _changed_config(weights, adapter)
         + ("\n| Metric | Value |\n|---|---|\n" + "".join(rows) if rows else "")
         + _data(run)
-        + _settings(run, settings)
+        + _settings(run, weights.checkpoint.step, settings)
     )
 
 
@@ -58,18 +62,45 @@ def _data(run: Run) -> str:
     return "\n## Data\n\n| Part | From | Fingerprint |\n|---|---|---|\n" + "".join(rows) if rows else ""
 
 
-def _settings(run: Run, settings: dict[str, Any]) -> str:
+def _settings(run: Run, step: int, settings: dict[str, Any]) -> str:
+    """``settings`` are those of the run's latest launch, which may have come after that step."""
+    launch, changed_since, resumes = _resumes(run, step)
     rows = [
         f"| {_code(key)} | {_code(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))} |\n"
         for key, value in settings.items()
-        if value not in (None, [], {}) and not _PRIVATE.fullmatch(key)
+        if value not in (None, [], {}) and not _PRIVATE.fullmatch(key) and not _is_under(key, changed_since)
     ]
     origin = run.record.init_from
     began = f" It began from step {origin.step} of the run `{Path(origin.dir).name}`." if origin else ""
+    left_out = " Keys that are null are left out."
+    if changed_since:
+        left_out += f" So is what the run changed after this step: {', '.join(map(_code, changed_since))}."
     return (
-        f"\n## Settings\n\nIt ran on `{run.launch.profile}`.{began} Keys that are null are left out.\n\n"
+        f"\n## Settings\n\nIt ran on `{launch.profile}`.{began}{resumes}{left_out}\n\n"
         "| Key | Value |\n|---|---|\n" + "".join(rows)
     )
+
+
+def _resumes(run: Run, step: int) -> tuple[Launch, list[str], str]:
+    """The launch that took that step, the keys that later launches set, and in words those that earlier ones did."""
+    launches = run.record.launches
+    before = [attempt for attempt in run.history().attempts if (attempt.checkpoint or 0) < step]
+    own = before[-1].launch if before else len(launches) - 1
+    words = ""
+    for earlier, attempt in pairwise(before):
+        if keys := _keys_set(launches[earlier.launch], launches[attempt.launch]):
+            words += f" Up to step {attempt.checkpoint or 0}, it had other values for {', '.join(map(_code, keys))}."
+    return launches[own], _keys_set(launches[own], launches[-1]), words
+
+
+def _keys_set(earlier: Launch, later: Launch) -> list[str]:
+    added = later.inputs.get("overrides", [])[len(earlier.inputs.get("overrides", [])) :]
+    keys = dict.fromkeys(map(overridden_key, added))
+    return [key for key in keys if not _PRIVATE.fullmatch(key)]
+
+
+def _is_under(key: str, sections: Sequence[str]) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
 def _code(text: str) -> str:
