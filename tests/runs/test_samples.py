@@ -102,3 +102,9 @@ def test_the_manual(make_run, tp, capfd):
         assert "(empty)" in tp(*line.split()[1:]).out
     exec(*blocks("samples.md", "python"))
     assert capfd.readouterr().out.startswith("42 0.25")
+
+
+def test_numbers_that_are_kept_as_text(make_run, tp):
+    MetricsWriter(make_run("r").dir).log_samples(1, [{"answer": text} for text in ("9", "100", "nan", "x", "21")])
+    found = tp("job", "samples", "r", "--where", "answer>8", "--sort", "answer", "--json").json()
+    assert [row["answer"] for row in found] == ["100", "21", "9"]

@@ -20,7 +20,7 @@ _NARROWEST_COLUMN = 34
 
 @click.command()
 @run_argument
-@click.option("--step", metavar="N|A..B|all", help="By default the last; with any option below, all.")
+@click.option("--step", metavar="N|A..B|all", help="By default the last; all when you filter, search or sort.")
 @click.option("--split", help="Only samples of this split, such as train.")
 @click.option(
     *("--where", "conditions"),

@@ -1,6 +1,7 @@
 """Sorts, filters and searches a run's samples, one step's file at a time."""
 
 import json
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -68,7 +69,8 @@ class Condition:
     def holds(self, row: Row) -> bool:
         value, number = row.get(self.key), _number(self.wanted)
         if self.sign in _ORDERS:
-            return isinstance(value, int | float) and number is not None and _ORDERS[self.sign](value, number)
+            amount = _amount(value)
+            return amount is not None and number is not None and _ORDERS[self.sign](amount, number)
         if self.sign.endswith("~"):
             is_found = value is not None and self.wanted.casefold() in as_text(value).casefold()
         elif isinstance(value, bool) and number is None:
@@ -152,7 +154,16 @@ class Query:
 
 
 def _rank(value: Any) -> tuple[float, str]:
-    return (value, "") if isinstance(value, int | float) else (0, as_text(value))
+    amount = _amount(value)
+    return (0, as_text(value)) if amount is None else (amount, "")
+
+
+def _amount(value: Any) -> float | None:
+    """A sample's value as a number. Data sets often keep theirs as text, as in the answer "21"."""
+    if isinstance(value, int | float):
+        return value
+    number = _number(value) if isinstance(value, str) else None
+    return number if number is not None and math.isfinite(number) else None
 
 
 def _number(text: str) -> float | None:
