@@ -2,6 +2,7 @@
 
 import math
 import random
+import shutil
 
 import pytest
 
@@ -92,3 +93,12 @@ def test_a_run_of_an_older_tp_is_judged_by_its_metrics(make_run, tp):
     run = make_run("r", accuracies=[0.5, math.inf])
     Progress(step=2).write(run.dir / "progress.json")
     assert "val/accuracy has had no finite value since step 2" in tp("job", "status", "r").out
+
+
+def test_the_advice_names_a_run_outside_the_lab_by_its_folder(make_run, tp, tmp_path_factory):
+    run = make_run("r")
+    for row in healthy(accuracy=ramp(0.6, 0.1)):
+        Job(config=None, context=Context(run.dir, run.dir), dir=run.dir).log(row.pop("step"), row)
+    (run.dir / "progress.json").unlink()
+    copy = shutil.copytree(run.dir, tmp_path_factory.mktemp("mail") / "their run")
+    assert f"tp job samples '{copy}' --where" in tp("job", "status", copy).out

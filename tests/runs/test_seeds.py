@@ -1,5 +1,7 @@
 """`tp compare` over seeds, and what may be a sweep's best."""
 
+import re
+
 import pytest
 
 from tp.runs.records import SweepRecord
@@ -46,3 +48,17 @@ def test_mean_and_spread(sweep, tp):
 def test_a_key_that_is_wrong_or_leaves_others_mixed(sweep, tp):
     assert "did you mean optimizer.lr?" in tp("compare", "s", "--group-by", "optimiser.lr").err
     assert "also differ in optimizer.lr" in tp("compare", "s", "--group-by", "seed").err
+
+
+def test_a_key_that_all_share_gives_one_group(sweep, tp):
+    [group] = tp("compare", "s-1e-05-0", "s-1e-05-1", "--group-by", "lr", "--json").json()
+    assert group["config"] == {"optimizer.lr": 1e-5}
+    assert group["metrics"]["val/accuracy"]["mean"] == pytest.approx(0.3)
+
+
+def test_a_seed_that_ended_on_nan_is_shown_as_that(make_run, tp):
+    for seed, last in enumerate((0.5, float("nan"))):
+        make_run(f"r{seed}", config={"seed": seed}, accuracies=[0.1, last])
+    assert "0.5, and NaN in 1" in tp("compare", "r0", "r1", "--group-by", "none").out
+    for command in ("compare r0 r1", "job ls", "job status r1"):
+        assert re.search(r"val/accuracy +(0.5 +)?NaN", tp(*command.split()).out), command

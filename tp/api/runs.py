@@ -48,7 +48,9 @@ class OpenedRun:
     @property
     def warnings(self) -> list[str]:
         """The signs that it is going wrong."""
-        return [alert.in_words(self.id) for alert in read_alerts(Run(self.dir))]
+        run = Run(self.dir)
+        name = RunStore(Lab.around().runs).argument_for(run)
+        return [alert.in_words(name) for alert in read_alerts(run)]
 
 
 def open_run(run: str | os.PathLike[str]) -> OpenedRun:

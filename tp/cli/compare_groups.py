@@ -20,7 +20,9 @@ def compare_groups(
     entries: Sequence[ComparedRun], typed: Sequence[str], metrics: Sequence[str], *, plot: bool, as_json: bool
 ) -> None:
     varying = list(dict.fromkeys(key for entry in entries for key in entry.config))
-    keys = [_key(name.strip(), varying) for names in typed for name in names.split(",") if name.strip() != "none"]
+    shared = list(dict.fromkeys(key for entry in entries for key in entry.shared))
+    names = [name.strip() for several in typed for name in several.split(",")]
+    keys = [_key(name, varying, shared) for name in names if name != "none"]
     groups = grouped(entries, keys)
     warn(_doubts(entries, groups, [key for key in varying if not is_seed(key)]))
     if as_json:
@@ -31,7 +33,7 @@ def compare_groups(
             place if group.is_ranked else None,
             *map(exact, group.settings.values()),
             f"{len(group.completed)} of {len(group.entries)}",
-            *(_in_words(group.spread(name)) for name in metrics),
+            *(_in_words(group, name) for name in metrics),
         ]
         for place, group in enumerate(groups, 1)
     ]
@@ -46,16 +48,16 @@ def compare_groups(
         print_curve(name, means, widths)
 
 
-def _key(name: str, varying: Sequence[str]) -> str:
-    """The end of a key will do, as ``lr``."""
-    like = [key for key in varying if key == name] or [key for key in varying if key.endswith(f".{name}")]
+def _key(name: str, varying: Sequence[str], shared: Sequence[str]) -> str:
+    """The end of a key will do, as ``lr``. Of several that end so, it means the one that varies."""
+    if name in (*varying, *shared):
+        return name
+    like = [key for key in varying if key.endswith(f".{name}")] or [key for key in shared if key.endswith(f".{name}")]
     if len(like) > 1:
         raise InputError(f"--group-by {name}: that is the end of {' and '.join(like)}; type more of it")
     if not like:
         hint = suggest(name, varying) if varying else "their settings are the same"
-        raise InputError(
-            f"--group-by {name}: these runs do not differ in such a key (`none` is one group of all); {hint}"
-        )
+        raise InputError(f"--group-by {name}: these runs have no such key (`none` is one group of all); {hint}")
     return like[0]
 
 
@@ -76,9 +78,18 @@ def _label(group: RunGroup) -> str:
     return " ".join(f"{key.rpartition('.')[2]}={cell(exact(value))}" for key, value in group.settings.items()) or "all"
 
 
-def _in_words(spread: Spread | None) -> str | None:
-    if spread is None or spread.std is None:
-        return cell(spread.mean) if spread else None
+def _in_words(group: RunGroup, metric: str) -> str | None:
+    parts = []
+    if spread := group.spread(metric):
+        parts.append(_spread_in_words(spread))
+    if count := group.diverged(metric):
+        parts.append(f"NaN in {count}")
+    return ", and ".join(parts) or None
+
+
+def _spread_in_words(spread: Spread) -> str:
+    if spread.std is None:
+        return cell(spread.mean)
     return f"{cell(spread.mean)} ± {spread.std:.2g} ({cell(spread.min)} to {cell(spread.max)})"
 
 
@@ -89,6 +100,7 @@ def _summary(group: RunGroup, metrics: Sequence[str], *, with_curves: bool) -> d
         "runs": [entry.run.id for entry in group.entries],
         "completed": len(group.completed),
         "ranked": group.is_ranked,
+        "not_finite": {name: group.diverged(name) for name in metrics},
         "metrics": {name: spread and asdict(spread) for name, spread in spreads.items()},
     }
     if with_curves:

@@ -64,7 +64,7 @@ def show_status(name: str, as_json: bool) -> None:
     if isinstance(found := find(name), Sweep):
         report.print_sweep(found, as_json)
     else:
-        report.print_run(found, as_json)
+        report.print_run(found, store(name).argument_for(found), as_json)
 
 
 @job.command()

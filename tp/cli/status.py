@@ -14,7 +14,7 @@ import click
 from tp.cli.forecast import as_json as forecast_as_json
 from tp.cli.forecast import beside_facts
 from tp.cli.live import headline
-from tp.cli.terminal import cell, print_fields, print_json, print_table
+from tp.cli.terminal import cell, measured, print_fields, print_json, print_table
 from tp.cluster.durations import in_words
 from tp.errors import InputError
 from tp.launch.calibration import timed_steps
@@ -60,7 +60,7 @@ def print_runs(rows: Sequence[dict[str, Any]]) -> None:
     def line(row: dict[str, Any]) -> list[Any]:
         step = row.get("step")
         total = row.get("total_steps")
-        value = row.get("metrics", {}).get(row.get("objective"))
+        value = measured(row.get("metrics", {}), row.get("objective", ""))
         alerts = ", ".join(row.get("alerts", ())).replace("_", " ")
         note = "; ".join(filter(None, [alerts and f"warning: {alerts}", row["reason"]]))
         return [
@@ -91,9 +91,10 @@ def print_sweep(sweep: Sweep, as_json: bool) -> None:
     click.echo(", ".join(f"{count} {state}" for state, count in sorted(counts.items())))
 
 
-def print_run(run: Run, as_json: bool) -> None:
+def print_run(run: Run, name: str, as_json: bool) -> None:
+    """``name`` is for the commands that it suggests."""
     found = status(run)
-    details = summary(run, found) | ({} if found.damaged else _details(run, found))
+    details = summary(run, found) | ({} if found.damaged else _details(run, name, found))
     if as_json:
         print_json(details)
         return
@@ -116,7 +117,7 @@ def print_run(run: Run, as_json: bool) -> None:
             ("profile", f"{launch.profile}, {place}" if launch.job or launch.pid else launch.profile),
             ("nodes", attempts[-1].nodes if attempts else None),
             ("layout", details["layout"] and layout_in_words(details["layout"])),
-            ("memory", ", ".join(f"{name} {gib:.1f} GiB" for name, gib in details["memory_gib"].items() if gib)),
+            ("memory", ", ".join(f"{kind} {gib:.1f} GiB" for kind, gib in details["memory_gib"].items() if gib)),
             ("submitted", _moment(record.created) + (f", ran for {in_words(spent)}" if attempts else "")),
             ("progress", headline(run.progress(), record.objective, running=found.state == "running")),
             *(("warning", warning) for warning in details["warnings"]),
@@ -127,15 +128,15 @@ def print_run(run: Run, as_json: bool) -> None:
             ("checkpoints", ("…, " if len(steps) > 10 else "") + ", ".join(map(str, steps[-10:]))),
             ("damaged", ", ".join(details["damaged_checkpoints"])),
             ("began from", parent and f"step {parent['step']} of {parent['run']}"),
-            ("software", ", ".join(f"{name} {versions[name]}" for name in _MAIN_SOFTWARE if name in versions)),
+            ("software", ", ".join(f"{one} {versions[one]}" for one in _MAIN_SOFTWARE if one in versions)),
             ("restarts", "\n".join(earlier[-6:-1])),
             ("traceback", "\n".join((details["traceback"] or "").splitlines()[-12:])),
-            ("next", f"tp job logs {run.id}\ntp job resume {run.id}" if found.resumable else None),
+            ("next", f"tp job logs {name}\ntp job resume {name}" if found.resumable else None),
         ]
     print_fields([*fields, ("folder", str(run.dir))])
 
 
-def _details(run: Run, found: Status) -> dict[str, Any]:
+def _details(run: Run, name: str, found: Status) -> dict[str, Any]:
     attempts = run.history().attempts
     failed = found.state == "failed"
     failure = run.attempt(len(attempts) - 1).first_failure() if failed and current_attempt(run) else None
@@ -149,7 +150,7 @@ def _details(run: Run, found: Status) -> dict[str, Any]:
     return {
         "layout": plan.get("layout"),
         "memory_gib": {"peak": latest.get("perf/peak_memory_gib"), "predicted": predicted},
-        "warnings": [alert.in_words(run.id) for alert in read_alerts(run)],
+        "warnings": [alert.in_words(name) for alert in read_alerts(run)],
         "forecast": forecast_as_json(run.launch.forecast),
         "measured": _measured(run),
         "error": found.reason if failed else None,

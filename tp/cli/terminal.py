@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import click
@@ -25,6 +25,11 @@ def cell(value: Any) -> str:
         return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if text.isprintable() else " ".join(plain(text).split())
+
+
+def measured(metrics: Mapping[str, float | None], name: str) -> float | str | None:
+    """A metric's value for a cell. One that was not finite is stored as None, and must not look absent."""
+    return "NaN" if name in metrics and metrics[name] is None else metrics.get(name)
 
 
 def exact(setting: Any) -> Any:

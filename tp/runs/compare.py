@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tp.runs.run import Run
@@ -17,7 +17,9 @@ class ComparedRun:
     config: dict[str, Any]
     """Only the keys that differ between the compared runs."""
     metrics: dict[str, float | None]
-    """The latest value of each."""
+    """The latest value of each. It is None where that was not finite."""
+    shared: Mapping[str, Any] = field(default_factory=dict)
+    """The keys in which all the compared runs agree."""
 
     @property
     def objective(self) -> float | None:
@@ -59,7 +61,8 @@ def compare(runs: Sequence[Run]) -> list[ComparedRun]:
     for run, status in zip(runs, found, strict=True):
         progress = run.progress()
         config = {key: configs[run].get(key) for key in varying} if run in configs else {}
-        entries.append(ComparedRun(run, status, progress.step, config, progress.latest))
+        shared = {key: value for key, value in configs.get(run, {}).items() if key not in config}
+        entries.append(ComparedRun(run, status, progress.step, config, progress.latest, shared))
     return entries
 
 

@@ -45,6 +45,10 @@ class RunGroup:
         values = [value for entry in self.completed if (value := entry.metrics.get(metric)) is not None]
         return Spread.of(values) if values else None
 
+    def diverged(self, metric: str) -> int:
+        """The completed runs that `spread` leaves out, since their last value was not finite."""
+        return sum(metric in entry.metrics and entry.metrics[metric] is None for entry in self.completed)
+
 
 def is_seed(key: str) -> bool:
     return key.rpartition(".")[2].rpartition("_")[2] == "seed"
@@ -55,7 +59,7 @@ def grouped(entries: Sequence[ComparedRun], keys: Sequence[str]) -> list[RunGrou
     groups: dict[str, RunGroup] = {}
     for entry in entries:
         if not entry.status.damaged:
-            settings = {key: entry.config.get(key) for key in keys}
+            settings = {key: entry.config.get(key, entry.shared.get(key)) for key in keys}
             groups.setdefault(comparable(settings), RunGroup(settings, [])).entries.append(entry)
 
     def place(group: RunGroup) -> tuple[int, float]:

@@ -1,6 +1,7 @@
 """The folder of all runs: naming them and finding them."""
 
 import os
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -80,6 +81,10 @@ class RunStore:
         recent = [run for run in runs[-5:] if _created(run)]
         known = {run.id for run in recent} | {run.record.experiment for run in recent}
         raise InputError(f"there is no run {name} in {self.dir}; {suggest(name, known)}")
+
+    def argument_for(self, run: Run) -> str:
+        """What names it in a command that is typed here."""
+        return run.id if run.dir.parent.resolve() == self.dir.resolve() else shlex.quote(str(run.dir))
 
     def _places(self, name: str) -> list[Path]:
         """An id comes before a folder of that name in the working directory."""
