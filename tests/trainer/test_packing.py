@@ -153,3 +153,21 @@ def compilations(lengths):
 @pytest.mark.slow
 def test_the_gpus_kernel_is_traced_twice_for_any_number_of_lengths(ranks):
     assert ranks(1, compilations, [384, 512, 640, 1024, 768, 896]) == [2]
+
+
+@pytest.mark.parametrize(("head_dim", "needs_options"), [(128, False), (256, False), (512, True)])
+def test_the_kernels_blocks_fit_hoppers_shared_memory(monkeypatch, head_dim, needs_options):
+    from torch._inductor.template_heuristics.triton import CUDAConfigHeuristic
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    [default] = CUDAConfigHeuristic().get_flex_attn_fwd_configs(head_dim, torch.bfloat16)
+    seen = {}
+    attend = block_sparse(TREES, CPU, lambda query, *_, **options: seen.update(options) or query)
+    attend(*torch.zeros(3, 768, 1, head_dim))
+
+    def fits(stages):
+        """A block of queries, and a block of keys and of values for each stage."""
+        return 2 * head_dim * (default.block_m + 2 * stages * default.block_n) <= 227 * 1024
+
+    assert fits(default.num_stages) != needs_options
+    assert fits((seen["kernel_options"] or {}).get("fwd_num_stages", default.num_stages))

@@ -24,6 +24,9 @@ from tp.plan.memory import ROW_MULTIPLE
 
 _Keys = tuple[Tensor, Tensor]
 _BLOCK = ROW_MULTIPLE
+_WIDEST_USUAL_HEAD = 256
+_FOR_WIDE_HEADS = {"fwd_num_stages": 1, "fwd_num_warps": 8}
+"""For Gemma 4's heads of 512, torch 2.13.0's own choice takes 257 KiB of shared memory, and Hopper has 227."""
 
 
 class Attend(Protocol):
@@ -105,7 +108,8 @@ def block_sparse(
         query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, sinks: Tensor | None = None
     ) -> Any:
         heads_first = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-        call = partial(kernel, *heads_first, block_mask=mask, scale=scale, enable_gqa=True)
+        options = _FOR_WIDE_HEADS if query.shape[-1] > _WIDEST_USUAL_HEAD else None
+        call = partial(kernel, *heads_first, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=options)
         if sinks is None:
             return call()[0].transpose(0, 1)
         output, auxiliary = call(return_aux=AuxRequest(lse=True))
