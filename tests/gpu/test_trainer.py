@@ -94,6 +94,26 @@ def test_two_passes_through_experts_are_equal_bit_for_bit(ranks, tmp_path):
     assert first == second
 
 
+def largest_weight_gradients(counts):
+    """Of each expert. The product before, in which all have tokens, leaves its values in the memory."""
+    from tp.device import world
+    from tp.device.kernels import grouped_weight_gradient
+
+    device = world.start(DEVICE)
+    inputs, upstream = torch.randn(2, sum(counts), 256, device=device).bfloat16()
+    for own in ([sum(counts) // len(counts)] * len(counts), counts):
+        ends = torch.tensor(own, device=device).cumsum(0, dtype=torch.int32)
+        largest = grouped_weight_gradient(inputs, upstream, ends).abs().amax((1, 2)).tolist()
+    return largest
+
+
+def test_an_expert_with_no_tokens_gets_no_gradient(ranks):
+    """On Blackwell, CUTLASS has left such an expert's accumulator as it found it (NVIDIA/cutlass#2674)."""
+    counts = [0, 161, 0, 436, 3, 0]
+    [largest] = ranks(1, largest_weight_gradients, counts)
+    assert [value == 0 for value in largest] == [count == 0 for count in counts]
+
+
 def released_and_restored(folder, checkpoint):
     from tp.device.colocation import Colocation
 
