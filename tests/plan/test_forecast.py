@@ -111,9 +111,10 @@ def test_a_range_weighs_the_wait_against_the_speed(planned, stand_in):
 def test_a_range_needs_no_slurm(planned, tp, monkeypatch, tmp_path):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/env").symlink_to(shutil.which("env"))
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    assert [size["wait_seconds"] for size in planned("h200:8..16")["sizes"]] == [None, None]
-    assert "sbatch is not on PATH" in tp("submit", "x", "--profile", "h200:8..16").err
+    with monkeypatch.context() as patch:  # undone before the stand-in's own change of PATH
+        patch.setenv("PATH", str(tmp_path / "bin"))
+        assert [size["wait_seconds"] for size in planned("h200:8..16")["sizes"]] == [None, None]
+        assert "sbatch is not on PATH" in tp("submit", "x", "--profile", "h200:8..16").err
 
 
 def test_an_asynchronous_run_gets_the_best_split(planned):
