@@ -161,8 +161,7 @@ def _edits(snapshot: Snapshot) -> Iterator[str]:
 
 def _history(run: Run, snapshot: Snapshot) -> Iterator[str]:
     """What one submission cannot repeat."""
-    first = run.record.launches[0]
-    if later := run.launch.inputs["overrides"][len(first.inputs["overrides"]) :]:
+    if later := run.launch.overrides_since(run.record.launches[0]):
         yield f"the run was resumed with {' '.join(later)}, which here holds from the first step"
     if len(profiles := dict.fromkeys(launch.profile for launch in run.record.launches)) > 1:
         yield f"the run went from {' to '.join(profiles)}, and other devices round differently"

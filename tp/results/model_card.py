@@ -15,7 +15,7 @@ from tp.results.export_classifier import usage
 from tp.results.weights import Weights
 from tp.runs.compare import flatten
 from tp.runs.pins import TRAINING_DATA, VALIDATION_DATA, Pins
-from tp.runs.records import Launch
+from tp.runs.records import Attempt, Launch
 from tp.runs.run import Run
 
 _PRIVATE = re.compile(r"(cluster|logger)\..*|project|.*(url|api_key\w*|headers\..*)")
@@ -64,7 +64,9 @@ def _data(run: Run) -> str:
 
 def _settings(run: Run, step: int, settings: dict[str, Any]) -> str:
     """``settings`` are those of the run's latest launch, which may have come after that step."""
-    launch, changed_since, resumes = _resumes(run, step)
+    attempts = [attempt for attempt in run.history().attempts if (attempt.checkpoint or 0) < step]
+    launch = run.record.launches[attempts[-1].launch] if attempts else run.launch  # the one that took the step
+    changed_since = _keys_set(launch, run.launch)
     rows = [
         f"| {_code(key)} | {_code(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))} |\n"
         for key, value in settings.items()
@@ -76,26 +78,23 @@ def _settings(run: Run, step: int, settings: dict[str, Any]) -> str:
     if changed_since:
         left_out += f" So is what the run changed after this step: {', '.join(map(_code, changed_since))}."
     return (
-        f"\n## Settings\n\nIt ran on `{launch.profile}`.{began}{resumes}{left_out}\n\n"
+        f"\n## Settings\n\nIt ran on `{launch.profile}`.{began}{_changes_on_the_way(run, attempts)}{left_out}\n\n"
         "| Key | Value |\n|---|---|\n" + "".join(rows)
     )
 
 
-def _resumes(run: Run, step: int) -> tuple[Launch, list[str], str]:
-    """The launch that took that step, the keys that later launches set, and in words those that earlier ones did."""
+def _changes_on_the_way(run: Run, attempts: Sequence[Attempt]) -> str:
+    """A sentence for each resume among these attempts that set keys."""
     launches = run.record.launches
-    before = [attempt for attempt in run.history().attempts if (attempt.checkpoint or 0) < step]
-    own = before[-1].launch if before else len(launches) - 1
     words = ""
-    for earlier, attempt in pairwise(before):
-        if keys := _keys_set(launches[earlier.launch], launches[attempt.launch]):
-            words += f" Up to step {attempt.checkpoint or 0}, it had other values for {', '.join(map(_code, keys))}."
-    return launches[own], _keys_set(launches[own], launches[-1]), words
+    for earlier, later in pairwise(attempts):
+        if keys := _keys_set(launches[earlier.launch], launches[later.launch]):
+            words += f" Up to step {later.checkpoint or 0}, it had other values for {', '.join(map(_code, keys))}."
+    return words
 
 
 def _keys_set(earlier: Launch, later: Launch) -> list[str]:
-    added = later.inputs.get("overrides", [])[len(earlier.inputs.get("overrides", [])) :]
-    keys = dict.fromkeys(map(overridden_key, added))
+    keys = dict.fromkeys(map(overridden_key, later.overrides_since(earlier)))
     return [key for key in keys if not _PRIVATE.fullmatch(key)]
 
 

@@ -62,6 +62,11 @@ class Launch(Part):
     def ranks(self) -> int:
         return self.nodes if self.per_node else self.devices
 
+    def overrides_since(self, earlier: "Launch") -> list[str]:
+        """Those that resumes have added after that launch."""
+        overrides: list[str] = self.inputs.get("overrides", [])
+        return overrides[len(earlier.inputs.get("overrides", [])) :]
+
 
 class Origin(Part):
     """The checkpoint that a run starts from."""
