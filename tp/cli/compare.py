@@ -8,7 +8,7 @@ from tp.cli.compare_groups import compare_groups
 from tp.cli.curves import choose, key_option, print_curve
 from tp.cli.options import warn
 from tp.cli.runs import find, members
-from tp.cli.terminal import exact, json_option, measured, print_json, print_table
+from tp.cli.terminal import exact, json_option, metric_cell, print_json, print_table
 from tp.runs import compare as comparison
 from tp.runs.compare import ComparedRun
 from tp.runs.metrics import metrics_faults, read_metrics
@@ -75,7 +75,7 @@ def _print_ranking(entries: Sequence[ComparedRun], settings: list[str], metrics:
             entry.run.id,
             entry.status.state,
             entry.step,
-            *(measured(entry.metrics, name) for name in metrics),
+            *(metric_cell(entry.metrics, name) for name in metrics),
             *(exact(entry.config.get(key)) for key in settings),
             "stopped early" if entry.status.pruned else "",
         ]
@@ -90,7 +90,7 @@ def _print_side_by_side(entries: Sequence[ComparedRun], settings: list[str], met
         ["step", *(entry.step for entry in entries)],
         *([key, *(exact(entry.config.get(key)) for entry in entries)] for key in settings),
         [""] * (len(entries) + 1),
-        *([name, *(measured(entry.metrics, name) for entry in entries)] for name in metrics),
+        *([name, *(metric_cell(entry.metrics, name) for entry in entries)] for name in metrics),
     ]
     print_table(["", *(entry.run.id for entry in entries)], rows)
     if len(entries) > 1 and not settings:

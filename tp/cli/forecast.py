@@ -82,18 +82,20 @@ def as_json(forecast: RunForecast | None) -> dict[str, Any] | None:
 
 
 def print_forecast(forecast: RunForecast, device: str) -> None:
+    ranges = _ranges(forecast)
     rows = []
     for key, (name, words) in _quantities(device).items():
-        span = _ranges(forecast)[key]
+        span = ranges[key]
         rows.append([name, _span(span, words), span and words(span.expected)])
     print_table(["FORECAST", "RANGE", "EXPECTED"], rows)
     click.echo("\n".join(["It assumes:", *(f"  {cell(line)}" for line in forecast.assumptions)]))
 
 
 def beside_facts(forecast: RunForecast, facts: Mapping[str, float | None], device: str, *, so_far: bool) -> str:
+    ranges = _ranges(forecast)
     lines = []
     for key, (name, words) in _quantities(device).items():
-        span, fact = _ranges(forecast)[key], facts[key]
+        span, fact = ranges[key], facts[key]
         measured = "" if fact is None else f"measured {words(fact)}" + " so far" * so_far
         lines.append(f"{name:<12}{_span(span, words):<20}{measured}".rstrip())
     return "\n".join(lines)

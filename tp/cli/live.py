@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import click
 
-from tp.cli.terminal import cell, measured, plain
+from tp.cli.terminal import cell, metric_cell, plain
 from tp.cluster.durations import in_words
 from tp.errors import JobError
 from tp.launch import control
@@ -27,7 +27,7 @@ def headline(progress: Progress, objective: str, *, running: bool = True) -> str
     latest = progress.latest
     parts = [f"step {progress.step}" + (f"/{progress.total}" if progress.total else "")]
     names = dict.fromkeys(["train/reward" if "train/reward" in latest else "train/loss", objective])
-    parts += [f"{name.removeprefix('train/')} {cell(measured(latest, name))}" for name in names if name in latest]
+    parts += [f"{name.removeprefix('train/')} {cell(metric_cell(latest, name))}" for name in names if name in latest]
     tokens = latest.get("perf/tokens")
     if tokens and (seconds := latest.get("perf/step_s")):
         parts.append(f"{tokens / seconds:.0f} tokens/s")

@@ -14,7 +14,7 @@ import click
 from tp.cli.forecast import as_json as forecast_as_json
 from tp.cli.forecast import beside_facts
 from tp.cli.live import headline
-from tp.cli.terminal import cell, measured, print_fields, print_json, print_table
+from tp.cli.terminal import cell, metric_cell, print_fields, print_json, print_table
 from tp.cluster.durations import in_words
 from tp.errors import InputError
 from tp.launch.calibration import timed_steps
@@ -60,7 +60,7 @@ def print_runs(rows: Sequence[dict[str, Any]]) -> None:
     def line(row: dict[str, Any]) -> list[Any]:
         step = row.get("step")
         total = row.get("total_steps")
-        value = measured(row.get("metrics", {}), row.get("objective", ""))
+        value = metric_cell(row.get("metrics", {}), row.get("objective", ""))
         alerts = ", ".join(row.get("alerts", ())).replace("_", " ")
         note = "; ".join(filter(None, [alerts and f"warning: {alerts}", row["reason"]]))
         return [

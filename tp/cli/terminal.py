@@ -27,7 +27,7 @@ def cell(value: Any) -> str:
     return text if text.isprintable() else " ".join(plain(text).split())
 
 
-def measured(metrics: Mapping[str, float | None], name: str) -> float | str | None:
+def metric_cell(metrics: Mapping[str, float | None], name: str) -> float | str | None:
     """A metric's value for a cell. One that was not finite is stored as None, and must not look absent."""
     return "NaN" if name in metrics and metrics[name] is None else metrics.get(name)
 
